@@ -1,0 +1,15 @@
+from .data.batch import make_batch as make_batch
+from .data.batch import replace_columns as replace_columns
+from .data.replay import ReplayBuffer as ReplayBuffer
+from .data.returns import discounted_returns as discounted_returns
+from .data.returns import gae as gae
+from .data.returns import trace_continues as trace_continues
+from .envs.make import make_envs as make_envs
+from .errors import ConfigError as ConfigError
+from .errors import TreadleError as TreadleError
+from .errors import WiringError as WiringError
+from .runner.context import Context as Context
+from .runner.roles import Role as Role
+from .runner.stage import stage as stage
+from .runner.task import Task as Task
+from .runner.task import task as task

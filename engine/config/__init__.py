@@ -1,0 +1,1 @@
+"""Reading and checking settings. Nothing here imports torch, so a mistake is reported at once."""

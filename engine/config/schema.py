@@ -1,0 +1,96 @@
+"""The settings that the engine itself reads. Policies and stages define their own groups."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import field_validator, model_validator
+
+from engine.config.types import Count, Fraction, Natural, Number, ScheduledFraction, Settings
+from engine.errors import ConfigError
+
+Group = TypeVar("Group", bound=Settings)
+
+
+class EnvSettings(Settings):
+    type: Literal["gymnasium"] = "gymnasium"
+    id: str = "CartPole-v1"
+    num_envs: Count = 1
+    subprocess: bool = False
+    kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+class RunSettings(Settings):
+    env_steps: Count = 100_000
+    name: str = "run"
+    device: str = "cpu"
+    compile: Any = "auto"
+    threads: Count = 1
+    checkpoint_every: Count | None = None
+    log_every: Count = 1_000
+
+    @field_validator("compile")
+    @classmethod
+    def _known_mode(cls, value: Any) -> Any:
+        if value != "auto" and not isinstance(value, bool):
+            raise ValueError("should be auto, true or false")
+        return value
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_folder(cls, value: str) -> str:
+        if not value or "/" in value or "\\" in value:
+            raise ValueError("should be a plain name; choose the folder with --out")
+        return value
+
+
+class EvalSettings(Settings):
+    every: Count | None = 10_000
+    episodes: Count = 20
+    num_envs: Count = 10
+    max_episode_steps: Count = 10_000
+    stop_value: Number | None = None
+
+    @model_validator(mode="after")
+    def _stop_value_is_checked(self) -> Self:
+        if self.stop_value is not None and self.every is None:
+            raise ValueError("stop_value is compared at each periodic evaluation, so it needs eval.every")
+        return self
+
+
+class ReplaySettings(Settings):
+    size: Count = 50_000
+    prioritized: bool = False
+    alpha: Fraction = 0.6
+    beta: ScheduledFraction = 0.4
+
+
+class EngineSettings(Settings):
+    seed: Natural = 0
+    env: EnvSettings = EnvSettings()
+    run: RunSettings = RunSettings()
+    eval: EvalSettings = EvalSettings()
+
+    @classmethod
+    def of(cls, cfg: Mapping[str, Any] | None) -> Self:
+        """The engine's part of a whole config."""
+        return cls.check({key: value for key, value in (cfg or {}).items() if key in cls.model_fields})
+
+
+def group(cfg: Mapping[str, Any], name: str, settings: type[Group]) -> Group:
+    """One checked group of a config; its defaults if the config leaves it out."""
+    return settings.check(cfg.get(name), name)
+
+
+_REQUIRED: Any = object()
+
+
+def setting(cfg: Mapping[str, Any], key: str, default: Any = _REQUIRED) -> Any:
+    """The value at a dotted key, for a stage that needs one setting of a group that is not its own."""
+    value: Any = cfg
+    for part in key.split("."):
+        if not isinstance(value, Mapping) or part not in value:
+            if default is _REQUIRED:
+                raise ConfigError(f"This stage needs the setting {key}. Load a preset whose policy.type has it.")
+            return default
+        value = value[part]
+    return value

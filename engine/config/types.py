@@ -1,0 +1,80 @@
+"""The kinds of value a setting can have, and the base of every group of settings."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
+from numbers import Real
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+
+from engine.errors import ConfigError, did_you_mean
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _schedule(value: Any, high: float) -> Any:
+    def number(given: Any, high: float) -> float:
+        if isinstance(given, bool) or not isinstance(given, Real):
+            raise ValueError("should be a number, or a list of [env_step, value] points")
+        if not (0 <= float(given) <= high and math.isfinite(given)):
+            raise ValueError("should be 0 or more" if high == math.inf else f"should be between 0 and {high:g}")
+        return float(given)
+
+    if not isinstance(value, list | tuple):
+        return number(value, high)
+    if not value or not all(isinstance(point, list | tuple) and len(point) == 2 for point in value):
+        raise ValueError("should be a list of [env_step, value] points")
+    points = [[round(number(step, math.inf)), number(level, high)] for step, level in value]
+    if any(before[0] > after[0] for before, after in pairwise(points)):
+        raise ValueError("should list its points in order of env_step")
+    return points
+
+
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+Scheduled = Annotated[Any, PlainValidator(partial(_schedule, high=math.inf))]
+ScheduledFraction = Annotated[Any, PlainValidator(partial(_schedule, high=1))]
+
+
+class Settings(BaseModel):
+    """A group of settings with defaults, in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True, protected_namespaces=())
+
+    @classmethod
+    def check(cls, given: Mapping[str, Any] | None, path: str = "") -> Self:
+        """Fill in the defaults, or raise a ConfigError that gives each faulty key in full. `path` is the group's."""
+        try:
+            return cls.model_validate({} if given is None else given)
+        except ValidationError as error:
+            raise ConfigError("\n".join(_describe(cls, path, fault) for fault in error.errors())) from None
+
+
+def _describe(settings: type[BaseModel], path: str, fault: Mapping[str, Any]) -> str:
+    key = ".".join(filter(None, [path, *map(str, fault["loc"])]))
+    if fault["type"] == "extra_forbidden":
+        known = list(_group_at(settings, fault["loc"][:-1]).model_fields)
+        return f"{key}: no such setting.{did_you_mean(fault['loc'][-1], known)} Known here: {', '.join(known)}."
+    if fault["type"] == "model_type":
+        return f"{key}: should be a group of settings, as in {key}.NAME=VALUE (got {fault['input']!r})."
+    problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(fault["input"], Mapping):
+        return f"{key}: {problem}."
+    return f"{key}: {problem} (got {fault['input']!r})."
+
+
+def _group_at(settings: type[BaseModel], location: tuple[str, ...]) -> type[BaseModel]:
+    for name in location:
+        annotation: Any = settings.model_fields[name].annotation
+        settings = next(kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields"))
+    return settings

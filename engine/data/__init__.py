@@ -1,0 +1,1 @@
+"""Batches, replay and the arithmetic of returns."""

@@ -1,0 +1,79 @@
+"""Named columns of arrays or tensors, nested where an observation is a Dict. Stages compute on these."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.errors import TreadleError, did_you_mean
+
+
+class MissingColumnError(TreadleError, KeyError, AttributeError):
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class Columns(dict[str, Any]):
+    """A dict whose columns can also be read as attributes, and which names a column that is missing."""
+
+    def __missing__(self, name: str) -> Any:
+        raise MissingColumnError(
+            f"The batch has no column '{name}'.{did_you_mean(str(name), self)} It has: {', '.join(self)}. "
+            "A policy adds columns with extra_action_out_fn or postprocess_fn."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def map_columns(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each leaf, together with the same leaf of the `others`. A bare array is its own leaf."""
+    if not isinstance(tree, dict):
+        return function(tree, *others)
+    if not others:
+        return Columns({k: map_columns(function, v) if isinstance(v, dict) else function(v) for k, v in tree.items()})
+    return Columns({key: map_columns(function, tree[key], *[other[key] for other in others]) for key in tree})
+
+
+def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each leaf with the keys that lead to it."""
+    if not isinstance(tree, dict):
+        yield path, tree
+        return
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def row_count(tree: Any) -> int:
+    return len(next(leaves(tree))[1])
+
+
+def select(tree: Any, index: Any) -> Any:
+    """Index every leaf."""
+    return map_columns(lambda column: column[index], tree)
+
+
+def take(tree: Any, rows: np.ndarray) -> Any:
+    """`select` for arrays and integer rows, several times faster. Always copies."""
+    return map_columns(lambda column: column.take(rows, axis=0), tree)
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    """Copy trees of arrays into one, along a new first axis."""
+    return map_columns(lambda *columns: np.array(columns), *trees)
+
+
+def concatenate(trees: Sequence[Any]) -> Any:
+    return map_columns(lambda *columns: np.concatenate(columns), *trees)
+
+
+def merge_axes(tree: Any) -> Any:
+    """[A, B, ...] to [A * B, ...]."""
+    return map_columns(lambda column: column.reshape(column.shape[0] * column.shape[1], *column.shape[2:]), tree)

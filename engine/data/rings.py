@@ -1,0 +1,143 @@
+"""Replay's bookkeeping: which slot holds which row, and how rows join into episodes. It holds no data.
+
+Each stream has a ring of slots. A row's `serial` counts its stream's rows from 0. `successor[slot]` says where the
+row's next observation is: in the following row's slot or, for the latest row of an episode, in a spare place
+numbered from `size` up. So each observation is kept once, and a window is a walk along `successor`.
+"""
+
+import numpy as np
+
+from engine.data.jit import kernel
+
+_FREE = -1
+
+
+class Rings:
+    def __init__(self, size: int, streams: int) -> None:
+        self.size = size
+        self.capacity = size // streams + (np.arange(streams) < size % streams)
+        self.offset = np.cumsum(self.capacity) - self.capacity
+        self.pushed = np.zeros(streams, np.int64)
+        self.running = np.zeros(streams, bool)  # the stream's latest row did not end its episode
+        self.stream = np.repeat(np.arange(streams, dtype=np.int32), self.capacity)
+        self.serial = np.zeros(size, np.int64)
+        self.successor = np.zeros(size, np.int64)
+        self.episode = np.zeros(size, np.int64)  # an episode is named by its spare place
+        self.first_serial = np.zeros(0, np.int64)  # of each episode
+        self.last_slot = np.zeros(0, np.int64)
+        self._free = np.zeros(0, np.int64)  # a stack of unused spare places
+        self.episodes = 0
+        self.rows = 0
+
+    @property
+    def places(self) -> int:
+        """How many observations there must be room for."""
+        return self.size + len(self.last_slot)
+
+    def latest_slots(self, streams: np.ndarray) -> np.ndarray:
+        return self.offset[streams] + (self.pushed[streams] - 1) % self.capacity[streams]
+
+    def append(self, streams: np.ndarray, follows: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Give each new row a slot. `follows` is true where its observation is its stream's last `next_obs`."""
+        self._reserve(min(self.episodes + len(streams) - int(follows.sum()) + int(ends.sum()) + 1, self.size + 1))
+        slots, self.episodes = _append(
+            streams, follows, ends, self.capacity, self.offset, self.pushed, self.running, self.serial,
+            self.successor, self.episode, self.first_serial, self.last_slot, self._free, self.episodes,
+        )  # fmt: skip
+        self.rows = int(np.minimum(self.pushed, self.capacity).sum())
+        return slots
+
+    def slots_at(self, fractions: np.ndarray) -> np.ndarray:
+        """The filled slot at each fraction of the way through all of them."""
+        return _slots_at(fractions, self.rows, self.capacity, self.offset, self.pushed)
+
+    def windows(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """[B, length] slots and their validity. Past the end of a window, its last slot repeats."""
+        return _windows(slots, length, self.successor)
+
+    def episode_span(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many stored rows of its episode come before each row, and how many after."""
+        episode, stream, serial = self.episode[slots], self.stream[slots], self.serial[slots]
+        oldest = np.maximum(self.first_serial[episode], (self.pushed - self.capacity)[stream])
+        return serial - oldest, self.serial[self.last_slot[episode]] - serial
+
+    def shift(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The slot that many steps later, or earlier, in the same stream."""
+        stream = self.stream[slots]
+        return self.offset[stream] + (self.serial[slots] + steps) % self.capacity[stream]
+
+    def episode_ends(self) -> np.ndarray:
+        """The slot of each stored episode's latest row."""
+        return self.last_slot[self.last_slot != _FREE]
+
+    def row_ids(self, slots: np.ndarray) -> np.ndarray:
+        """Numbers that no other row will ever have, even in the same slot."""
+        return self.serial[slots] // self.capacity[self.stream[slots]] * self.size + slots
+
+    def _reserve(self, episodes: int) -> None:
+        have = len(self.last_slot)
+        if episodes + len(self.pushed) <= have:
+            return
+        extra = max(episodes + len(self.pushed) - have, have // 4)
+        self.first_serial = np.concatenate([self.first_serial, np.zeros(extra, np.int64)])
+        self.last_slot = np.concatenate([self.last_slot, np.full(extra, _FREE)])
+        self._free = np.concatenate([self._free, np.arange(have, have + extra)])
+
+
+@kernel
+def _append(
+    streams: np.ndarray, follows: np.ndarray, ends: np.ndarray, capacity: np.ndarray, offset: np.ndarray,
+    pushed: np.ndarray, running: np.ndarray, serial: np.ndarray, successor: np.ndarray, episode: np.ndarray,
+    first_serial: np.ndarray, last_slot: np.ndarray, free: np.ndarray, episodes: int,
+) -> tuple[np.ndarray, int]:  # fmt: skip
+    size = len(serial)
+    slots = np.empty(len(streams), np.int64)
+    for row in range(len(streams)):
+        stream = streams[row]
+        count = pushed[stream]
+        slot = offset[stream] + count % capacity[stream]
+        previous = offset[stream] + (count - 1) % capacity[stream]
+        if count >= capacity[stream] and successor[slot] >= size:  # the last row of an old episode is overwritten
+            episodes -= 1
+            free[episodes] = episode[slot]
+            last_slot[episode[slot]] = _FREE
+        if running[stream] and follows[row] and previous != slot:
+            place = episode[previous]
+            successor[previous] = slot
+        else:
+            place = free[episodes]
+            episodes += 1
+            first_serial[place] = count
+        serial[slot], episode[slot], successor[slot] = count, place, size + place
+        last_slot[place] = slots[row] = slot
+        running[stream] = not ends[row]
+        pushed[stream] += 1
+    return slots, episodes
+
+
+@kernel
+def _slots_at(
+    fractions: np.ndarray, rows: int, capacity: np.ndarray, offset: np.ndarray, pushed: np.ndarray
+) -> np.ndarray:
+    filled = np.minimum(pushed, capacity)
+    totals = np.cumsum(filled)
+    slots = np.empty(len(fractions), np.int64)
+    for index in range(len(fractions)):
+        rank = min(int(fractions[index] * rows), rows - 1)
+        stream = np.searchsorted(totals, rank, side="right")
+        slots[index] = offset[stream] + rank - (totals[stream] - filled[stream])
+    return slots
+
+
+@kernel
+def _windows(starts: np.ndarray, length: int, successor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    slots = np.empty((len(starts), length), np.int64)
+    valid = np.empty((len(starts), length), np.bool_)
+    for row in range(len(starts)):
+        slot, alive = starts[row], True
+        for step in range(length):
+            slots[row, step], valid[row, step] = slot, alive
+            alive = successor[slot] < len(successor)
+            if alive:
+                slot = successor[slot]
+    return slots, valid

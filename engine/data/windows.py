@@ -1,0 +1,48 @@
+"""Windows of consecutive rows, [B, n] with `valid`, and their fold into n-step rows."""
+
+import numpy as np
+
+from engine.data.columns import Columns, merge_axes, select, take
+from engine.data.layouts import valid_of
+
+_FROM_LAST_ROW = ("next_obs", "terminated", "truncated")
+
+
+def until_episode_end(valid: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """`valid`, made false after each window's first ending or invalid row."""
+    alive = valid.copy()
+    alive[:, 1:] &= ~ends[:, :-1]
+    return np.logical_and.accumulate(alive, axis=1)
+
+
+def sliding_windows(fragment: Columns, length: int, starts: int) -> Columns:
+    """The window from each of the first `starts` steps of a [T, envs] fragment, as [starts * envs, length]."""
+    steps, envs = fragment["reward"].shape
+    time = np.arange(starts).repeat(envs)[:, None] + np.arange(length)
+    env = np.tile(np.arange(envs), starts)[:, None]
+    windows = take(merge_axes(fragment), np.minimum(time, steps - 1) * envs + env)
+    ends = windows["terminated"] | windows["truncated"]
+    windows["valid"] = until_episode_end(valid_of(windows) & (time < steps), ends)
+    return windows
+
+
+def fold_windows(windows: Columns, gamma: float) -> Columns:
+    """One row per window: the discounted sum of its rewards, and the ending of its last valid row."""
+    valid = windows["valid"]
+    length = valid.sum(axis=1)
+    reach = np.where(valid, windows["discount"], np.float32(1)).cumprod(axis=1)
+
+    def summed(rewards: np.ndarray) -> np.ndarray:
+        return rewards[:, 0] + (rewards[:, 1:] * reach[:, :-1]).sum(axis=1)
+
+    first = {name: column for name, column in windows.items() if name not in _FROM_LAST_ROW}
+    last = {name: windows[name] for name in _FROM_LAST_ROW}
+    rows = select(first, np.s_[:, 0])
+    rows.update(select(last, (np.arange(len(valid)), np.maximum(length - 1, 0))))
+    rows["nstep_reward"] = np.where(valid, windows["reward"], np.float32(0))
+    rows["reward"] = summed(rows["nstep_reward"])
+    if "env_reward" in windows:
+        rows["env_reward"] = summed(np.where(valid, windows["env_reward"], np.float32(0)))
+    rows["discount"] = reach[:, -1]
+    rows["value_gamma"] = (gamma**length).astype(np.float32)
+    return rows

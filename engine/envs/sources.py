@@ -1,0 +1,61 @@
+"""From `env.id` to a function that builds one environment."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from engine import imports
+from engine.errors import ConfigError
+
+EnvFactory = Callable[[], gym.Env | VectorEnv]
+
+
+def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactory:
+    """`source` is a Gymnasium id, `module:Id-v0`, `module:callable` or a callable."""
+    if isinstance(source, str):
+        name = source
+        found = imports.find(source, "env.id") if ":" in source else None
+        spec_id = source.rpartition(":")[2]
+        if not callable(found) or spec_id in gym.registry:
+            # A subprocess gets the whole spec, since the module that registered the id may be unknown there.
+            return partial(_build, name, partial(gym.make, _spec(name, spec_id), **kwargs))
+        source = found
+    else:
+        name = getattr(source, "__name__", repr(source))
+    if not callable(source):
+        raise ConfigError(
+            f"Cannot build environments from {source!r}. Give a Gymnasium id, or a function that makes one "
+            "environment, such as `lambda: gym.make(...)`."
+        )
+    if "num_envs" in inspect.signature(source).parameters:
+        kwargs = {"num_envs": count, **kwargs}
+    return partial(_build, name, partial(source, **kwargs))
+
+
+def _spec(name: str, spec_id: str) -> gym.envs.registration.EnvSpec:
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == spec_id]
+    if spec_id not in gym.registry and versions:
+        return max(versions, key=lambda spec: spec.version or 0)
+    try:
+        return gym.spec(spec_id)
+    except gym.error.Error as error:
+        raise ConfigError(
+            f"env.id: unknown environment '{name}'. {error} Give a registered Gymnasium id, or module:Id-v0 "
+            "for one that your own module registers."
+        ) from None
+
+
+def _build(name: str, make: Callable[[], Any]) -> gym.Env | VectorEnv:
+    try:
+        env = make()
+    except (gym.error.Error, ImportError) as error:
+        raise ConfigError(f"env.id: cannot build '{name}': {error}") from error
+    except TypeError as error:
+        raise ConfigError(f"env.id: cannot build '{name}': {error}. Check env.kwargs.") from error
+    if not isinstance(env, gym.Env | VectorEnv):
+        raise ConfigError(f"env.id: '{name}' gave {env!r}, which is not a Gymnasium Env or VectorEnv.")
+    return env

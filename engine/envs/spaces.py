@@ -1,0 +1,92 @@
+"""Gymnasium spaces: their values as columns, and the spaces themselves as saved state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from engine.data.columns import Columns
+from engine.errors import ConfigError
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def parts_of(space: spaces.Space) -> dict[str, spaces.Space] | None:
+    """The subspaces of a Dict or Tuple by column name, in a fixed order; None for a space of arrays."""
+    if isinstance(space, spaces.Dict) and space.spaces and all(isinstance(key, str) for key in space.spaces):
+        return dict(sorted(space.spaces.items()))
+    if isinstance(space, spaces.Tuple) and space.spaces:
+        return {str(index): part for index, part in enumerate(space.spaces)}
+    if isinstance(space, _ARRAY_SPACES):
+        return None
+    raise ConfigError(
+        f"Treadle cannot hold values of the space {space}. Wrap the environment so that it uses Box, Discrete, "
+        "MultiDiscrete, MultiBinary, or a Tuple or text-keyed Dict of those."
+    )
+
+
+class SpaceReader:
+    """Copies values of a space into arrays with a batch axis, in the space's own dtypes."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        parts = parts_of(space)
+        self._space = space
+        self._shape, self._dtype = space.shape or (), space.dtype
+        key_type = int if isinstance(space, spaces.Tuple) else str
+        self._parts = parts and [(name, key_type(name), SpaceReader(part)) for name, part in parts.items()]
+
+    def one(self, value: Any) -> Any:
+        """A batch of one."""
+        if self._parts:
+            return Columns({name: reader.one(self._part(value, key)) for name, key, reader in self._parts})
+        array = np.array(value, self._dtype)
+        if array.shape != self._shape:
+            raise ConfigError(f"An observation has shape {array.shape}, but its space is {self._space}.")
+        return array[None]
+
+    def batch(self, values: Any) -> Any:
+        """What a vector environment returns."""
+        if self._parts:
+            return Columns({name: reader.batch(self._part(values, key)) for name, key, reader in self._parts})
+        return np.array(values, self._dtype)
+
+    def _part(self, value: Any, key: str | int) -> Any:
+        try:
+            return value[key]
+        except (LookupError, TypeError):
+            raise ConfigError(f"An observation has no part {key!r}, but its space is {self._space}.") from None
+
+
+def to_env_actions(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
+    """A batch of a policy's actions as the space contains them. Only the environment sees the clipped values."""
+    if isinstance(space, spaces.Box):
+        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype, copy=False)
+    return actions
+
+
+def space_to_state(space: spaces.Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low, "high": space.high}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": space.n}
+    parts = {name: space_to_state(part) for name, part in (parts_of(space) or {}).items()}
+    return {"type": "Dict" if isinstance(space, spaces.Dict) else "Tuple", "parts": parts}
+
+
+def space_from_state(state: Mapping[str, Any]) -> spaces.Space:
+    match state["type"]:
+        case "Box":
+            return spaces.Box(state["low"], state["high"], dtype=state["low"].dtype)
+        case "Discrete":
+            return spaces.Discrete(state["n"], start=state["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(state["nvec"], dtype=state["nvec"].dtype, start=state["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(state["n"])
+    parts = {name: space_from_state(part) for name, part in state["parts"].items()}
+    return spaces.Dict(parts) if state["type"] == "Dict" else spaces.Tuple(parts.values())

@@ -1,0 +1,115 @@
+"""Stepping a group of environments, so that every kind gives the same rows."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from engine.data.columns import concatenate, map_columns
+from engine.envs.spaces import SpaceReader
+
+
+class Step(NamedTuple):
+    """One step of every environment. Nothing in it is shared with an environment."""
+
+    next_obs: Any  # at an episode's end, its true last observation
+    reward: list[float]
+    terminated: list[bool]
+    truncated: list[bool]
+    valid: list[bool]  # false where the step was spent on a reset
+    obs: Any  # what to act on next
+    ended: dict[int, bool | None]  # the environments whose episode ended, each with its info["is_success"]
+
+
+class Stepper(Protocol):
+    def reset(self, seed: int) -> Any:
+        """Start new episodes everywhere. Environment i is seeded with `seed + i`."""
+
+    def step(self, actions: np.ndarray) -> Step: ...
+
+    def close(self) -> None: ...
+
+
+class SerialStepper:
+    """Plain environments, stepped one after another in this process."""
+
+    def __init__(self, envs: Sequence[gym.Env]) -> None:
+        self._envs = envs
+        self._read = SpaceReader(envs[0].observation_space).one
+        self._discrete = isinstance(envs[0].action_space, gym.spaces.Discrete)
+        self._valid = [True] * len(envs)
+
+    def reset(self, seed: int) -> Any:
+        return _joined([self._read(env.reset(seed=seed + index)[0]) for index, env in enumerate(self._envs)])
+
+    def step(self, actions: np.ndarray) -> Step:
+        seen, rewards, terminations, truncations = [], [], [], []
+        ended: dict[int, bool | None] = {}
+        for env, action in zip(self._envs, actions.tolist() if self._discrete else actions.copy(), strict=True):
+            observation, reward, terminated, truncated, info = env.step(action)
+            if terminated or truncated:
+                ended[len(seen)] = bool(info["is_success"]) if "is_success" in info else None
+            seen.append(self._read(observation))
+            rewards.append(float(reward))
+            terminations.append(bool(terminated))
+            truncations.append(bool(truncated))
+        obs = next_obs = _joined(seen)
+        if ended:
+            for index in ended:
+                seen[index] = self._read(self._envs[index].reset()[0])
+            obs = _joined(seen)
+        return Step(next_obs, rewards, terminations, truncations, self._valid, obs, ended)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+def _joined(observations: list[Any]) -> Any:
+    return observations[0] if len(observations) == 1 else concatenate(observations)
+
+
+class VectorStepper:
+    """A Gymnasium vector environment, under any autoreset mode."""
+
+    def __init__(self, vector: VectorEnv) -> None:
+        self._vector = vector
+        self._reader = SpaceReader(vector.single_observation_space)
+        self._mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._resetting = np.zeros(vector.num_envs, bool)
+        inner = vector.unwrapped
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(inner, SyncVectorEnv):
+            # Gymnasium does not copy final_obs, so an environment that reuses its array would overwrite it on reset.
+            inner.envs = [gym.wrappers.TransformObservation(env, deepcopy, None) for env in inner.envs]
+
+    def reset(self, seed: int) -> Any:
+        self._resetting[:] = False
+        return self._reader.batch(self._vector.reset(seed=seed)[0])
+
+    def step(self, actions: np.ndarray) -> Step:
+        info: dict[str, Any]
+        observations, rewards, terminated, truncated, info = self._vector.step(actions.copy())
+        obs = next_obs = self._reader.batch(observations)
+        valid = ~self._resetting
+        terminated, truncated = valid & np.asarray(terminated, bool), valid & np.asarray(truncated, bool)
+        rewards = np.where(valid, rewards, 0.0).tolist()
+        ends = terminated | truncated
+        final_info = info.get("final_info", info)
+        reported = final_info.get("_is_success", np.full(len(ends), "is_success" in final_info))
+        ended = {i: bool(final_info["is_success"][i]) if reported[i] else None for i in np.flatnonzero(ends).tolist()}
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ends
+        elif ended and self._mode is AutoresetMode.SAME_STEP:
+            next_obs = map_columns(np.copy, obs)
+            for index in ended:
+                final = self._reader.one(info["final_obs"][index])
+                map_columns(lambda column, value, row=index: column.__setitem__(row, value[0]), next_obs, final)
+        elif ended:
+            obs = self._reader.batch(self._vector.reset(options={"reset_mask": ends})[0])
+        return Step(next_obs, rewards, terminated.tolist(), truncated.tolist(), valid.tolist(), obs, ended)
+
+    def close(self) -> None:
+        self._vector.close()

@@ -1,0 +1,22 @@
+"""Errors that the user can put right. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TreadleError(ValueError):
+    """A mistake in what Treadle was given. The message names the cause and the fix."""
+
+
+class ConfigError(TreadleError):
+    """A setting, preset, environment or space that cannot be used."""
+
+
+class WiringError(TreadleError):
+    """Stages that do not fit together."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no known name is close."""
+    close = get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""

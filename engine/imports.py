@@ -1,0 +1,68 @@
+"""The user's own code, named in a config as `module:Name`."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from engine.errors import ConfigError, did_you_mean
+
+PACKAGES = ("engine", "policies", "middleware", "treadle")
+
+# Objects handed over from Python, such as lambdas, which no import could find.
+_handed_over: dict[str, Any] = {}
+
+
+def name_of(thing: Any) -> str:
+    """A `module:Name` for an object, which `resolve` turns back into it in this process."""
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    name = f"{named.__module__}:{named.__qualname__}"
+    while _handed_over.setdefault(name, thing) is not thing:
+        name += "'"
+    return name
+
+
+def resolve(name: str, setting: str) -> Any:
+    """The object that `module:Name` stands for. `setting` is the config key, for messages."""
+    found = find(name, setting)
+    if found is None:
+        module, _, attribute = name.partition(":")
+        hint = did_you_mean(attribute, dir(sys.modules[module]))
+        raise ConfigError(f"{setting}: module '{module}' has no '{attribute}'.{hint}")
+    return found
+
+
+def find(name: str, setting: str) -> Any | None:
+    """Like `resolve`, but None if the module has no such attribute."""
+    if name in _handed_over:
+        return _handed_over[name]
+    module, _, attribute = name.partition(":")
+    return getattr(_import(module, setting), attribute, None)
+
+
+def _import(module: str, setting: str) -> ModuleType:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise ConfigError(f"{setting}: '{module}' is not a module name. Write module:Name, with no path.")
+    folder = Path.cwd()
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    package = module.partition(".")[0]
+    if clash := _clash(folder, [package] if package in PACKAGES else []):
+        raise ConfigError(f"{setting}: {clash}")
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        fix = _clash(folder, PACKAGES) or "Put the module in the current folder, or install it and what it needs."
+        raise ConfigError(f"{setting}: cannot import '{module}' ({error}). {fix}") from error
+
+
+def _clash(folder: Path, packages: list[str] | tuple[str, ...]) -> str | None:
+    if folder == Path(__file__).parents[1]:
+        return None
+    for package in packages:
+        for path in (folder / f"{package}.py", folder / package / "__init__.py"):
+            if path.is_file():
+                return f"Your {path} has the same name as Treadle's package '{package}'. Rename it."
+    return None

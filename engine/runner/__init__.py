@@ -1,0 +1,1 @@
+"""The task runner: context, stage declarations, roles and wiring."""

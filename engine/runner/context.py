@@ -1,0 +1,75 @@
+"""The one mutable object that a task threads through its stages."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+from engine.errors import did_you_mean
+
+COUNTERS = ("total_step", "env_step", "env_episode", "train_iter")
+
+
+class Context:
+    """Stages read and write its fields. Each iteration starts with them reset, but for counters and kept fields.
+
+    Keyword arguments add fields, with the value that they start from.
+    """
+
+    total_step: int = 0  # iterations finished
+    env_step: int = 0
+    env_episode: int = 0
+    train_iter: int = 0  # updates made
+    trajectories: Any = None
+    episodes: Any = None
+    train_data: Any = None
+    train_output: Any = None
+    eval_value: float | None = None
+    collect_kwargs: Mapping[str, float] | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def keep(self, *names: str) -> None:
+        """Let these fields last from one iteration to the next, from now on."""
+        vars(self)["_kept"] = {*self.kept, *names}
+
+    def log(self, name: str, value: float) -> None:
+        """Report a number. The logging stages average each name's values."""
+        self.metrics.setdefault(name, []).append(float(value))
+
+    @property
+    def kept(self) -> set[str]:
+        return vars(self).get("_kept", set())
+
+    @property
+    def metrics(self) -> dict[str, list[float]]:
+        """What was logged in this iteration."""
+        return vars(self).setdefault("_metrics", {})
+
+    def __getattr__(self, name: str) -> Any:
+        known = [field for field in dir(self) if not field.startswith("_")]
+        raise AttributeError(
+            f"The context has no field '{name}'.{did_you_mean(name, known)} Fields are reset each iteration unless "
+            f"named in ctx.keep(); give one a starting value with task.start(ctx=Context({name}=...))."
+        )
+
+
+def own_fields(ctx: Context) -> dict[str, Any]:
+    """The fields that the user gave this context or its class, beside the standard ones."""
+    names = {name for name in dir(ctx) if not name.startswith("_")} - set(dir(Context))
+    return {name: getattr(ctx, name) for name in names}
+
+
+def renew(ctx: Context, initial: Mapping[str, Any]) -> None:
+    """Put every field back to its `initial` value, but for counters and kept fields."""
+    fields = vars(ctx)
+    lasting = {name: fields[name] for name in (*COUNTERS, "_kept", *ctx.kept) if name in fields}
+    fields.clear()
+    for name, value in initial.items():
+        fields[name] = fresh(value)
+    fields.update(lasting)
+
+
+def fresh(value: Any) -> Any:
+    """A copy of a container, so that filling it in one iteration leaves nothing for the next."""
+    return copy(value) if isinstance(value, list | dict | set) else value

@@ -1,0 +1,18 @@
+"""What a process is for, and where it stands among the others."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    LEARNER = "learner"
+    COLLECTOR = "collector"
+    EVALUATOR = "evaluator"
+
+
+@dataclass
+class Router:
+    """`is_active` is true when other processes take part in the task."""
+
+    is_active: bool = False
+    node_id: int = 0

@@ -1,0 +1,84 @@
+"""The `@stage` decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from engine.errors import WiringError
+from engine.runner.context import Context
+from engine.runner.declaration import Declaration, Void
+from engine.runner.roles import Role
+from engine.runner.task import task
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+def stage(
+    *,
+    roles: Iterable[Role | str] = (),
+    reads: Iterable[str] = (),
+    writes: Iterable[str] = (),
+    wire: Callable[..., None] | None = None,
+) -> Callable[[Factory], Factory]:
+    """Declare a middleware factory or class: where it runs, and which context fields it uses.
+
+    In a process with none of the `roles` the factory is not run, and the call returns a void stage that keeps the
+    declaration. `wire` is for Treadle's own stages, whose fields depend on their place: it is called as
+    `wire(wiring, arguments)` during the wiring check.
+    """
+    template = Declaration("", frozenset(map(Role, _listed(roles))), _listed(reads), _listed(writes), wire)
+
+    def decorate(factory: Any) -> Any:
+        declared = _declare_class(factory, template) if inspect.isclass(factory) else _declare(factory, template)
+        declared.__stage_factory__ = True
+        return declared
+
+    return decorate
+
+
+def _listed(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _runs_here(template: Declaration) -> bool:
+    return not template.roles or any(task.has_role(role) for role in template.roles)
+
+
+def _arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind_partial(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _declare(factory: Callable[..., Any], template: Declaration) -> Any:
+    name = factory.__name__
+
+    @functools.wraps(factory)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Context):
+            raise WiringError(f"{name} is a stage factory, but it was given the context. Use {name}(...) as the stage.")
+        middleware = factory(*args, **kwargs) if _runs_here(template) else Void()
+        if not callable(middleware):
+            raise WiringError(f"{name} returned {middleware!r}. A stage factory must return a callable of ctx.")
+        if inspect.isroutine(middleware) or not hasattr(middleware, "__dict__"):
+            # The same function may serve several stages, so the declaration goes on a wrapper.
+            middleware = functools.update_wrapper(functools.partial(middleware), middleware)
+        vars(middleware).pop("__stage_factory__", None)
+        vars(middleware)["__stage__"] = replace(template, name=name, arguments=_arguments(factory, args, kwargs))
+        return middleware
+
+    return build
+
+
+def _declare_class(cls: Any, template: Declaration) -> Any:
+    def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        # A Void is no instance of the class, so Python does not go on to __init__.
+        middleware = object.__new__(kind) if _runs_here(template) else Void()
+        arguments = _arguments(functools.partial(kind.__init__, None), args, kwargs)
+        vars(middleware)["__stage__"] = replace(template, name=kind.__name__, arguments=arguments)
+        return middleware
+
+    cls.__new__ = staticmethod(new)
+    return cls

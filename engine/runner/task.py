@@ -1,0 +1,193 @@
+"""The task: a pipeline, the context it runs on, and the run's seed, folder and checkpoints."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from contextvars import ContextVar
+from os import PathLike
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+
+from engine import checkpoint
+from engine.config.schema import EngineSettings
+from engine.errors import TreadleError
+from engine.runner.context import COUNTERS, Context, fresh, own_fields, renew
+from engine.runner.declaration import Middleware, Void
+from engine.runner.pipeline import Pipeline
+from engine.runner.roles import Role, Router
+from engine.runner.run_folder import create_run_folder
+from engine.runner.state import stateful_parts
+from engine.runner.wiring import Wiring
+from engine.seeding import derive_seed, seed_globals
+
+_current: ContextVar["Task | None"] = ContextVar("treadle_task", default=None)
+
+
+class Task:
+    """Runs its stages, in order, over and over, until one of them sets `finish`."""
+
+    role = Role
+
+    def __init__(self) -> None:
+        self.cfg: Mapping[str, Any] | None = None
+        self.settings = EngineSettings()
+        self.ctx = Context()
+        self.pipeline = Pipeline()
+        self.router = Router()
+        self.roles: set[Role] = set()
+        self.finish = False
+        self.run_dir: Path | None = None
+        self.train_seconds = 0.0  # first step to last, without evaluation
+        self._out: Path | None = None
+        self._started = False
+        self._initial: dict[str, Any] | None = None
+        self._streams: Counter[str] = Counter()
+        self._cleanup = ExitStack()
+
+    def start(
+        self, cfg: Mapping[str, Any] | None = None, ctx: Context | None = None, out: str | PathLike[str] | None = None
+    ) -> Self:
+        """Seed the run and make this the current task; use it in a `with`.
+
+        With a `cfg` or an `out`, `run` writes a run folder: `out`, or a new one under `runs/`.
+        """
+        if self._started:
+            raise TreadleError("This Task has been started before. Make a new Task(), or use engine.task.start().")
+        self.settings = EngineSettings.of(cfg)
+        self.cfg, self._out, self._started = cfg, None if out is None else Path(out), True
+        self.ctx = self.ctx if ctx is None else ctx
+        outer = _current.get()
+        self.defer(_current.set, None if outer is self else outer)
+        _current.set(self)
+        if cfg is not None:
+            seed_globals(derive_seed(self.settings.seed, "globals", self.router.node_id))
+            self.defer(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.settings.run.threads)
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def use(self, middleware: Middleware) -> Self:
+        self.pipeline.add(middleware)
+        return self
+
+    def void(self) -> Middleware:
+        """A stage that does nothing, for a process whose role does not need the real one."""
+        return Void()
+
+    def add_role(self, role: Role | str) -> None:
+        self.roles.add(Role(role))
+
+    def has_role(self, role: Role | str) -> bool:
+        """True too when no role is set: one process then does everything."""
+        return not self.roles or role in self.roles
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A new generator that depends on the seed, this process's roles and node, and what it is for."""
+        self._streams[purpose] += 1
+        where = (*sorted(self.roles), self.router.node_id)
+        return np.random.default_rng(derive_seed(self.settings.seed, *where, purpose, self._streams[purpose]))
+
+    def defer(self, cleanup: Callable[..., Any], *args: Any) -> None:
+        """Call `cleanup(*args)` when the task's `with` block ends, however it ends."""
+        self._cleanup.callback(cleanup, *args)
+
+    def check(self) -> None:
+        """Raise a WiringError if the stages do not fit together. `run` does this first."""
+        given = {*own_fields(self.ctx), *vars(self.ctx), *self.ctx.kept}
+        Wiring(given, self.roles, self.router.is_active).check(self.pipeline)
+
+    def run(self, max_step: int | None = None) -> None:
+        """Iterate until a stage sets `finish`, or `max_step` times."""
+        if not self._started:
+            raise TreadleError("The task is not started. Build and run it inside `with task.start(cfg):`.")
+        if not self.pipeline.slots:
+            raise TreadleError("The task has no stages. Add them with task.use(...).")
+        if self._initial is None:
+            self._prepare()
+        self._iterate(max_step)
+        self._save()
+        self.pipeline.notify("on_finish", self.ctx)
+        self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters, and the state of every stage and shared object that has one."""
+        parts = {name: part.state_dict() for name, part in stateful_parts(self.pipeline).items()}
+        counters = {name: getattr(self.ctx, name) for name in COUNTERS}
+        return {"counters": counters, "train_seconds": self.train_seconds, "parts": parts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        parts = stateful_parts(self.pipeline)
+        if parts.keys() != state["parts"].keys():
+            raise TreadleError(f"The saved state is of {sorted(state['parts'])}, but the task has {sorted(parts)}.")
+        vars(self.ctx).update(state["counters"])
+        self.train_seconds = state["train_seconds"]
+        for name, part in parts.items():
+            part.load_state_dict(state["parts"][name])
+
+    def _prepare(self) -> None:
+        self.check()
+        if (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
+            checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
+            self.run_dir = create_run_folder(self._out, self.settings.run.name, self.cfg)
+        self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
+        self.pipeline.notify("on_start", self.ctx)
+        for _, slot in self.pipeline.walk():
+            slot.seconds = 0.0
+
+    def _iterate(self, max_step: int | None) -> None:
+        assert self._initial is not None
+        ctx, every = self.ctx, self.settings.run.checkpoint_every
+        last = None if max_step is None else ctx.total_step + max_step
+        evaluators = [slot for _, slot in self.pipeline.walk() if slot.roles == {Role.EVALUATOR}]
+
+        def clock() -> float:
+            return perf_counter() - sum(slot.seconds for slot in evaluators)
+
+        start = clock() - self.train_seconds
+        while not self.finish and (last is None or ctx.total_step < last):
+            before = ctx.env_step
+            renew(ctx, self._initial)
+            self.pipeline(ctx)
+            ctx.total_step += 1
+            self.train_seconds = clock() - start
+            if every and ctx.env_step // every > before // every:
+                self._save()
+
+    def _save(self) -> None:
+        if self.run_dir is not None:
+            checkpoint.save(self.run_dir, self.ctx.total_step, self.state_dict())
+
+
+def current_task() -> Task:
+    """The task that this thread is building or running."""
+    current = _current.get()
+    if current is None:
+        current = Task()
+        _current.set(current)
+    return current
+
+
+class _CurrentTask:
+    """Passes everything on to this thread's current task."""
+
+    def start(self, *args: Any, **kwargs: Any) -> Task:
+        current = current_task()
+        return (Task() if current._started else current).start(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(current_task(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(current_task(), name, value)
+
+
+task = cast(Task, _CurrentTask())

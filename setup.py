@@ -1,0 +1,40 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+LAYERS = ["engine", "policies", "middleware", "treadle"]
+
+setup(
+    name="treadle",
+    version="0.1.0",
+    description="A reinforcement-learning training engine built from small middleware",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11,<3.13",  # DI-treetensor has no wheels past 3.12
+    packages=[*find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)]), "treadle.configs"],
+    package_dir={"treadle.configs": "configs"},
+    package_data={"treadle.configs": ["*.yaml"], **{layer: ["*.pyi", "py.typed"] for layer in LAYERS}},
+    install_requires=[
+        "DI-treetensor>=0.5",
+        "easydict>=1.13",
+        "gymnasium>=1.1",
+        "lazy-loader>=0.4",
+        "numba>=0.61",
+        "numpy>=2",
+        "omegaconf>=2.3",
+        "plotille>=5",
+        "pydantic>=2.9",
+        "pyyaml>=6",
+        "rich>=13",
+        "safetensors>=0.4",
+        "tensorboard>=2.18",
+        "torch>=2.13",
+        "typer>=0.16",
+    ],
+    extras_require={
+        "benchmark": ["stable-baselines3>=2.9"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+    },
+    entry_points={"console_scripts": ["treadle = treadle.cli:main"]},
+)

@@ -1,0 +1,10 @@
+from .builder import build_policy as build_policy
+from .coefficients import adapt_kl_weight as adapt_kl_weight
+from .contract import Policy as Policy
+from .dqn import DQNPolicy as DQNPolicy
+from .hooks import Loss as Loss
+from .hooks import Phase as Phase
+from .hooks import across_episodes as across_episodes
+from .pg import PGPolicy as PGPolicy
+from .ppo import PPOPolicy as PPOPolicy
+from .simple_q import SimpleQPolicy as SimpleQPolicy

@@ -1,0 +1,43 @@
+"""`build_policy`: a policy class from a few functions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from engine.errors import ConfigError
+from policies.built import BuiltPolicy
+from policies.settings import BY_DATA, PolicySettings, TrainsOn
+
+
+def build_policy(
+    name: str,
+    *,
+    trains_on: TrainsOn | None = None,
+    settings: type[PolicySettings] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    batch_multiple: int = 1,
+    compile: bool = False,
+    **hooks: Any,
+) -> type[BuiltPolicy]:
+    """Make a policy class. A `loss_fn(policy, batch)` is enough; `policies.hooks.Hooks` lists the other functions.
+
+    Args:
+        name: The class's name, used in messages and checkpoints.
+        trains_on: "fragments" (the default), "episodes" if it needs them whole, or "replay".
+        settings: The class that checks `cfg.policy`; by default the usual one for `trains_on`.
+        defaults: Changed or new settings. Each number under `learn` is a tensor in `policy.coefs`.
+        batch_multiple: A batch's row count must be a multiple of this.
+        compile: Let the hooks be traced and compiled. Python values that they read are then frozen, so whatever
+            changes must come from the batch, from `policy.coefs` or from a tensor changed in place.
+    """
+    if trains_on not in (None, *BY_DATA):
+        raise ConfigError(f"{name}: trains_on should be one of {', '.join(BY_DATA)} (got {trains_on!r}).")
+    settings = settings or BY_DATA[trains_on or "fragments"]
+    return BuiltPolicy.with_updates(
+        name,
+        trains_on=trains_on or settings.trains_on,
+        settings=settings,
+        defaults=defaults,
+        batch_multiple=batch_multiple,
+        compile=compile,
+        **hooks,
+    )

@@ -1,0 +1,271 @@
+"""The class behind every policy that `build_policy` makes."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from engine.data.batch import make_batch, to_tensors
+from engine.data.columns import Columns, map_columns, row_count, select
+from engine.data.returns import trace_continues
+from engine.envs.spaces import space_to_state
+from engine.errors import ConfigError, TreadleError, did_you_mean
+from engine.runner.task import task
+from engine.schedules import value_at
+from engine.seeding import seeded_weights
+from policies import defaults as default_hooks
+from policies.coefficients import Coefficients
+from policies.contract import Gradients, Policy
+from policies.execution.actor import Actor
+from policies.execution.tuning import Tuning, choose_device
+from policies.execution.updater import Updater
+from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hooks
+from policies.networks.distributions import ActionDistribution, distribution_for
+from policies.settings import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
+from policies.targets import Target
+
+
+class BuiltPolicy(Policy):
+    """Runs its class's hooks. They see `model`, `target`, `cfg`, `coefs`, `rng`, `device` and the two spaces.
+
+    Args:
+        cfg: The `policy` group of a config.
+        model: Your own network, in place of the one that `make_model` gives.
+        seed, device, compile: By default the current task's `seed`, `run.device` and `run.compile`. Passing
+            `compile=True` also lets your `model` be traced.
+    """
+
+    hooks: ClassVar[Hooks] = default_hooks.HOOKS
+    settings: ClassVar[type[PolicySettings]] = OnPolicySettings
+    batch_multiple: ClassVar[int] = 1
+    untraceable: ClassVar[frozenset[str]] = frozenset()  # hooks that were given without compile=True
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        cfg: Mapping[str, Any] | None = None,
+        *,
+        model: nn.Module | None = None,
+        seed: int | None = None,
+        device: str | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        self.cfg: Any = self.settings.check(cfg, "policy")
+        self.observation_space, self.action_space = observation_space, action_space
+        self.device = choose_device(device or task.settings.run.device)
+        self.rng = task.rng("policy") if seed is None else np.random.default_rng(seed)
+        self.coefs = Coefficients(dict(self.cfg.learn), self.device)
+        self.env_step = 0
+        self.targets: list[Target] = []
+        self._lock = threading.RLock()
+        with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
+            self._run("validate_spaces")
+            self._run("before_init")
+            made = self._run("make_model")
+            built, self.distribution_class = made if isinstance(made, tuple) else (made, None)
+            self.distribution_class = self.distribution_class or distribution_for(action_space)
+            self.model: Any = (built if model is None else model).to(self.device)
+            self._run("before_loss_init")
+            users_code = self.untraceable | ({"model"} if model is not None and not compile else set())
+            self.tuning = Tuning(self, compile, users_code)
+            self._updater = Updater(self)
+            self._actor = Actor(self)
+            self._run("after_init")
+
+    @classmethod
+    def with_updates(
+        cls,
+        name: str | None = None,
+        *,
+        trains_on: TrainsOn | None = None,
+        settings: type[PolicySettings] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        batch_multiple: int | None = None,
+        compile: bool = False,
+        **hooks: Any,
+    ) -> type["BuiltPolicy"]:
+        """A policy like this one, but for the given arguments of `build_policy`."""
+        name = name or cls.__name__
+        known = [hook.name for hook in fields(Hooks)]
+        for hook, function in hooks.items():
+            if hook not in known:
+                raise ConfigError(f"{name}: there is no hook '{hook}'.{did_you_mean(hook, known)}")
+            if function is not None and not callable(function):
+                raise ConfigError(f"{name}: {hook} should be a function (got {function!r}).")
+        traced = {hook for hook in hooks.keys() & (TRACED_IN_ACTING | TRACED_IN_UPDATE) if hooks[hook] is not None}
+        settings = settings or cls.settings
+        members = {
+            "hooks": replace(cls.hooks, **hooks),
+            "trains_on": trains_on or cls.trains_on,
+            "settings": with_defaults(settings, defaults) if defaults else settings,
+            "batch_multiple": batch_multiple or cls.batch_multiple,
+            "untraceable": (cls.untraceable - hooks.keys()) | (frozenset() if compile else traced),
+            "__module__": cls.__module__,
+        }
+        return type(name, (cls,), members)
+
+    @property
+    def target(self) -> Any:
+        """The target network that `add_target` made first."""
+        if not self.targets:
+            raise TreadleError(f"{type(self).__name__} has no target network. Call policy.add_target() in after_init.")
+        return self.targets[0].network
+
+    @property
+    def updates(self) -> int:
+        return self._updater.count
+
+    def add_target(self, network: nn.Module | None = None) -> nn.Module:
+        """A copy of `network` (by default the model) that follows it as `policy.learn.target_*` says."""
+        learn = self.cfg.learn
+        online = self.model if network is None else network
+        self.targets.append(Target(online, learn.target_tau, learn.target_period, learn.target_period_unit))
+        return self.targets[-1].network
+
+    def distribution(self, obs: Any) -> ActionDistribution:
+        """The model's distribution over actions at these observations."""
+        return self.distribution_class(self.model(obs), self.action_space)
+
+    def compute_actions(
+        self,
+        obs: Any,
+        state: Any = None,
+        prev_action: np.ndarray | None = None,
+        prev_reward: np.ndarray | None = None,
+        explore: bool = True,
+        *,
+        params: Mapping[str, Tensor] | None = None,
+        **exploration: float,
+    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+        with self._lock:
+            extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
+        return extras.pop("action"), extras.pop("state", None), extras
+
+    def get_initial_state(self) -> Any:
+        return self.model.initial_state() if hasattr(self.model, "initial_state") else None
+
+    def exploration(self, env_step: int) -> dict[str, float]:
+        return {name: value_at(schedule, env_step) for name, schedule in getattr(self.cfg, "explore", ())}
+
+    def postprocess_trajectory(self, batch: Any, other_agent_batches: Mapping[str, Any] | None = None) -> Any:
+        postprocess = self.hooks.postprocess_fn
+        if postprocess is None:
+            return batch
+        rows = self.on_device(batch)
+        count = row_count(rows)
+        rows.setdefault("cut", torch.arange(count, device=self.device) == count - 1)
+        together = getattr(postprocess, "across_episodes", False)
+        ends = [count] if together else (np.flatnonzero(~trace_continues(rows)) + 1).tolist()
+        fragments = []
+        with self._lock, torch.no_grad():
+            self.set_training(False)
+            for start, end in zip([0, *ends], ends, strict=False):
+                fragment = select(rows, slice(start, end))
+                fragment.update(postprocess(self, fragment, other_agent_batches or {}) or {})
+                fragments.append(to_tensors(fragment))
+        return make_batch(map_columns(lambda *parts: torch.cat([part.cpu() for part in parts]), *fragments))
+
+    def prepare(self) -> None:
+        self.tuning.prepare()
+
+    def advance(self, env_step: int) -> None:
+        if env_step == self.env_step:
+            return
+        with self._lock:
+            self.coefs.advance(env_step)
+            for target in self.targets:
+                target.count("env_steps", self.env_step, env_step)
+            self.env_step = env_step
+
+    def learn_on_batch(self, batch: Any) -> dict[str, Any]:
+        with self._lock:
+            return self._updater.update(self._rows(batch))
+
+    def end_training_pass(self, stats: Mapping[str, float]) -> None:
+        self._run("after_training_pass", stats)
+
+    def compute_gradients(self, batch: Any) -> tuple[Gradients, dict[str, Any]]:
+        with self._lock:
+            return self._updater.compute_gradients(self._rows(batch))
+
+    def apply_gradients(self, gradients: Gradients) -> None:
+        with self._lock:
+            self._updater.apply_gradients(gradients)
+
+    def compute_td_error(self, batch: Any) -> np.ndarray:
+        """The loss's error for each row, in batch order, without an update."""
+        with self._lock:
+            return self._updater.errors(self._rows(batch))
+
+    def get_weights(self) -> dict[str, Tensor]:
+        with self._lock:
+            return _copied(self.model)
+
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        # Checked first, since torch would load the part that fits before it complains.
+        given, own = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (weights, self.model.state_dict()))
+        if given != own:
+            name, shape = min(given ^ own)
+            raise TreadleError(f"The weights do not fit {type(self).__name__}'s model, starting with {name} {shape}.")
+        with self._lock:
+            self.model.load_state_dict(weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "name": type(self).__name__,
+                "observation_space": space_to_state(self.observation_space),
+                "action_space": space_to_state(self.action_space),
+                "weights": _copied(self.model),
+                "targets": [_copied(target.network) for target in self.targets],
+                "updater": self._updater.state_dict(),
+                "coefficients": self.coefs.state_dict(),
+                "env_step": self.env_step,
+                "rng": self.rng.bit_generator.state,
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self._lock:
+            self.set_weights(state["weights"])
+            for target, weights in zip(self.targets, state["targets"], strict=True):
+                target.network.load_state_dict(weights)
+            self._updater.load_state_dict(state["updater"])
+            self.coefs.load_state_dict(state["coefficients"])
+            self.env_step = state["env_step"]
+            self.rng.bit_generator.state = state["rng"]
+
+    def on_device(self, batch: Any) -> Columns:
+        columns = to_tensors(batch)
+        return columns if self.device.type == "cpu" else map_columns(lambda column: column.to(self.device), columns)
+
+    def set_training(self, training: bool) -> None:
+        if self.model.training != training:
+            self.model.train(training)
+
+    def _rows(self, batch: Any) -> Columns:
+        rows = self.on_device(batch)
+        if "reward" in rows and rows["reward"].ndim > 1:
+            raise TreadleError(
+                f"{type(self).__name__} trains on rows, but the batch's reward is {list(rows['reward'].shape)}. Put "
+                "nstep_reward_enhancer(cfg) after a sampler, or postprocessor(cfg, policy) after a collector."
+            )
+        if self.batch_multiple > 1 and row_count(rows) % self.batch_multiple:
+            raise TreadleError(
+                f"{type(self).__name__} needs a multiple of {self.batch_multiple} rows, and got {row_count(rows)}. "
+                "Change policy.learn.batch_size."
+            )
+        return rows
+
+    def _run(self, hook: str, *args: Any) -> Any:
+        function = getattr(self.hooks, hook)
+        return None if function is None else function(self, *args)
+
+
+def _copied(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in module.state_dict().items()}

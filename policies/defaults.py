@@ -1,0 +1,62 @@
+"""The hooks that a policy has until it is given others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from engine.data.columns import Columns
+from engine.errors import ConfigError
+from policies.hooks import Hooks, Phase
+from policies.networks.models import PolicyNetwork
+
+
+def discrete_or_box_actions(policy: Any) -> None:
+    space = policy.action_space
+    if not (isinstance(space, spaces.Discrete) or (isinstance(space, spaces.Box) and space.dtype.kind == "f")):
+        raise ConfigError(
+            f"{type(policy).__name__} cannot act in {space}: it needs a Discrete or a floating-point Box. "
+            "Wrap the environment so that it takes one, with gymnasium.wrappers.TransformAction."
+        )
+
+
+def policy_network(policy: Any) -> nn.Module:
+    return PolicyNetwork(policy.observation_space, policy.action_space, policy.cfg.model)
+
+
+def one_phase(policy: Any) -> list[Phase]:
+    loss_fn = policy.hooks.loss_fn
+    return [] if loss_fn is None else [Phase("model", loss_fn, policy.model.parameters())]
+
+
+def sample_action(policy: Any, step: Columns) -> dict[str, Any]:
+    distribution = policy.distribution(step.obs)
+    action = distribution.sample(step.noise, **step.exploration) if step.explore else distribution.mode()
+    return {"action": action, "distribution": distribution}
+
+
+def global_norm(gradients: Sequence[Tensor | None]) -> Tensor:
+    return torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None])
+
+
+def gradient_norm(policy: Any, gradients: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    return {"grad_norm": global_norm(gradients)}
+
+
+def clip_gradients(policy: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    if policy.cfg.learn.grad_clip is None:
+        return gradients
+    scale = (policy.coefs.grad_clip / (global_norm(gradients) + 1e-6)).clamp(max=1)
+    return [None if gradient is None else gradient * scale for gradient in gradients]
+
+
+HOOKS = Hooks(
+    validate_spaces=discrete_or_box_actions,
+    make_model=policy_network,
+    optimizer_fn=one_phase,
+    action_sampler_fn=sample_action,
+    grad_stats_fn=gradient_norm,
+    gradients_fn=clip_gradients,
+)

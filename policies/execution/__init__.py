@@ -1,0 +1,1 @@
+"""Running an update or an action: eagerly, compiled, or lowered to NumPy."""

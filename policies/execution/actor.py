@@ -1,0 +1,108 @@
+"""Choosing actions, with the policy's acting hooks written once and run on torch or on NumPy."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from engine.data.batch import to_arrays
+from engine.data.columns import Columns, leaves, map_columns
+from engine.errors import TreadleError, did_you_mean
+from policies.execution.lean import lower_to_numpy
+from policies.networks.encoding import single_precision
+
+_MOST_LEAN_SHAPES = 8
+
+
+class Actor:
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+        self._exploration = policy.exploration(0).keys()
+        self._lean: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
+
+    def act(
+        self,
+        obs: Any,
+        state: Any,
+        prev_action: Any,
+        prev_reward: Any,
+        explore: bool,
+        params: Mapping[str, Tensor] | None,
+        exploration: Mapping[str, float],
+    ) -> Columns:
+        policy = self._policy
+        step = Columns(obs=obs if type(obs) is np.ndarray else to_arrays(obs))
+        if state is not None:
+            step["state"] = to_arrays(state)
+        if prev_action is not None:
+            step["prev_action"], step["prev_reward"] = np.asarray(prev_action), np.asarray(prev_reward)
+        shapes = [(column.shape, column.dtype) for _, column in leaves(step["obs"])]
+        if explore:
+            step["noise"] = policy.distribution_class.noise(policy.rng, shapes[0][0][0], policy.action_space)
+            step["exploration"] = self._exploration_arrays(exploration)
+        if params is not None or not policy.tuning.lean:
+            return self._eager(step, params)
+        key = (*step, *shapes)
+        function = self._lean.get(key) or self._lower(key, step)
+        return function(step)
+
+    def _exploration_arrays(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
+        if given.keys() != self._exploration:
+            for name in given.keys() - self._exploration:
+                hint = did_you_mean(name, self._exploration)
+                raise TreadleError(f"{type(self._policy).__name__} has no exploration setting '{name}'.{hint}")
+            given = {**self._policy.exploration(self._policy.env_step), **given}
+        return {name: np.array(value, np.float32) for name, value in given.items()}
+
+    @torch.no_grad()
+    def _sample(self, step: Columns) -> dict[str, Any]:
+        """The one definition of acting."""
+        policy, hooks = self._policy, self._policy.hooks
+        policy.set_training(False)
+        step = Columns({"exploration": {}, **single_precision(step), "explore": "noise" in step})
+        sampled = Columns(hooks.action_sampler_fn(policy, step))
+        columns = {"action": sampled["action"]}
+        if "state" in sampled:
+            columns["state"] = sampled["state"]
+        if hooks.extra_action_out_fn is not None:
+            columns.update(hooks.extra_action_out_fn(policy, step, sampled))
+        return columns
+
+    def _eager(self, step: Columns, params: Mapping[str, Tensor] | None = None) -> Columns:
+        tensors = self._policy.on_device(step)
+        if params is None:
+            return to_arrays(self._sample(tensors))
+        renamed = {f"model.{name}": tensor for name, tensor in params.items()}
+        unknown = params.keys() - self._policy.model.state_dict().keys()
+        if unknown:
+            raise TreadleError(f"params has {sorted(unknown)}, which the model does not. Use get_weights' names.")
+        return to_arrays(torch.func.functional_call(_Using(self._policy.model, self._sample), renamed, (tensors,)))
+
+    def _lower(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
+        if len(self._lean) >= _MOST_LEAN_SHAPES:
+            return self._eager
+        expected = self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
+        try:
+            lean = lower_to_numpy(self._sample, step)
+            if _kinds(lean(step)) != _kinds(expected):
+                raise TypeError("NumPy gives its results other dtypes")
+        except Exception as error:
+            self._policy.tuning.warn(f"acts through torch, which is slower: {str(error).strip().splitlines()[0]}")
+            self._policy.tuning.lean = False
+            return self._eager
+        self._lean[key] = lean
+        return lean
+
+
+def _kinds(columns: Columns) -> Columns:
+    return map_columns(lambda column: (column.shape, column.dtype), columns)
+
+
+class _Using(nn.Module):
+    """Lets `functional_call` swap the model's weights around a function that is not the model's `forward`."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.forward = model, function

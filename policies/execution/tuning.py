@@ -1,0 +1,99 @@
+"""Deciding where a policy runs, and which of its parts take the tuned path."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from engine.data.jit import load_numba
+from engine.errors import ConfigError, TreadleError
+from engine.notices import Notices, log
+from engine.runner.roles import Role
+from engine.runner.task import task
+from policies.execution.compiled import load_compiler, missing_compiler
+from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
+
+# Loading the tracer and compiler takes seconds even with a warm cache. Shorter runs would not win that back.
+WORTHWHILE_UPDATES = 2_000
+WORTHWHILE_ACTING_CALLS = 20_000
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"run.device: cannot use '{name}' ({reason}). Use cpu, auto, or a GPU you have.") from None
+
+
+class Tuning:
+    """`compiles` and `lean` say whether the update is compiled and whether acting runs on NumPy."""
+
+    def __init__(self, policy: Any, asked: bool | None, users_code: Collection[str]) -> None:
+        settings = task.settings
+        mode = settings.run.compile if asked is None else asked
+        steps = 0 if task.cfg is None else settings.run.env_steps
+        self.compile_seconds = 0.0
+        self._required = mode is True
+        self._notices = Notices()
+        self._name = type(policy).__name__
+        self._why_eager: str | None = None
+        on_cpu = policy.device.type == "cpu"
+        worthwhile = self._required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
+        acts_often = steps / settings.env.num_envs >= WORTHWHILE_ACTING_CALLS
+        traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
+        self.lean = bool(mode) and on_cpu and traceable and (worthwhile or acts_often)
+        self.compiles = bool(mode) and task.has_role(Role.LEARNER)
+        if not self.compiles:
+            return
+        if unconsented := sorted({*TRACED_IN_UPDATE, "model"}.intersection(users_code)):
+            self.stay_eager(f"it has your own {' and '.join(unconsented)}; pass compile=True to let that be traced")
+        elif not on_cpu:
+            self.stay_eager("only CPU updates are compiled")
+        elif compiler := missing_compiler():
+            self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
+        elif not worthwhile:
+            self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
+
+    def stay_eager(self, reason: str) -> None:
+        """The update is eager by design. That is worth a warning only if compiling was asked for."""
+        if self.compiles:
+            self.compiles, self._why_eager = False, reason
+
+    def give_up(self, reason: str) -> None:
+        """Compiling should have worked, and did not."""
+        if self._required:
+            raise ConfigError(f"Cannot compile {self._name}: {reason}. With run.compile=auto it runs eagerly.")
+        self.compiles = False
+        self.warn(f"runs eagerly: {reason}")
+
+    def warn(self, message: str) -> None:
+        self._notices.warn(f"{self._name} {message}.")
+
+    def prepare(self) -> None:
+        if self._why_eager is not None and self._required:
+            self.warn(f"runs eagerly: {self._why_eager}")
+        elif self._why_eager is not None:
+            log.info(f"{self._name} runs eagerly: {self._why_eager}.")
+        self._why_eager = None
+        load_numba()
+        if self.compiles:
+            with self.compiling():
+                load_compiler()
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Time the work inside, and give up compiling if it fails."""
+        start = perf_counter()
+        try:
+            yield
+        except TreadleError:
+            raise
+        except Exception as error:
+            self.give_up(f"compiling failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        finally:
+            self.compile_seconds += perf_counter() - start

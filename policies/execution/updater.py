@@ -1,0 +1,209 @@
+"""One update (losses, gradients, clipping, optimisers, targets), written once and run eagerly or compiled."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.data.batch import as_array
+from engine.data.columns import Columns, leaves
+from engine.errors import ConfigError, TreadleError
+from engine.notices import log
+from policies.contract import Gradients
+from policies.execution.compiled import compile_function
+from policies.execution.optimizers import Adam, TorchOptimizer
+from policies.hooks import Loss, Phase
+from policies.networks.encoding import single_precision
+
+_MOST_COMPILED_FORMS = 8
+
+
+class Updater:
+    def __init__(self, policy: Any) -> None:
+        self.count = 0
+        self._policy, self._hooks, self._name = policy, policy.hooks, type(policy).__name__
+        made = [] if self._hooks.update_fn else self._hooks.optimizer_fn(policy)
+        phases = [made] if isinstance(made, Phase) else list(made)
+        self._phases = {phase.name: phase for phase in phases}
+        if len(self._phases) < len(phases):
+            raise ConfigError(f"{self._name}: two phases have one name. Give each its own.")
+        if bool(phases) == bool(self._hooks.update_fn) or (self._hooks.update_fn and self._hooks.loss_fn):
+            raise ConfigError(f"{self._name} needs either a loss_fn (or phases from optimizer_fn), or an update_fn.")
+        self._optimizers = {phase.name: self._optimizer(phase) for phase in phases}
+        if not phases or any(phase.optimizer for phase in phases):
+            policy.tuning.stay_eager("only updates by Treadle's own Adam are compiled")
+        self._compiled: dict[tuple[Any, ...], Callable[[Columns], Any]] = {}
+        self._compiled_rows: int | None = None
+        self._stat_names: dict[tuple[str, ...], list[str]] = {}
+
+    def update(self, batch: Columns) -> dict[str, Any]:
+        if self._hooks.update_fn:
+            stats = {name: float(value) for name, value in (self._hooks.update_fn(self._policy, batch) or {}).items()}
+            self._move_continuous_targets()
+        else:
+            due = self._due()
+            function = self._compiled_form(due, batch) if self._policy.tuning.compiles else None
+            # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
+            torch.set_flush_denormal(True)
+            try:
+                outputs = self._update(due, batch) if function is None else function(batch)
+            finally:
+                torch.set_flush_denormal(False)
+            stats = self._readable(due, outputs)
+        self._counted()
+        return stats
+
+    def compute_gradients(self, batch: Columns) -> tuple[Gradients, dict[str, Any]]:
+        if not self._phases:
+            raise TreadleError(f"{self._name} learns through its update_fn, so it has no gradients.")
+        due = self._due()
+        gradients: Gradients = {}
+
+        def keep(phase: str, found: Sequence[Tensor | None]) -> None:
+            gradients[phase] = [None if gradient is None else gradient.clone() for gradient in found]
+            if phase != due[-1]:
+                self._step(phase, found)  # a later phase sees the weights that the earlier ones left
+
+        before = self._policy.state_dict() if len(due) > 1 else None
+        try:
+            outputs = self._run_phases(due, batch, keep)
+        finally:
+            if before is not None:
+                self._policy.load_state_dict(before)
+        return gradients, self._readable(due, outputs)
+
+    def apply_gradients(self, gradients: Gradients) -> None:
+        for phase, found in gradients.items():
+            self._step(phase, [None if gradient is None else gradient.to(self._policy.device) for gradient in found])
+        self._move_continuous_targets()
+        self._counted()
+
+    @torch.no_grad()
+    def errors(self, batch: Columns) -> np.ndarray:
+        for phase in self._phases.values():
+            if (priorities := self._loss(phase, single_precision(batch)).priorities) is not None:
+                return as_array(priorities)
+        raise TreadleError(f"{self._name}'s loss gives no error per row. Return Loss(value, priorities=...).")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count = state["count"]
+        for name, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][name])
+
+    def _update(self, due: tuple[str, ...], batch: Columns) -> dict[str, Tensor]:
+        """The whole update: what is traced and compiled."""
+        outputs = self._run_phases(due, batch, self._step)
+        self._move_continuous_targets()
+        return outputs
+
+    def _run_phases(self, due: tuple[str, ...], batch: Columns, use_gradients: Callable[..., None]) -> dict[str, Any]:
+        policy, hooks = self._policy, self._hooks
+        policy.set_training(True)
+        batch = single_precision(batch)
+        stats: dict[str, Any] = {}
+        outputs = {}
+        if hooks.stats_fn:
+            with torch.no_grad():
+                stats.update(hooks.stats_fn(policy, batch))
+        for name in due:
+            with torch.enable_grad():
+                loss = self._loss(self._phases[name], batch)
+            gradients = self._gradients(name, loss.value)
+            own = {"loss": loss.value, **loss.stats, "learning_rate": self._optimizers[name].learning_rate}
+            if hooks.grad_stats_fn:
+                own.update(hooks.grad_stats_fn(policy, gradients))
+            prefix = f"{name}/" if len(self._phases) > 1 else ""
+            stats.update({prefix + stat: _scalar(stat, value) for stat, value in own.items()})
+            if loss.priorities is not None:
+                outputs.setdefault("priority", loss.priorities.detach())
+            use_gradients(name, hooks.gradients_fn(policy, gradients) if hooks.gradients_fn else gradients)
+        self._stat_names[due] = list(stats)
+        if stats:  # one tensor, so that they are all read in one call
+            outputs["stats"] = torch.stack([_scalar(*stat).to(policy.device) for stat in stats.items()])
+        return outputs
+
+    def _loss(self, phase: Phase, batch: Columns) -> Loss:
+        loss = phase.loss_fn(self._policy, batch)
+        loss = loss if isinstance(loss, Loss) else Loss(loss)
+        if not isinstance(loss.value, Tensor) or loss.value.ndim:
+            got = list(loss.value.shape) if isinstance(loss.value, Tensor) else type(loss.value).__name__
+            raise TreadleError(f"{self._name}'s loss should be a scalar tensor (got {got}). Take its mean.")
+        return loss
+
+    def _gradients(self, phase: str, loss: Tensor) -> Sequence[Tensor | None]:
+        parameters = self._optimizers[phase].parameters
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
+        if all(gradient is None for gradient in gradients):
+            raise TreadleError(
+                f"{self._name}'s loss does not depend on the parameters of phase '{phase}', so it would train "
+                "nothing. Compute it from the model's output, without detach() or NumPy."
+            )
+        return gradients
+
+    def _step(self, phase: str, gradients: Sequence[Tensor | None]) -> None:
+        if self._hooks.apply_gradients_fn:
+            with torch.no_grad():
+                self._hooks.apply_gradients_fn(self._policy, self._optimizers[phase], gradients)
+        else:
+            self._optimizers[phase].step(gradients)
+
+    def _readable(self, due: tuple[str, ...], outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        stats = dict(zip(self._stat_names[due], outputs["stats"].tolist(), strict=True)) if "stats" in outputs else {}
+        for name, value in stats.items():
+            if name.endswith("loss") and not math.isfinite(value):
+                raise TreadleError(
+                    f"{self._name}'s {name} is {value} at update {self.count + 1}. Check that observations and "
+                    "rewards are finite, or lower policy.learn.learning_rate."
+                )
+        if "priority" in outputs:
+            stats["priority"] = as_array(outputs["priority"])
+        return stats
+
+    def _compiled_form(self, due: tuple[str, ...], batch: Columns) -> Callable[[Columns], Any] | None:
+        """Shapes are fixed in compiled code, so the first batch's size is compiled and any other runs eagerly."""
+        form = [(path, column.shape, column.dtype) for path, column in leaves(batch)]
+        key = (due, frozenset(form))
+        if key in self._compiled:
+            return self._compiled[key]
+        rows = len(next(leaves(batch))[1])
+        self._compiled_rows = self._compiled_rows or rows
+        if not due or rows != self._compiled_rows or len(self._compiled) >= _MOST_COMPILED_FORMS:
+            return None
+        log.info(f"Compiling {self._name}'s update. That is slow the first time, and cached after it.")
+        with self._policy.tuning.compiling():
+            self._compiled[key] = compile_function(partial(self._update, due), batch)
+        return self._compiled.get(key)
+
+    def _optimizer(self, phase: Phase) -> Adam | TorchOptimizer:
+        parameters = [parameter for parameter in phase.parameters if parameter.requires_grad]
+        rate = getattr(self._policy.coefs, phase.learning_rate)
+        if phase.optimizer is None:
+            return Adam(parameters, rate, self._policy.cfg.learn.adam_epsilon)
+        return TorchOptimizer(parameters, rate, phase.optimizer)
+
+    def _due(self) -> tuple[str, ...]:
+        return tuple([name for name, phase in self._phases.items() if (self.count + 1) % phase.every == 0])
+
+    def _move_continuous_targets(self) -> None:
+        for target in self._policy.targets:
+            if target.moves_every_update:
+                target.move()
+
+    def _counted(self) -> None:
+        self.count += 1
+        for target in self._policy.targets:
+            target.count("updates", self.count - 1, self.count)
+
+
+def _scalar(name: str, value: Any) -> Tensor:
+    tensor = torch.as_tensor(value)
+    if tensor.ndim:
+        raise TreadleError(f"The stat '{name}' should be a scalar (got {list(tensor.shape)}). Take its mean.")
+    return tensor.detach().float()

@@ -1,0 +1,72 @@
+"""The functions that a policy is built from, and the values they return."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Hook = Callable[..., Any]
+Postprocessor = TypeVar("Postprocessor", bound=Hook)
+
+
+@dataclass
+class Loss:
+    """What a loss function returns. A bare scalar tensor will do when there is nothing else."""
+
+    value: Tensor
+    stats: Mapping[str, Tensor] = field(default_factory=dict)
+    priorities: Tensor | None = None  # one error per row, in batch order
+
+
+@dataclass
+class Phase:
+    """One step of an update: a loss, and the parameters that it trains. An update runs its phases in order."""
+
+    name: str
+    loss_fn: Hook
+    parameters: Iterable[Tensor]
+    optimizer: Hook | None = None  # called as optimizer(parameters, lr=...), like torch.optim's; None is Adam
+    learning_rate: str = "learning_rate"  # a key of policy.learn
+    every: int = 1  # updates
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The arguments of `build_policy` that are functions. Each takes the policy first."""
+
+    # While building, in this order
+    validate_spaces: Hook | None = None  # (policy)
+    before_init: Hook | None = None  # (policy)
+    make_model: Hook | None = None  # (policy) -> module, or (module, distribution class)
+    before_loss_init: Hook | None = None  # (policy)
+    optimizer_fn: Hook | None = None  # (policy) -> phases
+    after_init: Hook | None = None  # (policy)
+    # While acting
+    action_sampler_fn: Hook | None = None  # (policy, step) -> columns, with "action"
+    extra_action_out_fn: Hook | None = None  # (policy, step, sampled) -> columns
+    # While learning
+    postprocess_fn: Hook | None = None  # (policy, batch, other_agent_batches) -> columns
+    loss_fn: Hook | None = None  # (policy, batch) -> Loss or scalar
+    stats_fn: Hook | None = None  # (policy, batch) -> scalars
+    grad_stats_fn: Hook | None = None  # (policy, gradients) -> scalars
+    gradients_fn: Hook | None = None  # (policy, gradients) -> gradients
+    apply_gradients_fn: Hook | None = None  # (policy, optimizer, gradients)
+    update_fn: Hook | None = None  # (policy, batch) -> stats; in place of phases
+    after_training_pass: Hook | None = None  # (policy, stats)
+
+
+# Replacing one of these puts the user's code inside a trace, which needs the user's consent.
+TRACED_IN_ACTING = frozenset({"make_model", "action_sampler_fn", "extra_action_out_fn"})
+TRACED_IN_UPDATE = frozenset(
+    {"make_model", "optimizer_fn", "loss_fn", "stats_fn", "grad_stats_fn", "gradients_fn", "apply_gradients_fn"}
+)
+
+
+def across_episodes(postprocess_fn: Postprocessor) -> Postprocessor:
+    """Mark a `postprocess_fn` that stops its sums where `trace_continues` is false.
+
+    It then gets all of a batch's fragments in one call, which is much faster than one call for each.
+    """
+    vars(postprocess_fn)["across_episodes"] = True
+    return postprocess_fn

@@ -1,0 +1,1 @@
+"""Losses as pure functions. Each checks its shapes and returns one value per row."""

@@ -1,0 +1,1 @@
+"""Networks, and the action distributions that their outputs describe."""

@@ -1,0 +1,140 @@
+"""Distributions over actions. Sampling is a pure function of noise drawn beforehand, so that it can be traced."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from engine.errors import TreadleError
+
+
+class ActionDistribution:
+    """A distribution for each row of `inputs`, a model's [B, input_size] output. Its figures are [B]."""
+
+    def __init__(self, inputs: Tensor, space: Any) -> None:
+        if inputs.ndim != 2 or inputs.shape[1] != self.input_size(space):
+            raise TreadleError(
+                f"For {space} the model should return [batch, {self.input_size(space)}], not {list(inputs.shape)}."
+            )
+        self.inputs, self.space = inputs, space
+
+    @staticmethod
+    def input_size(space: Any) -> int:
+        raise NotImplementedError
+
+    @staticmethod
+    def noise(rng: np.random.Generator, rows: int, space: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def mode(self) -> Tensor:
+        raise NotImplementedError
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError
+
+    def kl(self, other: Any) -> Tensor:
+        """KL(self || other)."""
+        raise NotImplementedError
+
+
+class _OverDiscrete(ActionDistribution):
+    """Input i stands for the action `space.start + i`."""
+
+    @staticmethod
+    def input_size(space: Any) -> int:
+        return int(space.n)
+
+    def mode(self) -> Tensor:
+        return self._action(self.inputs.argmax(1))
+
+    def _action(self, index: Tensor) -> Tensor:
+        return index + int(self.space.start) if self.space.start else index
+
+    def _of_action(self, table: Tensor, action: Tensor) -> Tensor:
+        # A mask and a sum compile to plain loops, and the gradient of a gather does not.
+        chosen = self._action(torch.arange(table.shape[1], device=table.device)) == action.reshape(len(table), 1)
+        return torch.where(chosen, table, 0).sum(1)
+
+
+class Categorical(_OverDiscrete):
+    """The inputs are logits."""
+
+    @staticmethod
+    def noise(rng: np.random.Generator, rows: int, space: Any) -> np.ndarray:
+        return rng.gumbel(size=(rows, space.n)).astype(np.float32)
+
+    def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
+        return self._action((self.inputs + noise).argmax(1))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self._of_action(self.inputs.log_softmax(1), action)
+
+    def entropy(self) -> Tensor:
+        log_probs = self.inputs.log_softmax(1)
+        return -(log_probs.exp() * log_probs).sum(1)
+
+    def kl(self, other: Any) -> Tensor:
+        log_probs = self.inputs.log_softmax(1)
+        return (log_probs.exp() * (log_probs - other.inputs.log_softmax(1))).sum(1)
+
+
+class EpsilonGreedy(_OverDiscrete):
+    """The inputs are Q-values. With probability `epsilon` the action is uniform."""
+
+    @staticmethod
+    def noise(rng: np.random.Generator, rows: int, space: Any) -> np.ndarray:
+        return rng.random((2, rows), np.float32)
+
+    def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
+        uniform = (noise[1] * int(self.space.n)).long()
+        return self._action(torch.where(noise[0] < exploration["epsilon"], uniform, self.inputs.argmax(1)))
+
+    def value(self, action: Tensor) -> Tensor:
+        return self._of_action(self.inputs, action)
+
+
+class Gaussian(ActionDistribution):
+    """The inputs are the means, then the log deviations, of independent components. Samples are not clipped."""
+
+    def __init__(self, inputs: Tensor, space: Any) -> None:
+        super().__init__(inputs, space)
+        half = inputs.shape[1] // 2
+        self.mean, self.log_std = inputs[:, :half], inputs[:, half:]
+
+    @staticmethod
+    def input_size(space: Any) -> int:
+        return 2 * math.prod(space.shape)
+
+    @staticmethod
+    def noise(rng: np.random.Generator, rows: int, space: Any) -> np.ndarray:
+        return rng.standard_normal((rows, math.prod(space.shape)), np.float32)
+
+    def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
+        return (self.mean + self.log_std.exp() * noise).reshape(-1, *self.space.shape)
+
+    def mode(self) -> Tensor:
+        return self.mean.reshape(-1, *self.space.shape)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        standard = (action.reshape(self.mean.shape) - self.mean) * (-self.log_std).exp()
+        return (-0.5 * standard.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
+
+    def kl(self, other: Any) -> Tensor:
+        spread = ((2 * self.log_std).exp() + (self.mean - other.mean).square()) * (-2 * other.log_std).exp()
+        return (other.log_std - self.log_std + 0.5 * (spread - 1)).sum(1)
+
+
+def distribution_for(space: Space) -> type[ActionDistribution]:
+    return Categorical if isinstance(space, spaces.Discrete) else Gaussian

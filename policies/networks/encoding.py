@@ -1,0 +1,46 @@
+"""Observations of any supported space as flat float vectors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from engine.data.columns import map_columns
+from engine.envs.spaces import parts_of
+
+
+def single_precision(columns: Any) -> Any:
+    return map_columns(lambda column: column.float() if column.dtype is torch.float64 else column, columns)
+
+
+class FlatEncoder(nn.Module):
+    """[B, ...] observations to [B, size]: categories one-hot, pixels in [0, 1], Dict parts in order of their keys."""
+
+    values: Tensor
+    components: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        parts = parts_of(space) or {}
+        self.names = list(parts)
+        self.parts = nn.ModuleList(FlatEncoder(part) for part in parts.values())
+        self.size = spaces.flatdim(space)
+        self.pixels = isinstance(space, spaces.Box) and space.dtype == np.uint8 and bool((space.high == 255).all())
+        self.categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            values = [start + np.arange(count) for start, count in zip(np.ravel(space.start), counts, strict=True)]
+            # Output i is on when the observation's component `components[i]` equals `values[i]`.
+            self.register_buffer("values", torch.from_numpy(np.concatenate(values)), persistent=False)
+            components = np.repeat(np.arange(len(counts)), counts)
+            self.register_buffer("components", torch.from_numpy(components), persistent=False)
+
+    def forward(self, obs: Any) -> Tensor:
+        if self.names:
+            return torch.cat([part(obs[name]) for name, part in zip(self.names, self.parts, strict=True)], dim=1)
+        flat = obs if obs.ndim == 2 else obs.reshape(len(obs), -1)
+        if self.categorical:
+            flat = (flat if flat.shape[1] == 1 else flat.index_select(1, self.components)) == self.values
+        return flat.float() / 255 if self.pixels else flat.float()

@@ -1,0 +1,85 @@
+"""The built-in networks."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from policies.networks.encoding import FlatEncoder
+from policies.settings import ModelSettings
+
+_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+
+
+class MLP(nn.Module):
+    """With an `output_gain` the weights start orthogonal, the last layer's at that gain, and the biases at zero."""
+
+    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None = None) -> None:
+        super().__init__()
+        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        if output_gain is not None:
+            for layer in layers:
+                nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+        self.layers = nn.ModuleList(layers)
+        self.activation = _ACTIVATIONS[activation]
+
+    def forward(self, features: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        for layer in hidden:
+            features = self.activation(layer(features))
+        return last(features)
+
+
+class PolicyNetwork(nn.Module):
+    """Observations to logits, or to Gaussian means with learned deviations that do not depend on the observation."""
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings) -> None:
+        super().__init__()
+        self.encoder = FlatEncoder(observation_space)
+        outputs = spaces.flatdim(action_space)
+        self.actor = MLP([self.encoder.size, *settings.hidden_sizes, outputs], settings.activation, output_gain=0.01)
+        self.log_std = nn.Parameter(torch.zeros(outputs)) if isinstance(action_space, spaces.Box) else None
+
+    def forward(self, obs: Any) -> Tensor:
+        outputs = self.actor(self.encoder(obs))
+        return outputs if self.log_std is None else torch.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
+
+
+class ActorCritic(PolicyNetwork):
+    """Adds a separate value network, and if asked a second one for a reward model's bonus."""
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings, bonus: bool) -> None:
+        super().__init__(observation_space, action_space, settings)
+        sizes = [self.encoder.size, *settings.hidden_sizes, 1]
+        self.critic = MLP(sizes, settings.activation, output_gain=1)
+        if bonus:
+            self.bonus_critic = MLP(sizes, settings.activation, output_gain=1)
+
+    def value(self, obs: Any) -> Tensor:
+        return self.critic(self.encoder(obs)).squeeze(1)
+
+    def bonus_value(self, obs: Any) -> Tensor:
+        return self.bonus_critic(self.encoder(obs)).squeeze(1)
+
+
+class QNetwork(nn.Module):
+    """Observations to a Q-value for each action. A dueling head (Wang 2016) has one more output, the state's value."""
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings, dueling: bool) -> None:
+        super().__init__()
+        self.encoder = FlatEncoder(observation_space)
+        self.dueling = dueling
+        outputs = spaces.flatdim(action_space) + dueling
+        self.body = MLP([self.encoder.size, *settings.hidden_sizes, outputs], settings.activation)
+
+    def forward(self, obs: Any) -> Tensor:
+        outputs = self.body(self.encoder(obs))
+        if not self.dueling:
+            return outputs
+        value, advantage = outputs[:, :1], outputs[:, 1:]
+        return value + advantage - advantage.mean(1, keepdim=True)

@@ -1,0 +1,190 @@
+"""Each algorithm's settings and defaults: the `policy` group of a config. No torch, so that mistakes show at once."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import create_model, model_validator
+
+from engine.config.types import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Scheduled,
+    ScheduledFraction,
+    Settings,
+)
+
+TrainsOn = Literal["fragments", "episodes", "replay"]
+
+
+class ModelSettings(Settings):
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    activation: Literal["tanh", "relu"] = "tanh"
+
+
+class CollectSettings(Settings):
+    steps_per_env: Count = 256
+    episodes: Count | None = None
+
+
+class LearnSettings(Settings):
+    learning_rate: Scheduled = 3e-3
+    adam_epsilon: Positive = 1e-8
+    grad_clip: Positive | None = None
+
+
+class OnPolicyLearnSettings(LearnSettings):
+    batch_size: Count | None = None
+    epochs: Count = 1
+
+
+class PolicySettings(Settings):
+    trains_on: ClassVar[TrainsOn]
+
+    type: str | None = None
+    discount_factor: Fraction = 0.99
+    model: ModelSettings = ModelSettings()
+    collect: CollectSettings = CollectSettings()
+
+    def updates_per_step(self, num_envs: int) -> float:
+        raise NotImplementedError
+
+
+class OnPolicySettings(PolicySettings):
+    trains_on: ClassVar[TrainsOn] = "fragments"
+
+    learn: OnPolicyLearnSettings = OnPolicyLearnSettings()
+
+    def updates_per_step(self, num_envs: int) -> float:
+        rows = self.collect.steps_per_env * num_envs
+        return self.learn.epochs / min(rows, self.learn.batch_size or rows)
+
+
+class PGSettings(OnPolicySettings):
+    class Collect(CollectSettings):
+        steps_per_env: Count = 1000
+
+    class Learn(OnPolicyLearnSettings):
+        mean_baseline: bool = True
+        entropy_weight: Scheduled = 0.0
+
+    trains_on: ClassVar[TrainsOn] = "episodes"
+
+    collect: Collect = Collect()
+    learn: Learn = Learn()
+
+
+class PPOSettings(OnPolicySettings):
+    class Collect(CollectSettings):
+        steps_per_env: Count = 2048
+
+    class Learn(OnPolicyLearnSettings):
+        learning_rate: Scheduled = 3e-4
+        adam_epsilon: Positive = 1e-5
+        grad_clip: Positive | None = 0.5
+        batch_size: Count | None = 64
+        epochs: Count = 10
+        clip_range: Scheduled | None = 0.2
+        value_weight: Scheduled = 0.5
+        value_clip: Positive | None = None
+        entropy_weight: Scheduled = 0.0
+        kl_weight: NonNegative | None = None
+        kl_target: Positive | None = None
+        standardize_advantages: bool = True
+
+        @model_validator(mode="after")
+        def _kl_weight_can_adapt(self) -> Self:
+            if self.kl_target is not None and self.kl_weight == 0:
+                raise ValueError("kl_target scales kl_weight, which therefore cannot start at 0")
+            if self.kl_target is not None and self.kl_weight is None:
+                self.kl_weight = 0.2
+            return self
+
+    class BonusHead(Settings):
+        discount_factor: Fraction = 0.99
+        env_weight: NonNegative = 2.0
+        bonus_weight: NonNegative = 1.0
+
+    gae_lambda: Fraction = 0.95
+    bonus_head: BonusHead | None = None
+    collect: Collect = Collect()
+    learn: Learn = Learn()
+
+
+class ReplayLearnSettings(LearnSettings):
+    learning_rate: Scheduled = 5e-4
+    grad_clip: Positive | None = 10.0
+    batch_size: Count = 32
+    updates_per_step: Positive = 1.0
+    warmup_steps: Natural = 1000
+    target_period: Count = 500
+    target_period_unit: Literal["env_steps", "updates"] = "env_steps"
+    target_tau: Fraction = 1.0
+
+
+class ReplayPolicySettings(PolicySettings):
+    class Collect(CollectSettings):
+        steps_per_env: Count = 4
+
+    trains_on: ClassVar[TrainsOn] = "replay"
+
+    nstep: Count = 1
+    collect: Collect = Collect()
+    learn: ReplayLearnSettings = ReplayLearnSettings()
+
+    def updates_per_step(self, num_envs: int) -> float:
+        return self.learn.updates_per_step
+
+
+class SimpleQSettings(ReplayPolicySettings):
+    class Model(ModelSettings):
+        activation: Literal["tanh", "relu"] = "relu"
+
+    class Explore(Settings):
+        epsilon: ScheduledFraction = ((0, 1.0), (10_000, 0.02))
+
+    model: Model = Model()
+    explore: Explore = Explore()
+
+
+class DQNSettings(SimpleQSettings):
+    double: bool = True
+    dueling: bool = True
+
+
+# policy.type: the policy's name in this package, and its settings.
+BUILT_IN: dict[str, tuple[str, type[PolicySettings]]] = {
+    "pg": ("PGPolicy", PGSettings),
+    "ppo": ("PPOPolicy", PPOSettings),
+    "simple-q": ("SimpleQPolicy", SimpleQSettings),
+    "dqn": ("DQNPolicy", DQNSettings),
+}
+BY_DATA: dict[TrainsOn, type[PolicySettings]] = {
+    "fragments": OnPolicySettings,
+    "episodes": OnPolicySettings,
+    "replay": ReplayPolicySettings,
+}
+
+
+def with_defaults(settings: Any, defaults: Mapping[str, Any], may_be_scheduled: bool = False) -> Any:
+    """A settings class with other defaults. A new key takes its type from its default."""
+    fields: dict[str, Any] = {}
+    for name, default in defaults.items():
+        known = settings.model_fields.get(name)
+        if isinstance(default, Mapping):
+            base = type(known.default) if known and isinstance(known.default, Settings) else Settings
+            inner = with_defaults(base, default, may_be_scheduled=name in ("learn", "explore"))
+            fields[name] = (inner, inner.check({}, name))
+        elif known:
+            fields[name] = (known.rebuild_annotation(), getattr(settings.check({name: default}), name))
+        elif may_be_scheduled and (is_schedule(default) or (isinstance(default, float) and default >= 0)):
+            fields[name] = (Scheduled, default)
+        else:
+            fields[name] = (Any if default is None else type(default), default)
+    return create_model(settings.__name__, __base__=settings, **fields)
+
+
+def is_schedule(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], list | tuple)

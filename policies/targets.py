@@ -1,0 +1,33 @@
+"""Target networks."""
+
+from copy import deepcopy
+from typing import Literal
+
+import torch
+from torch import nn
+
+Unit = Literal["env_steps", "updates"]
+
+
+class Target:
+    """A frozen copy that moves `tau` of the way to its online network once every `period` units."""
+
+    def __init__(self, online: nn.Module, tau: float, period: int, unit: Unit) -> None:
+        self.network = deepcopy(online).requires_grad_(False).eval()
+        self._online, self._tau, self._period, self._unit = online, tau, period, unit
+
+    @property
+    def moves_every_update(self) -> bool:
+        """Such a target moves inside the update, where it can be compiled."""
+        return self._unit == "updates" and self._period == 1
+
+    def count(self, unit: Unit, before: int, now: int) -> None:
+        if unit == self._unit and now // self._period > before // self._period and not self.moves_every_update:
+            self.move()
+
+    @torch.no_grad()
+    def move(self) -> None:
+        for own, online in zip(self.network.parameters(), self._online.parameters(), strict=True):
+            own.copy_(online) if self._tau == 1 else own.lerp_(online, self._tau)
+        for own_buffer, online_buffer in zip(self.network.buffers(), self._online.buffers(), strict=True):
+            own_buffer.copy_(online_buffer)

@@ -1,0 +1,156 @@
+"""Stages that act in environments."""
+
+from collections import deque
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pydantic import create_model
+
+from engine.config.schema import EvalSettings, group, setting
+from engine.config.types import Scheduled, Settings
+from engine.data.batch import make_batch
+from engine.data.columns import Columns, concatenate, row_count, select
+from engine.data.layouts import pad_episodes
+from engine.envs.make import Envs
+from engine.errors import ConfigError
+from engine.runner.context import Context
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.wiring import Wiring
+from engine.schedules import value_at
+from middleware import flow
+from middleware.rollout import Rollout, Transition, fragment_of
+from policies.contract import Policy
+from policies.settings import CollectSettings
+
+
+def _wire_collector(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    wiring.notes[flow.COUNTS_STEPS] = wiring.slot.name
+    if "collect_kwargs" in wiring.fields:
+        wiring.read("collect_kwargs")
+    if "trajectories" in wiring.slot.writes:
+        wiring.write("trajectories", flow.FRAGMENTS)
+
+    def gets_weights() -> None:
+        if wiring.split and flow.SHARES_WEIGHTS not in wiring.notes:
+            wiring.refuse("would never get the learner's weights", "Put a ModelExchanger(policy) before it.")
+
+    wiring.at_end(gets_weights)
+
+
+class _Collector:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+        self._policy, self._envs = policy, envs
+        self._settings = CollectSettings.check(setting(cfg, "policy.collect", None), "policy.collect")
+        self._gamma = setting(cfg, "policy.discount_factor")
+
+    def on_start(self, ctx: Context) -> None:
+        self._policy.prepare()
+
+    @cached_property
+    def _rollout(self) -> Rollout:
+        return Rollout(self._policy, self._envs)
+
+    def _exploration(self, ctx: Context) -> dict[str, float]:
+        return {**self._policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
+
+    def _count(self, ctx: Context, transitions: list[Transition]) -> Columns:
+        """Put these steps on the context's counters, and return them as a fragment."""
+        fragment = fragment_of(transitions, self._gamma)
+        ctx.env_step += int(np.count_nonzero(fragment["valid"]))
+        for episode in self._rollout.finished:
+            ctx.env_episode += 1
+            ctx.log("collect/return", episode.reward)
+            ctx.log("collect/length", episode.length)
+            if episode.success is not None:
+                ctx.log("collect/success", episode.success)
+        self._rollout.finished.clear()
+        return fragment
+
+
+@stage(roles=[Role.COLLECTOR], writes=["trajectories"], wire=_wire_collector)
+class StepCollector(_Collector):
+    """Steps each environment `policy.collect.steps_per_env` times, into the [T, envs] batch `ctx.trajectories`."""
+
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+        super().__init__(cfg, policy, envs)
+        if self._settings.episodes is not None:
+            raise ConfigError("policy.collect.episodes is set, but StepCollector counts steps. Use EpisodeCollector.")
+
+    def __call__(self, ctx: Context) -> None:
+        exploration, step = self._exploration(ctx), self._rollout.step
+        transitions = [step(True, exploration) for _ in range(self._settings.steps_per_env)]
+        ctx.trajectories = make_batch(self._count(ctx, transitions))
+        for name, value in exploration.items():
+            ctx.log(f"collect/{name}", value)
+
+
+@stage(roles=[Role.COLLECTOR], writes=["episodes"], wire=_wire_collector)
+class EpisodeCollector(_Collector):
+    """Puts whole episodes, padded to [episodes, T], in `ctx.episodes`. Unfinished ones go on in the next call.
+
+    It gives `policy.collect.episodes` of them if that is set, and else enough to hold `policy.collect.steps_per_env`
+    steps for each environment.
+    """
+
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+        super().__init__(cfg, policy, envs)
+        self._longest = group(cfg, "eval", EvalSettings).max_episode_steps
+        self._unfinished: list[list[Columns]] = [[] for _ in range(envs.num_envs)]
+        self._ready: deque[Columns] = deque()
+
+    def __call__(self, ctx: Context) -> None:
+        exploration, rollout = self._exploration(ctx), self._rollout
+        wanted = self._settings.episodes
+        missing = (wanted or self._settings.steps_per_env * self._envs.num_envs) - len(self._ready)
+        transitions = []
+        while missing > 0:
+            before = len(rollout.finished)
+            transitions.append(rollout.step(True, exploration))
+            missing -= sum(1 if wanted else episode.length for episode in rollout.finished[before:])
+            if max(rollout.lengths) > self._longest:
+                raise ConfigError(
+                    f"An episode has run for over {self._longest} steps, and EpisodeCollector needs it to end. Set "
+                    "env.kwargs.max_episode_steps, or raise eval.max_episode_steps if episodes are that long."
+                )
+        if transitions:
+            self._split(self._count(ctx, transitions))
+        episodes = [self._ready.popleft() for _ in range(wanted or len(self._ready))]
+        ctx.episodes = make_batch(pad_episodes(episodes))
+
+    def _split(self, fragment: Columns) -> None:
+        """Move the episodes that end in this fragment to `_ready`, in the order in which they ended."""
+        starts = [0] * self._envs.num_envs
+
+        def add_piece(env: int, stop: int) -> None:
+            steps = starts[env] + np.flatnonzero(fragment["valid"][starts[env] : stop, env])
+            self._unfinished[env].append(select(fragment, (steps, env)))
+            starts[env] = stop
+
+        for time, env in np.argwhere(fragment["terminated"] | fragment["truncated"]):
+            add_piece(env, time + 1)
+            self._ready.append(concatenate(self._unfinished[env]))
+            self._unfinished[env].clear()
+        for env in range(self._envs.num_envs):
+            add_piece(env, row_count(fragment))
+
+
+def _wire_exploration(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    if collector := wiring.notes.get(flow.COUNTS_STEPS):
+        wiring.refuse(f"writes ctx.collect_kwargs after {collector} has acted", f"Put it before {collector}.")
+
+
+@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=_wire_exploration)
+def exploration_schedule(**schedules: Any) -> Middleware:
+    """Explore by these schedules in place of `policy.explore`, such as `epsilon=[[0, 1], [1000, 0.1]]`."""
+    fields: dict[str, Any] = dict.fromkeys(schedules, (Scheduled, ...))
+    checked = dict(create_model("Schedules", __base__=Settings, **fields).check(schedules, "exploration_schedule"))
+
+    def explore(ctx: Context) -> None:
+        values = {name: value_at(schedule, ctx.env_step) for name, schedule in checked.items()}
+        ctx.collect_kwargs = {**(ctx.collect_kwargs or {}), **values}
+
+    return explore

@@ -1,0 +1,81 @@
+"""Measuring a policy's true return, without exploration."""
+
+from collections.abc import Mapping
+from statistics import fmean, pstdev
+from typing import Any
+
+from engine.config.schema import EvalSettings, group
+from engine.envs.make import Envs
+from engine.notices import Notices
+from engine.runner.context import Context
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.task import current_task
+from middleware.rollout import Episode, Rollout
+from policies.contract import Policy
+
+
+def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
+    """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
+    # Each environment owes a fixed share. Taking the first episodes to end would favour short ones.
+    owed = [len(range(index, settings.episodes, envs.num_envs)) for index in range(envs.num_envs)]
+    episodes: list[Episode] = []
+    rollout = Rollout(policy, envs)
+    while any(owed):
+        rollout.step(False, {})
+        finished, rollout.finished = rollout.finished, []
+        if any(length >= settings.max_episode_steps for length, due in zip(rollout.lengths, owed, strict=True) if due):
+            (notices or Notices()).warn(
+                f"Evaluation cuts episodes off at {settings.max_episode_steps} steps (eval.max_episode_steps)."
+            )
+            totals = enumerate(zip(rollout.returns, rollout.lengths, strict=True))
+            finished += [Episode(i, *total, None) for i, total in totals if total[1] >= settings.max_episode_steps]
+            rollout = Rollout(policy, envs)
+        for episode in finished:
+            if owed[episode.env]:
+                owed[episode.env] -= 1
+                episodes.append(episode)
+    returns = [episode.reward for episode in episodes]
+    figures = {"return": fmean(returns), "return_std": pstdev(returns), "length": fmean(e.length for e in episodes)}
+    if any(episode.success is not None for episode in episodes):
+        figures["success"] = fmean(bool(episode.success) for episode in episodes)
+    return figures
+
+
+class _Evaluator:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+        self._policy, self._envs, self._settings = policy, envs, group(cfg, "eval", EvalSettings)
+        self._task, self._notices = current_task(), Notices()
+        self._periods = 0
+
+    def __call__(self, ctx: Context) -> None:
+        every, stop_value = self._settings.every, self._settings.stop_value
+        if every is None or ctx.env_step // every == self._periods:
+            return
+        self._periods = ctx.env_step // every
+        value = self._evaluate(ctx, "eval")
+        if stop_value is not None and value >= stop_value:
+            self._task.finish = True
+
+    def on_finish(self, ctx: Context) -> None:
+        self._evaluate(ctx, "final")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"periods": self._periods}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._periods = state["periods"]
+
+    def _evaluate(self, ctx: Context, prefix: str) -> float:
+        figures = evaluate(self._policy, self._envs, self._settings, self._notices)
+        for name, value in figures.items():
+            ctx.log(f"{prefix}/{name}", value)
+        ctx.eval_value = figures["return"]
+        return figures["return"]
+
+
+@stage(roles=[Role.EVALUATOR], writes=["eval_value"])
+def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> Middleware:
+    """Put the mean return in `ctx.eval_value` every `eval.every` steps, and once more for the final weights."""
+    return _Evaluator(cfg, policy, envs)

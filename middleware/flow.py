@@ -1,0 +1,68 @@
+"""The words in which stages tell the wiring check what they did to the data."""
+
+from typing import Any
+
+from engine.runner.context import Context
+from engine.runner.wiring import Wiring
+
+# Marks on a field
+FRAGMENTS = "cut into fragments"
+REPLAYED = "drawn from replay"
+WINDOWS = "in windows"
+FOLDED = "folded over n steps"
+REWARDED = "given a model's reward"
+POSTPROCESSED = "postprocessed"
+TRAINED_ON = "trained on"
+# Notes on the pipeline; FOLDED and REWARDED serve as notes too
+PUSHED = "pushed to replay"
+COUNTS_STEPS = "counts environment steps"
+SHARES_WEIGHTS = "shares weights"
+
+# The fields that collectors write, and the time axis of each.
+TIME_AXIS = {"trajectories": 0, "episodes": 1}
+
+
+def collected(ctx: Context) -> tuple[str, Any]:
+    """The name and value of the field that holds this iteration's fresh data. The value may be None."""
+    return ("trajectories", ctx.trajectories) if ctx.episodes is None else ("episodes", ctx.episodes)
+
+
+def collected_field(wiring: Wiring) -> str:
+    """The field that the collector before this stage writes, which the stage hereby reads."""
+    name = "episodes" if "episodes" in wiring.fields else "trajectories"
+    wiring.read(name, "Put a StepCollector or an EpisodeCollector earlier.")
+    return name
+
+
+def enhanced_field(wiring: Wiring) -> str | None:
+    """Where an enhancer works: on the training batch if there is one by now, else on fresh data.
+
+    None if an undeclared stage leaves that open until the pipeline runs.
+    """
+    if "train_data" in wiring.fields:
+        return "train_data"
+    if wiring.after_undeclared and PUSHED in wiring.notes:
+        return "train_data"
+    if wiring.after_undeclared and TIME_AXIS.keys().isdisjoint(wiring.fields):
+        return None
+    if TIME_AXIS.keys().isdisjoint(wiring.fields) and wiring.is_given("train_data"):
+        return "train_data"
+    return collected_field(wiring)
+
+
+def enhanced_now(ctx: Context, wired: str | None) -> tuple[str, Any]:
+    """The name and value of the field that `enhanced_field` chose, or failing that the one that has data."""
+    if wired is not None:
+        return wired, getattr(ctx, wired)
+    return collected(ctx) if ctx.train_data is None else ("train_data", ctx.train_data)
+
+
+def needs_env_steps(wiring: Wiring, why: str) -> None:
+    """Refuse a pipeline in which `ctx.env_step` never moves."""
+
+    def check() -> None:
+        counted = COUNTS_STEPS in wiring.notes or "env_step" in wiring.fields or wiring.after_undeclared
+        if not counted:
+            wiring.refuse(f"{why}, but no stage counts them in ctx.env_step", "Add a collector.")
+
+    wiring.at_end(check)

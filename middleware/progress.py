@@ -1,0 +1,79 @@
+"""Showing a run's progress on stderr: a live bar in a terminal, and plain lines elsewhere."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from engine.config.schema import RunSettings, group
+from engine.runner.context import Context
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.task import current_task
+
+_SECONDS_BETWEEN_DRAWS = 0.2
+_PLAIN_LINES = 10
+
+
+class _ProgressBar:
+    def __init__(self, cfg: Mapping[str, Any]) -> None:
+        self._total, self._task = group(cfg, "run", RunSettings).env_steps, current_task()
+        self._console = Console(stderr=True, markup=False, highlight=False)
+        columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+        # Drawn from the training thread: a refresh thread would compete with it for the interpreter.
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False, redirect_stdout=False)
+        self._live = self._console.is_interactive
+        self._returns: deque[float] = deque(maxlen=50)
+        self._eval_value: float | None = None
+        self._drawn_at, self._lines = 0.0, 0
+
+    def on_start(self, ctx: Context) -> None:
+        self._start = perf_counter()
+        if self._live:
+            self._row = self._bar.add_task("", total=self._total)
+            self._bar.start()
+            self._task.defer(self._stop)
+
+    def __call__(self, ctx: Context) -> Iterator[None]:
+        yield
+        self._returns.extend(ctx.metrics.get("collect/return", ()))
+        if ctx.eval_value is not None:
+            self._eval_value = ctx.eval_value
+        if self._live and perf_counter() - self._drawn_at > _SECONDS_BETWEEN_DRAWS:
+            self._draw(ctx)
+        elif not self._live and ctx.env_step * _PLAIN_LINES // self._total > self._lines:
+            self._lines = ctx.env_step * _PLAIN_LINES // self._total
+            self._console.print(self._status(ctx), soft_wrap=True)
+
+    def on_report(self, ctx: Context) -> None:
+        self._eval_value = ctx.eval_value
+        if self._live:
+            self._draw(ctx)
+            self._stop()
+
+    def _draw(self, ctx: Context) -> None:
+        self._bar.update(self._row, completed=ctx.env_step, description=self._status(ctx), refresh=True)
+        self._drawn_at = perf_counter()
+
+    def _stop(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _status(self, ctx: Context) -> str:
+        parts = [f"{ctx.env_step:,} steps", f"{ctx.env_step / (perf_counter() - self._start):,.0f}/s"]
+        if self._returns:
+            parts.append(f"return {fmean(self._returns):.4g}")
+        if self._eval_value is not None:
+            parts.append(f"eval {self._eval_value:.4g}")
+        return "  ".join(parts)
+
+
+@stage(roles=[Role.LEARNER])
+def progress_bar(cfg: Mapping[str, Any]) -> Middleware:
+    """Show the steps taken out of `run.env_steps`, their rate, and the latest returns."""
+    return _ProgressBar(cfg)

@@ -1,0 +1,131 @@
+"""Stages that fill replay and draw from it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from engine.config.schema import ReplaySettings, group, setting
+from engine.data.batch import make_batch
+from engine.data.columns import Columns
+from engine.data.replay import ReplayBuffer
+from engine.errors import TreadleError
+from engine.notices import Notices
+from engine.runner.context import Context
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.task import task
+from engine.runner.wiring import Wiring
+from engine.schedules import value_at
+from middleware import flow
+
+
+def _wire_pusher(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    name = flow.collected_field(wiring)
+    marks = wiring.read(name).marks
+    if flow.REWARDED in marks:
+        wiring.refuse(
+            f"would store ctx.{name} with the rewards of {marks[flow.REWARDED]}, which go stale in replay",
+            f"Put {marks[flow.REWARDED]} after the sampler.",
+        )
+    wiring.notes[flow.PUSHED] = wiring.slot.name
+    if flow.FOLDED in marks:
+        wiring.notes[flow.FOLDED] = marks[flow.FOLDED]
+
+
+@stage(roles=[Role.LEARNER], wire=_wire_pusher)
+def data_pusher(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
+    """Copy `ctx.trajectories` or `ctx.episodes` into replay."""
+    _apply_replay_settings(cfg, buffer_)
+
+    def push(ctx: Context) -> None:
+        if ctx.trajectories is not None:
+            buffer_.push(ctx.trajectories)
+        if ctx.episodes is not None:
+            buffer_.push_episodes(ctx.episodes)
+
+    return push
+
+
+def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    drawn = wiring.write("train_data", flow.REPLAYED)
+    if flow.FOLDED in wiring.notes or arguments["buffer_"].folded:
+        drawn.marks[flow.FOLDED] = wiring.notes.get(flow.FOLDED, "an earlier run")
+    elif setting(arguments["cfg"], "policy.nstep", 1) > 1:
+        drawn.marks[flow.WINDOWS] = wiring.slot.name
+
+    def is_filled() -> None:
+        if not (flow.PUSHED in wiring.notes or wiring.after_undeclared or len(arguments["buffer_"])):
+            wiring.refuse("draws ctx.train_data from a replay that nothing fills", "Put data_pusher(...) before it.")
+
+    wiring.at_end(is_filled)
+
+
+class Sampler:
+    """Draws `ctx.train_data`, and once the later stages have run gives replay the errors that training found."""
+
+    def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> None:
+        self.buffer, self.rng = buffer_, task.rng("sampler")
+        self.batch_size = setting(cfg, "policy.learn.batch_size")
+        self.nstep = setting(cfg, "policy.nstep", 1)
+        self._warmup = setting(cfg, "policy.learn.warmup_steps", 0)
+        self._beta = _apply_replay_settings(cfg, buffer_).beta
+        self._notices = Notices()
+        if self.batch_size > buffer_.size:
+            raise TreadleError(
+                f"replay.size is {buffer_.size}, so it can never fill a batch of {self.batch_size}. "
+                "Raise it, or lower policy.learn.batch_size."
+            )
+
+    def __call__(self, ctx: Context) -> Iterator[None] | None:
+        ctx.train_data = None
+        if ctx.env_step < self._warmup and self.buffer.rings.pushed.sum() < self._warmup:
+            lacking: str | None = f"the first {self._warmup} steps (policy.learn.warmup_steps)"
+        else:
+            lacking = self.lacking()
+        if lacking:
+            self._notices.warn(f"Replay has too little data, so training waits for {lacking}.")
+            return None
+        if not self.buffer.prioritized:
+            ctx.train_data = make_batch(self.draw(1.0))
+            return None
+        rows = self.draw(value_at(self._beta, ctx.env_step))
+        ctx.train_data = make_batch(rows)
+        return self._write_back(ctx, rows["row_id"].reshape(len(rows["row_id"]), -1)[:, 0].copy())
+
+    def lacking(self) -> str | None:
+        """What must be in replay before a batch can be drawn, if it is not there yet."""
+        return f"a batch of {self.batch_size} rows" if len(self.buffer) < self.batch_size else None
+
+    def draw(self, beta: float) -> Columns:
+        length = None if self.nstep == 1 or self.buffer.folded else self.nstep
+        return self.buffer.gather(self.buffer.draw(self.batch_size, self.rng), length, beta)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+
+    def _write_back(self, ctx: Context, row_ids: Any) -> Iterator[None]:
+        yield
+        if ctx.train_output is None:
+            return
+        if "priority" not in ctx.train_output:
+            raise TreadleError(
+                "Replay is prioritised, but the policy's loss gives no error per row. "
+                "Return Loss(value, priorities=...), or set replay.prioritized=false."
+            )
+        self.buffer.update_priorities(row_ids, ctx.train_output["priority"])
+
+
+@stage(roles=[Role.LEARNER], wire=wire_sampler)
+def replay_sampler(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
+    """Draw `policy.learn.batch_size` rows into `ctx.train_data`; windows of them if `policy.nstep` is over 1."""
+    return Sampler(cfg, buffer_)
+
+
+def _apply_replay_settings(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> ReplaySettings:
+    settings = group(cfg, "replay", ReplaySettings)
+    if settings.prioritized:
+        buffer_.prioritize(settings.alpha)
+    return settings

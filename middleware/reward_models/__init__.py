@@ -1,0 +1,1 @@
+"""Reward models, and the one stage that applies them."""

@@ -1,0 +1,3 @@
+# The plain policy gradient, for Discrete or Box actions
+policy:
+  type: pg

@@ -1,0 +1,5 @@
+from .agent import Agent as Agent
+from .agent import load as load
+from .config import load_config as load_config
+from .training import Result as Result
+from .training import train as train

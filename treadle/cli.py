@@ -1,0 +1,127 @@
+"""The `treadle` command. Each command imports what it needs as it runs, so that help and mistakes show at once."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from engine.errors import TreadleError
+from treadle.presets import presets, summary
+
+app = typer.Typer(
+    help="Train reinforcement-learning agents with a pipeline of small middleware.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Preset = Annotated[str, typer.Argument(metavar="PRESET_OR_FILE", help="A name from `treadle list`, or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
+
+
+@app.command()
+def train(
+    preset: Preset,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train an agent."""
+    from treadle.config import load_config
+
+    cfg = load_config(preset, *overrides or ())
+
+    from treadle import display, training
+
+    result, task = training.run(cfg, out, progress=True)
+    console = display.plain_console(stderr=True)
+    if not console.options.ascii_only:
+        console.print(display.learning_curve(Path(result.run_dir), console.width), soft_wrap=True)
+    console.print(display.timing_table(task.pipeline))
+    _report(asdict(result), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    episodes: Annotated[int | None, typer.Option(min=1, help="By default, the run's eval.episodes.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a trained agent's return."""
+    from treadle.agent import evaluate_run
+
+    _report(evaluate_run(run_dir, episodes, seed), as_json)
+
+
+@app.command("list")
+def list_presets(as_json: AsJson = False) -> None:
+    """Show the presets."""
+    known = presets()
+    width = max(map(len, known))
+    lines = [f"{name:{width}}  {summary(path)}" for name, path in known.items()]
+    print(json.dumps(list(known)) if as_json else "\n".join(lines))
+
+
+@app.command()
+def explain(
+    preset: Preset,
+    overrides: Overrides = None,
+    show_config: Annotated[bool, typer.Option("--config", help="Print every setting in place of the stages.")] = False,
+) -> None:
+    """Draw a preset's stages, with their roles and fields."""
+    from engine.config.documents import to_yaml
+    from treadle.config import load_config
+
+    cfg = load_config(preset, *overrides or ())
+    if show_config:
+        print(to_yaml(cfg), end="")
+        return
+
+    from engine import task
+    from treadle import display, training
+
+    with task.start(cfg) as explained:
+        policy = training.use_recipe(cfg)
+        explained.check()
+    console = display.plain_console()
+    console.print(f"{cfg.run.name}: {type(policy).__name__} on {cfg.env.id}, for {cfg.run.env_steps:,} steps")
+    console.print(display.pipeline_diagram(explained.pipeline))
+
+
+def _report(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, value in result.items():
+        if value is not None:
+            print(f"{name:15} {round(value, 3) if isinstance(value, float) else value}")
+
+
+class _CurrentStderr(logging.Handler):
+    """The live progress bar replaces sys.stderr, so that messages appear above it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("treadle")
+    log.addHandler(_CurrentStderr())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="treadle")
+    except TreadleError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

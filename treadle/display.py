@@ -1,0 +1,63 @@
+"""What the command line draws: a pipeline, its timings and a learning curve. Users' text is never read as markup."""
+
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import plotille
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from engine.runner.pipeline import Pipeline
+from engine.runner.run_folder import METRICS_FILE
+
+
+def plain_console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def pipeline_diagram(pipeline: Pipeline) -> Table:
+    table = Table("stage", "role", "reads", "writes", box=box.SIMPLE_HEAD)
+    for column in table.columns:
+        column.overflow = "fold"
+    table.columns[0].no_wrap = True
+    slots = list(pipeline.walk())
+    for index, (depth, slot) in enumerate(slots):
+        corner = "┌▶" if index == 0 else "└─" if index == len(slots) - 1 else "│ "
+        closes_loop = index + 1 == len(slots) or slots[index + 1][0] < depth
+        branch = "" if depth == 0 else "  " * (depth - 1) + ("└ " if closes_loop else "├ ")
+        name = f"{corner} {branch}{slot.name}{' ↻' if slot.inner else ''}"
+        table.add_row(name, ", ".join(sorted(slot.roles)) or "all", ", ".join(slot.reads), ", ".join(slot.writes))
+    return table
+
+
+def timing_table(pipeline: Pipeline) -> Table:
+    table = Table("stage", box=box.SIMPLE_HEAD)
+    for heading in ("calls", "seconds", "share", "µs a call"):
+        table.add_column(heading, justify="right")
+    total = sum(slot.seconds for slot in pipeline.slots)
+    for depth, slot in pipeline.walk():
+        if slot.calls:
+            figures = (f"{slot.seconds:.2f}", f"{slot.seconds / total:.0%}", f"{slot.seconds / slot.calls * 1e6:,.0f}")
+            table.add_row("  " * depth + slot.name, f"{slot.calls:,}", *figures)
+    return table
+
+
+def learning_curve(run_dir: Path, width: int) -> str:
+    """The return of training episodes against steps; empty if too few ended to draw a line."""
+    rows = map(json.loads, (run_dir / METRICS_FILE).read_text(encoding="utf-8").splitlines())
+    points = [(row["env_step"], row["collect/return"]) for row in rows if row.get("collect/return") is not None]
+    if len(points) < 2:
+        return ""
+    steps, returns = zip(*points, strict=True)
+    low, high = min(returns), max(returns)
+    margin = (high - low) / 1000 or 1
+    height, columns = 10, max(min(width - 12, 80), 20)
+    canvas = plotille.Canvas(columns, height, 0, low - margin, steps[-1] * 1.001, high + margin)
+    for (x0, y0), (x1, y1) in pairwise(points):
+        canvas.line(x0, y0, x1, y1)
+    labels = [f"{high:.4g}", *[""] * (height - 2), f"{low:.4g}"]
+    lines = [f"{label:>9} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
+    axis = [f"{'':9} └{'─' * columns}", f"{'':10} 0{f'{steps[-1]:,} steps':>{columns - 1}}"]
+    return "\n".join(["", f"{'':11}Return of training episodes", *lines, *axis])

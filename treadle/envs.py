@@ -1,0 +1,76 @@
+"""Small environments that show what an algorithm adds. Name one as `env.id=treadle.envs:BitFlip`."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+__all__ = ["BitFlip", "Lock"]
+
+
+class BitFlip(gym.Env):
+    """Flip one bit a step until the state matches the goal (Andrychowicz 2017).
+
+    A match pays 0 and terminates, and any other step pays -1. The time limit is `bits` steps.
+    """
+
+    def __init__(self, bits: int = 15) -> None:
+        self.bits = bits
+        parts = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict({name: spaces.MultiBinary(bits) for name in parts})
+        self.action_space = spaces.Discrete(bits)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps = 0
+        while True:
+            self._state, self._goal = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8)
+            if not self.compute_terminated(self._state, self._goal, {}):
+                return self._observation(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._state[action] ^= 1
+        self._steps += 1
+        solved = bool(self.compute_terminated(self._state, self._goal, {}))
+        out_of_time = not solved and self._steps >= self.bits
+        return self._observation(), solved - 1.0, solved, out_of_time, {"is_success": solved}
+
+    def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return (achieved_goal == desired_goal).all(axis=-1)
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def _observation(self) -> dict[str, np.ndarray]:
+        state = self._state
+        return {"observation": state.copy(), "achieved_goal": state.copy(), "desired_goal": self._goal.copy()}
+
+
+class Lock(gym.Env):
+    """Press the right one of two buttons `length` times in a row, to be paid 1 at the end.
+
+    The observation is the position, one-hot, and all zeros after a mistake. Every episode has `length` steps, so a
+    constant bonus changes nothing. `code_seed` picks the right buttons.
+    """
+
+    def __init__(self, length: int = 20, code_seed: int = 0) -> None:
+        self.code = np.random.default_rng(code_seed).integers(2, size=length).tolist()
+        self.observation_space = spaces.Box(0, 1, (length,), np.float32)
+        self.action_space = spaces.Discrete(2)
+        self._positions = np.eye(length + 1, length, dtype=np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps, self._flawless = 0, True
+        return self._observation(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._flawless = self._flawless and bool(action == self.code[self._steps])
+        self._steps += 1
+        ended = self._steps == len(self.code)
+        opened = ended and self._flawless
+        return self._observation(), float(opened), ended, False, {"is_success": opened}
+
+    def _observation(self) -> np.ndarray:
+        return self._positions[self._steps if self._flawless else -1].copy()

@@ -1,0 +1,35 @@
+"""Collect into replay, and train on draws from it: SimpleQ and DQN."""
+
+from typing import Any
+
+from engine import ReplayBuffer, task
+from middleware import (
+    ContextExchanger,
+    EpisodeCollector,
+    HerRewardModel,
+    ModelExchanger,
+    StepCollector,
+    data_pusher,
+    her_data_enhancer,
+    make_reward_model,
+    nstep_reward_enhancer,
+    replay_sampler,
+    reward_estimator,
+    trainer,
+    update_loop,
+)
+from policies import Policy
+
+
+def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
+    buffer_ = ReplayBuffer(cfg.replay.size)
+    update = [her_data_enhancer(cfg, buffer_, HerRewardModel(cfg, envs)) if cfg.her else replay_sampler(cfg, buffer_)]
+    if (reward_model := make_reward_model(cfg, envs)) is not None:
+        update.append(reward_estimator(cfg, reward_model))
+    if cfg.policy.nstep > 1:
+        update.append(nstep_reward_enhancer(cfg))
+    task.use(ModelExchanger(policy))
+    task.use((EpisodeCollector if cfg.policy.collect.episodes else StepCollector)(cfg, policy, envs))
+    task.use(ContextExchanger())
+    task.use(data_pusher(cfg, buffer_))
+    task.use(update_loop(cfg, *update, trainer(cfg, policy)))

@@ -1,0 +1,27 @@
+"""Collect, then train on what was just collected: PG and PPO."""
+
+from typing import Any
+
+from engine import task
+from middleware import (
+    ContextExchanger,
+    EpisodeCollector,
+    ModelExchanger,
+    StepCollector,
+    make_reward_model,
+    postprocessor,
+    reward_estimator,
+    trainer,
+)
+from policies import Policy
+
+
+def use_on_policy(cfg: Any, policy: Policy, envs: Any) -> None:
+    whole_episodes = policy.trains_on == "episodes" or cfg.policy.collect.episodes
+    task.use(ModelExchanger(policy))
+    task.use((EpisodeCollector if whole_episodes else StepCollector)(cfg, policy, envs))
+    task.use(ContextExchanger())
+    if (reward_model := make_reward_model(cfg, envs)) is not None:
+        task.use(reward_estimator(cfg, reward_model))
+    task.use(postprocessor(cfg, policy))
+    task.use(trainer(cfg, policy))

@@ -1,0 +1,64 @@
+"""Running a config from start to end."""
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+from engine import Task, make_envs, task
+from engine.checkpoint import weights_sha256
+from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
+from treadle.config import load_config, policy_class
+from treadle.recipes.off_policy import use_off_policy
+from treadle.recipes.on_policy import use_on_policy
+
+
+@dataclass(frozen=True)
+class Result:
+    env_steps: int
+    updates: int
+    eval_return: float  # the mean true return of the final weights, on fresh episodes
+    eval_success: float | None  # the share of them with info["is_success"], if the environment reports it
+    train_seconds: float  # first step to last, without evaluation
+    weights_sha256: str
+    run_dir: str
+
+
+def train(
+    preset: str | PathLike[str],
+    *assignments: str,
+    out: str | PathLike[str] | None = None,
+    progress: bool = True,
+    **overrides: Any,
+) -> Result:
+    """Train a preset or YAML file, changed as in `load_config`. The run folder is `out`, or a new one in `runs/`."""
+    return run(load_config(preset, *assignments, **overrides), out, progress)[0]
+
+
+def run(cfg: Any, out: str | PathLike[str] | None, progress: bool) -> tuple[Result, Task]:
+    with task.start(cfg, out=out) as running:
+        policy = use_recipe(cfg, progress)
+        running.run()
+    ctx = running.ctx
+    result = Result(
+        env_steps=ctx.env_step,
+        updates=ctx.train_iter,
+        eval_return=ctx.metrics["final/return"][0],
+        eval_success=ctx.metrics["final/success"][0] if "final/success" in ctx.metrics else None,
+        train_seconds=running.train_seconds,
+        weights_sha256=weights_sha256(policy.get_weights()),
+        run_dir=str(running.run_dir),
+    )
+    return result, running
+
+
+def use_recipe(cfg: Any, progress: bool = True) -> Any:
+    """Give the current task the whole pipeline for this config. Returns the policy."""
+    envs, eval_envs = make_envs(cfg), make_envs(cfg, evaluation=True)
+    policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy)
+    (use_off_policy if policy.trains_on == "replay" else use_on_policy)(cfg, policy, envs)
+    task.use(interaction_evaluator(cfg, policy, eval_envs))
+    task.use(metrics_logger(cfg))
+    if progress:
+        task.use(progress_bar(cfg))
+    task.use(termination_checker(max_env_step=cfg.run.env_steps))
+    return policy

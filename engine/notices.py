@@ -6,12 +6,15 @@ log = logging.getLogger("treadle")
 
 
 class Notices:
-    """Says each warning once, however often its cause recurs."""
+    """Says each thing once, however often its cause recurs."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
 
-    def warn(self, message: str) -> None:
+    def say(self, message: str, level: int) -> None:
         if message not in self._said:
             self._said.add(message)
-            log.warning(message)
+            log.log(level, message)
+
+    def warn(self, message: str) -> None:
+        self.say(message, logging.WARNING)

@@ -10,7 +10,7 @@ def value_at(schedule: Schedule, env_step: int) -> float:
     """A constant, or the line through `[step, value]` points, flat past the ends."""
     if isinstance(schedule, int | float):
         return float(schedule)
-    after = bisect_right(schedule, env_step, key=lambda point: point[0])
+    after = bisect_right([point[0] for point in schedule], env_step)
     if after in (0, len(schedule)):
         return float(schedule[max(after - 1, 0)][1])
     (start, first), (end, last) = schedule[after - 1], schedule[after]

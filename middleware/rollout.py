@@ -52,7 +52,7 @@ class Rollout:
             self.returns[index], self.lengths[index] = 0.0, 0
         if memory:
             extras = {**extras, "state_in": memory["state"]}
-            self._remember(Columns(state=state, prev_action=action, prev_reward=np.float32(step.reward)))
+            self._remember(Columns(state=state, prev_action=action, prev_reward=np.array(step.reward, np.float32)))
         return Transition(obs, action, extras, step)
 
     def _remember(self, memory: Columns) -> None:

@@ -47,6 +47,7 @@ class PolicySettings(Settings):
     discount_factor: Fraction = 0.99
     model: ModelSettings = ModelSettings()
     collect: CollectSettings = CollectSettings()
+    learn: LearnSettings = LearnSettings()
 
     def updates_per_step(self, num_envs: int) -> float:
         raise NotImplementedError

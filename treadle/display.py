@@ -52,9 +52,9 @@ def learning_curve(run_dir: Path, width: int) -> str:
         return ""
     steps, returns = zip(*points, strict=True)
     low, high = min(returns), max(returns)
-    margin = (high - low) / 1000 or 1
+    margin = (high - low) / 50 or 1  # the canvas drops points that round onto its edge
     height, columns = 10, max(min(width - 12, 80), 20)
-    canvas = plotille.Canvas(columns, height, 0, low - margin, steps[-1] * 1.001, high + margin)
+    canvas = plotille.Canvas(columns, height, 0, low - margin, steps[-1] * 1.02, high + margin)
     for (x0, y0), (x1, y1) in pairwise(points):
         canvas.line(x0, y0, x1, y1)
     labels = [f"{high:.4g}", *[""] * (height - 2), f"{low:.4g}"]

@@ -5,13 +5,13 @@ order of keys.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.data.columns import Columns, map_columns
+from engine.data.columns import Columns
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)  # treevalue calls a deprecated torch function as it loads
@@ -22,7 +22,10 @@ with warnings.catch_warnings():
 __all__ = ["Batch", "as_array", "make_batch", "replace_columns", "to_arrays", "to_tensors"]
 
 # A column with one of these names would hide the tree's method, so in a tree it has an underscore added.
-_METHODS = frozenset(name for name in dir(TreeValue) if not name.startswith("_"))
+_METHODS = [name for name in dir(TreeValue) if not name.startswith("_")]
+_ESCAPED = {name + "_" * count: name + "_" * (count + 1) for name in _METHODS for count in range(4)}
+_UNESCAPED = {escaped: name for name, escaped in _ESCAPED.items()}
+_BRANCHES = (dict, TreeValue)
 
 
 def make_batch(columns: Mapping[str, Any]) -> Batch:
@@ -32,54 +35,50 @@ def make_batch(columns: Mapping[str, Any]) -> Batch:
 
 def replace_columns(batch: Batch, **columns: Any) -> Batch:
     """A new batch with these columns added or replaced. The others are shared with the old one."""
-    return make_batch({**_opened(batch), **columns})
+    return make_batch({**to_tensors(batch), **columns})
 
 
 def to_tensors(batch: Any) -> Any:
     """`Columns` of plain tensors that share the batch's memory."""
-    return map_columns(_as_tensor, _opened(batch))
+    return _opened(batch, _as_tensor, {})
 
 
 def to_arrays(batch: Any) -> Any:
     """`Columns` of NumPy arrays that share the batch's memory."""
-    return map_columns(as_array, _opened(batch))
+    return _opened(batch, as_array, {})
 
 
 def as_array(column: Any) -> np.ndarray:
+    if type(column) is np.ndarray:
+        return column
     if isinstance(column, torch.Tensor):
         return column.numpy(force=True) if column.requires_grad or not column.is_cpu else column.numpy()
     return np.asarray(column)
 
 
 def _as_tensor(column: Any) -> torch.Tensor:
-    if isinstance(column, torch.Tensor):
-        return column
-    return torch.from_numpy(column) if isinstance(column, np.ndarray) else torch.as_tensor(column)
+    if type(column) is np.ndarray:
+        return torch.from_numpy(column)
+    return column if isinstance(column, torch.Tensor) else torch.as_tensor(column)
 
 
-def _escaped(columns: Mapping[str, Any]) -> dict[str, Any]:
+def _escaped(branch: Any) -> dict[str, Any]:
+    if isinstance(branch, TreeValue):
+        return branch._detach().dump()
     return {
-        f"{key}_" if key.rstrip("_") in _METHODS else key: (
-            _escaped(_opened(value)) if isinstance(value, dict | TreeValue) else _as_tensor(value)
-        )
-        for key, value in columns.items()
+        _ESCAPED.get(key, key): _escaped(value) if isinstance(value, _BRANCHES) else _as_tensor(value)
+        for key, value in branch.items()
     }
 
 
-def _opened(batch: Any) -> Any:
+def _opened(batch: Any, convert: Callable[[Any], Any], names: Mapping[str, str]) -> Any:
     if isinstance(batch, TreeValue):
-        return _unescaped(batch._detach().dump())
-    if isinstance(batch, dict):
-        return {key: _opened(value) if isinstance(value, dict | TreeValue) else value for key, value in batch.items()}
-    return batch
-
-
-def _unescaped(columns: dict[str, Any]) -> Columns:
-    return Columns(
-        {
-            key.removesuffix("_") if key.rstrip("_") in _METHODS else key: (
-                _unescaped(value) if isinstance(value, dict) else value
-            )
-            for key, value in columns.items()
-        }
-    )
+        batch, names = batch._detach().dump(), _UNESCAPED
+    elif not isinstance(batch, dict):
+        return convert(batch)
+    columns = Columns()
+    for key, value in batch.items():
+        columns[names.get(key, key)] = (
+            _opened(value, convert, names) if isinstance(value, _BRANCHES) else convert(value)
+        )
+    return columns

@@ -1,6 +1,7 @@
 """Named columns of arrays or tensors, nested where an observation is a Dict. Stages compute on these."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -57,21 +58,36 @@ def row_count(tree: Any) -> int:
 
 def select(tree: Any, index: Any) -> Any:
     """Index every leaf."""
-    return map_columns(lambda column: column[index], tree)
+    return map_columns(itemgetter(index), tree)
 
 
 def take(tree: Any, rows: np.ndarray) -> Any:
     """`select` for arrays and integer rows, several times faster. Always copies."""
-    return map_columns(lambda column: column.take(rows, axis=0), tree)
+    return map_columns(methodcaller("take", rows, 0), tree)
+
+
+def put(tree: Any, index: Any, values: Any) -> None:
+    """Assign to every leaf, in place."""
+    if not isinstance(tree, dict):
+        tree[index] = values
+        return
+    for key, column in tree.items():
+        put(column, index, values[key])
 
 
 def stack(trees: Sequence[Any]) -> Any:
     """Copy trees of arrays into one, along a new first axis."""
-    return map_columns(lambda *columns: np.array(columns), *trees)
+    return _joined(np.array, trees)
 
 
 def concatenate(trees: Sequence[Any]) -> Any:
-    return map_columns(lambda *columns: np.concatenate(columns), *trees)
+    return _joined(np.concatenate, trees)
+
+
+def _joined(join: Callable[[Any], np.ndarray], trees: Sequence[Any]) -> Any:
+    if not isinstance(trees[0], dict):
+        return join(trees)
+    return Columns({key: _joined(join, [tree[key] for tree in trees]) for key in trees[0]})
 
 
 def merge_axes(tree: Any) -> Any:

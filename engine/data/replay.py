@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
-from engine.data.columns import Columns, leaves, map_columns, select, take
-from engine.data.layouts import last_of_stream, stream_rows
+from engine.data.columns import Columns, leaves, map_columns, put, select, take
+from engine.data.jit import kernel
+from engine.data.layouts import stream_rows
 from engine.data.priorities import PriorityTree
 from engine.data.rings import Rings
 from engine.errors import ConfigError, TreadleError
@@ -29,6 +30,7 @@ class ReplayBuffer:
         self.rings = Rings(0, 1)
         self._observations: Any = None
         self._columns = Columns()
+        self._form: set[tuple[Any, ...]] = set()
         self._tree: PriorityTree | None = None
 
     def __len__(self) -> int:
@@ -117,10 +119,11 @@ class ReplayBuffer:
         if not len(stream):
             return
         rows.pop("valid", None)
-        priorities, next_obs = rows.pop("priority", None), rows.pop("next_obs")
+        priorities = rows.pop("priority", None)
         if not len(self):
             self._allocate(rows, streams)
         self._check_fits(rows, streams)
+        next_obs = rows.pop("next_obs")
         ends = (rows["terminated"] | rows["truncated"]).astype(bool, copy=False)
         slots = self.rings.append(stream, self._follows(rows["obs"], next_obs, stream), ends)
         self._make_room()
@@ -129,8 +132,8 @@ class ReplayBuffer:
             slots, rows, next_obs = slots[kept], take(rows, kept), take(next_obs, kept)
             priorities = None if priorities is None else priorities[kept]
         successors = self.rings.successor[slots]
-        map_columns(lambda store, column: store.__setitem__(successors, column), self._observations, next_obs)
-        map_columns(lambda store, column: store.__setitem__(slots, column), self._storage(), rows)
+        put(self._observations, successors, next_obs)
+        put(self._storage(), slots, rows)
         if self._tree is not None and priorities is None:
             self._tree.set_to_top(slots)
         elif self._tree is not None:
@@ -138,14 +141,11 @@ class ReplayBuffer:
 
     def _follows(self, obs: Any, next_obs: Any, stream: np.ndarray) -> np.ndarray:
         """Whether each row starts where its stream's last row ended, so that the two can share that observation."""
-        first = np.flatnonzero(np.roll(last_of_stream(stream), 1))
-        places = self.rings.successor[self.rings.latest_slots(stream[first])]
         follows = np.ones(len(stream), bool)
+        latest = self.rings.latest_places()
 
         def compare(start: np.ndarray, end: np.ndarray, store: np.ndarray) -> None:
-            previous = np.empty_like(end)
-            previous[1:], previous[first] = end[:-1], store[places]
-            np.logical_and(follows, (start == previous).reshape(len(stream), -1).all(axis=1), out=follows)
+            _keep_if_equal(follows, stream, latest, _as_bytes(start), _as_bytes(end), _as_bytes(store))
 
         map_columns(compare, obs, next_obs, self._observations)
         return follows
@@ -156,13 +156,14 @@ class ReplayBuffer:
         self.rings = Rings(self.size, streams)
         self._columns = map_columns(lambda column: np.zeros((self.size, *column.shape[1:]), column.dtype), rows)
         self._observations = self._columns.pop("obs")
+        del self._columns["next_obs"]
+        self._form = _describe(Columns(self._storage(), next_obs=self._observations))
 
     def _check_fits(self, rows: Columns, streams: int) -> None:
         if streams != len(self.rings.pushed):
             raise TreadleError(f"Replay was set up for {len(self.rings.pushed)} environments, but got {streams}.")
-        given, stored = _describe(rows), _describe(self._storage())
-        if given != stored:
-            differing = sorted({".".join(path) for path, *_ in given ^ stored})
+        if mismatches := _describe(rows) ^ self._form:
+            differing = sorted({".".join(path) for path, *_ in mismatches})
             raise TreadleError(f"The columns {differing} differ from the first push in presence, shape or dtype.")
 
     def _make_room(self) -> None:
@@ -180,3 +181,22 @@ def _complete(columns: Columns) -> Columns:
 
 def _describe(columns: Columns) -> set[tuple[Any, ...]]:
     return {(path, column.shape[1:], column.dtype) for path, column in leaves(columns)}
+
+
+def _as_bytes(column: np.ndarray) -> np.ndarray:
+    return column.reshape(len(column), -1).view(np.uint8)
+
+
+@kernel
+def _keep_if_equal(
+    follows: np.ndarray,
+    stream: np.ndarray,
+    latest: np.ndarray,
+    obs: np.ndarray,
+    next_obs: np.ndarray,
+    store: np.ndarray,
+) -> None:
+    for row in range(len(stream)):
+        previous = next_obs[row - 1] if row and stream[row - 1] == stream[row] else store[latest[stream[row]]]
+        for byte in range(len(previous)):
+            follows[row] &= previous[byte] == obs[row, byte]

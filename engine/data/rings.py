@@ -34,12 +34,13 @@ class Rings:
         """How many observations there must be room for."""
         return self.size + len(self.last_slot)
 
-    def latest_slots(self, streams: np.ndarray) -> np.ndarray:
-        return self.offset[streams] + (self.pushed[streams] - 1) % self.capacity[streams]
+    def latest_places(self) -> np.ndarray:
+        """Where each stream's latest next observation is."""
+        return self.successor[self.offset + (self.pushed - 1) % self.capacity]
 
     def append(self, streams: np.ndarray, follows: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Give each new row a slot. `follows` is true where its observation is its stream's last `next_obs`."""
-        self._reserve(min(self.episodes + len(streams) - int(follows.sum()) + int(ends.sum()) + 1, self.size + 1))
+        self._reserve(min(self.episodes + int(np.count_nonzero(ends | ~follows)) * 2 + len(self.pushed), self.size))
         slots, self.episodes = _append(
             streams, follows, ends, self.capacity, self.offset, self.pushed, self.running, self.serial,
             self.successor, self.episode, self.first_serial, self.last_slot, self._free, self.episodes,
@@ -76,9 +77,9 @@ class Rings:
 
     def _reserve(self, episodes: int) -> None:
         have = len(self.last_slot)
-        if episodes + len(self.pushed) <= have:
+        if episodes <= have:
             return
-        extra = max(episodes + len(self.pushed) - have, have // 4)
+        extra = max(episodes - have, have // 4)
         self.first_serial = np.concatenate([self.first_serial, np.zeros(extra, np.int64)])
         self.last_slot = np.concatenate([self.last_slot, np.full(extra, _FREE)])
         self._free = np.concatenate([self._free, np.arange(have, have + extra)])

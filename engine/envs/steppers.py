@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from engine.data.columns import concatenate, map_columns
+from engine.data.columns import concatenate, map_columns, put
 from engine.envs.spaces import SpaceReader
 
 
@@ -46,7 +46,8 @@ class SerialStepper:
         return _joined([self._read(env.reset(seed=seed + index)[0]) for index, env in enumerate(self._envs)])
 
     def step(self, actions: np.ndarray) -> Step:
-        seen, rewards, terminations, truncations = [], [], [], []
+        seen: list[Any] = []
+        rewards, terminations, truncations = [], [], []
         ended: dict[int, bool | None] = {}
         for env, action in zip(self._envs, actions.tolist() if self._discrete else actions.copy(), strict=True):
             observation, reward, terminated, truncated, info = env.step(action)
@@ -105,8 +106,7 @@ class VectorStepper:
         elif ended and self._mode is AutoresetMode.SAME_STEP:
             next_obs = map_columns(np.copy, obs)
             for index in ended:
-                final = self._reader.one(info["final_obs"][index])
-                map_columns(lambda column, value, row=index: column.__setitem__(row, value[0]), next_obs, final)
+                put(next_obs, [index], self._reader.one(info["final_obs"][index]))
         elif ended:
             obs = self._reader.batch(self._vector.reset(options={"reset_mask": ends})[0])
         return Step(next_obs, rewards, terminated.tolist(), truncated.tolist(), valid.tolist(), obs, ended)

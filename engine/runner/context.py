@@ -7,6 +7,7 @@ from typing import Any
 from engine.errors import did_you_mean
 
 COUNTERS = ("total_step", "env_step", "env_episode", "train_iter")
+_ALWAYS_KEPT = frozenset({*COUNTERS, "_kept"})
 
 
 class Context:
@@ -63,11 +64,11 @@ def own_fields(ctx: Context) -> dict[str, Any]:
 def renew(ctx: Context, initial: Mapping[str, Any]) -> None:
     """Put every field back to its `initial` value, but for counters and kept fields."""
     fields = vars(ctx)
-    lasting = {name: fields[name] for name in (*COUNTERS, "_kept", *ctx.kept) if name in fields}
-    fields.clear()
-    for name, value in initial.items():
-        fields[name] = fresh(value)
-    fields.update(lasting)
+    lasting = _ALWAYS_KEPT.union(fields.get("_kept", ()))
+    for name in fields.keys() - lasting:
+        del fields[name]
+    for name in initial.keys() - fields.keys():
+        fields[name] = fresh(initial[name])
 
 
 def fresh(value: Any) -> Any:

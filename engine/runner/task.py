@@ -93,8 +93,8 @@ class Task:
     def rng(self, purpose: str) -> np.random.Generator:
         """A new generator that depends on the seed, this process's roles and node, and what it is for."""
         self._streams[purpose] += 1
-        where = (*sorted(self.roles), self.router.node_id)
-        return np.random.default_rng(derive_seed(self.settings.seed, *where, purpose, self._streams[purpose]))
+        where = f"{'+'.join(sorted(self.roles))}@{self.router.node_id}"
+        return np.random.default_rng(derive_seed(self.settings.seed, where, purpose, self._streams[purpose]))
 
     def defer(self, cleanup: Callable[..., Any], *args: Any) -> None:
         """Call `cleanup(*args)` when the task's `with` block ends, however it ends."""

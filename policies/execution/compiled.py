@@ -30,16 +30,22 @@ def load_compiler() -> None:
     import torch._inductor.cpu_vec_isa
 
     torch._inductor.cpu_vec_isa.pick_vec_isa()
+    torch._inductor.codecache.torch_key()
 
 
 def compile_function(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -> Callable[[Columns], Any]:
     """The same function, for columns with the shapes and dtypes of `example`."""
     import torch._inductor
 
+    from policies.execution.matmul import use_own_matmul
+
     example = map_columns(lambda column: column.detach().clone(memory_format=torch.contiguous_format), example)
     traced = trace(function, example)
+    if torch.get_num_threads() == 1:
+        use_own_matmul(traced.graph.graph)
     for node in traced.graph.graph.nodes:
         node.meta.clear()  # or Inductor would take the tracer's stand-ins for the inputs
+    traced.graph.recompile()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own deprecations
         compiled = torch._inductor.standalone_compile(

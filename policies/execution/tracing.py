@@ -96,12 +96,13 @@ def _lift_state(module: fx.GraphModule) -> list[Tensor]:
     """Turn the tensors that the graph holds into arguments, or a compiler would take them for constants."""
     graph = module.graph
     arguments: dict[int, fx.Node] = {}
-    state = []
+    state: list[Tensor] = []
     for node in [node for node in graph.nodes if node.op == "get_attr"]:
         tensor = getattr(module, node.target)
         if id(tensor) not in arguments:
             with graph.inserting_before(next(first for first in graph.nodes if first.op != "placeholder")):
                 arguments[id(tensor)] = graph.placeholder(f"state_{len(state)}")
+            arguments[id(tensor)].meta["val"] = tensor
             state.append(tensor.detach())
         node.replace_all_uses_with(arguments[id(tensor)])
         graph.erase_node(node)

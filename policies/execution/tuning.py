@@ -1,5 +1,6 @@
 """Deciding where a policy runs, and which of its parts take the tuned path."""
 
+import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -9,7 +10,7 @@ import torch
 
 from engine.data.jit import load_numba
 from engine.errors import ConfigError, TreadleError
-from engine.notices import Notices, log
+from engine.notices import Notices
 from engine.runner.roles import Role
 from engine.runner.task import task
 from policies.execution.compiled import load_compiler, missing_compiler
@@ -60,7 +61,6 @@ class Tuning:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
 
     def stay_eager(self, reason: str) -> None:
-        """The update is eager by design. That is worth a warning only if compiling was asked for."""
         if self.compiles:
             self.compiles, self._why_eager = False, reason
 
@@ -74,12 +74,13 @@ class Tuning:
     def warn(self, message: str) -> None:
         self._notices.warn(f"{self._name} {message}.")
 
+    def say(self, message: str) -> None:
+        """Something is eager by design. That is a warning only if compiling was asked for."""
+        self._notices.say(f"{self._name} {message}.", logging.WARNING if self._required else logging.INFO)
+
     def prepare(self) -> None:
-        if self._why_eager is not None and self._required:
-            self.warn(f"runs eagerly: {self._why_eager}")
-        elif self._why_eager is not None:
-            log.info(f"{self._name} runs eagerly: {self._why_eager}.")
-        self._why_eager = None
+        if self._why_eager is not None:
+            self.say(f"runs eagerly: {self._why_eager}")
         load_numba()
         if self.compiles:
             with self.compiling():

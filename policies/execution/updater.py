@@ -108,7 +108,7 @@ class Updater:
         policy.set_training(True)
         batch = single_precision(batch)
         stats: dict[str, Any] = {}
-        outputs = {}
+        outputs: dict[str, Tensor] = {}
         if hooks.stats_fn:
             with torch.no_grad():
                 stats.update(hooks.stats_fn(policy, batch))
@@ -174,7 +174,10 @@ class Updater:
             return self._compiled[key]
         rows = len(next(leaves(batch))[1])
         self._compiled_rows = self._compiled_rows or rows
-        if not due or rows != self._compiled_rows or len(self._compiled) >= _MOST_COMPILED_FORMS:
+        if rows != self._compiled_rows:
+            self._policy.tuning.say(f"is compiled for batches of {self._compiled_rows} rows; others run eagerly")
+            return None
+        if not due or len(self._compiled) >= _MOST_COMPILED_FORMS:
             return None
         log.info(f"Compiling {self._name}'s update. That is slow the first time, and cached after it.")
         with self._policy.tuning.compiling():

@@ -115,6 +115,12 @@ def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             "trains on single rows",
             "Put nstep_reward_enhancer(cfg) before it, or set policy.nstep=1.",
         )
+    nstep = setting(arguments["cfg"], "policy.nstep", 1)
+    if nstep > 1 and flow.POSTPROCESSED in batch.marks and flow.FOLDED not in batch.marks and batch.certain:
+        wiring.refuse(
+            f"gets one-step rows in ctx.train_data, though policy.nstep is {nstep}",
+            f"Put nstep_reward_enhancer(cfg) before {batch.marks[flow.POSTPROCESSED]}, or set policy.nstep=1.",
+        )
     if flow.REWARDED in wiring.notes and flow.REWARDED not in batch.marks and batch.certain:
         wiring.refuse(
             f"gets ctx.train_data without the rewards of {wiring.notes[flow.REWARDED]}",

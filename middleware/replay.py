@@ -47,6 +47,12 @@ def data_pusher(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
 
 
 def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    earlier = wiring.fields.get("train_data")
+    if earlier is not None and earlier.certain and flow.TRAINED_ON not in earlier.marks:
+        wiring.refuse(
+            f"draws a new ctx.train_data before anything has trained on the one from {earlier.writer}",
+            f"Use one sampler, and put {wiring.slot.name} first among the stages that prepare a batch.",
+        )
     drawn = wiring.write("train_data", flow.REPLAYED)
     if flow.FOLDED in wiring.notes or arguments["buffer_"].folded:
         drawn.marks[flow.FOLDED] = wiring.notes.get(flow.FOLDED, "an earlier run")

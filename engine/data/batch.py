@@ -14,7 +14,7 @@ import torch
 from engine.data.columns import Columns
 
 with warnings.catch_warnings():
-    warnings.simplefilter("ignore", FutureWarning)  # treevalue calls a deprecated torch function as it loads
+    warnings.simplefilter("ignore")  # they use deprecated parts of torch and NumPy as they load
     from treetensor.torch import Tensor as Batch
     from treevalue import TreeValue
     from treevalue.tree.common import create_storage

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from engine import ReplayBuffer, TreadleError, make_batch, task
+from middleware import replay_sampler, termination_checker, trainer, update_loop
+from tests.helpers import Spy, config, episode, listed, run
+
+
+def stepping(count):
+    return lambda ctx: setattr(ctx, "env_step", ctx.env_step + count)
+
+
+@pytest.mark.parametrize(
+    ("steps", "ratio", "warmup", "expected"),
+    [
+        (4, 0.5, 0, [2, 4, 6, 8, 10]),
+        (1, 0.4, 0, [0, 0, 1, 1, 2]),
+        (4, 1, 8, [0, 0, 4, 8, 12]),
+        (2, 0.1, 0, [0] * 4 + [1]),
+    ],
+)
+def test_the_loop_holds_the_update_ratio(steps, ratio, warmup, expected):
+    cfg = config("dqn", f"policy.learn.updates_per_step={ratio}", f"policy.learn.warmup_steps={warmup}")
+    rounds, totals = [], []
+    run(stepping(steps), update_loop(cfg, rounds.append), lambda ctx: totals.append(len(rounds)), steps=5)
+    assert totals == expected
+
+
+def test_a_stage_in_the_loop_resumes_after_each_update_and_sees_its_exception():
+    events = []
+
+    def around(ctx):
+        try:
+            yield
+        finally:
+            events.append("after")
+
+    def update(ctx):
+        events.append("update")
+        assert len(events) < 3, "second update"
+
+    with pytest.raises(AssertionError, match="second update"):
+        run(stepping(5), update_loop(config(), around, update))
+    assert events == ["update", "after"] * 2
+
+
+def test_each_epoch_uses_every_row_once_in_a_new_order():
+    cfg, policy = config("ppo", "policy.learn.epochs=2", "policy.learn.batch_size=4"), Spy()
+    ctx = run(trainer(cfg, policy), train_data=make_batch(episode(range(10))))
+    first, second = (np.concatenate([batch.reward for batch in policy.batches[at : at + 3]]).tolist() for at in (0, 3))
+    assert [len(batch.reward) for batch in policy.batches] == [4, 4, 2] * 2
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert (first != second, ctx.train_iter) == (True, 6)
+
+
+def test_a_trainer_with_no_batch_does_nothing():
+    ctx = run(trainer(config(), Spy()), train_data=None)
+    assert (ctx.train_iter, ctx.train_output) == (0, None)
+
+
+def prioritized_run(policy, steps):
+    cfg = config("dqn", "replay.prioritized=true", "replay.alpha=1", "replay.beta=[[0, 0], [10, 1]]")
+    buffer_ = ReplayBuffer(10)
+    buffer_.push(episode([1, 9]))
+    run(replay_sampler(cfg, buffer_), trainer(cfg, policy), steps=steps, env_step=5)
+
+
+def test_errors_flow_back_as_priorities():
+    policy = Spy(error_of=lambda batch: -batch.reward)
+    prioritized_run(policy, steps=1000)
+    rows = [tuple(listed(batch, "reward", "weight")) for batch in policy.batches[100:]]
+    assert np.mean([reward == 9 for reward, _ in rows]) == pytest.approx(0.9, abs=0.04)
+    assert dict(rows) == pytest.approx({1: 1, 9: 1 / 3}, abs=1e-5)
+
+
+def test_prioritized_replay_with_a_loss_that_gives_no_errors_is_refused():
+    with pytest.raises(TreadleError, match="priorities="):
+        prioritized_run(Spy(), steps=1)
+
+
+def test_either_limit_ends_the_run():
+    def updating(ctx):
+        ctx.train_iter += 2
+
+    def iterations(**limits):
+        with task.start():
+            task.use(stepping(4)).use(updating).use(termination_checker(**limits)).run()
+            return task.ctx.total_step
+
+    assert [iterations(max_env_step=9), iterations(max_env_step=99, max_train_iter=4)] == [3, 2]

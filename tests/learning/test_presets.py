@@ -1,0 +1,23 @@
+"""A tuned preset keeps its promise on every seed."""
+
+import pytest
+
+from tests.learning.checks import SEEDS, train
+
+pytestmark = pytest.mark.learning
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("preset", "figure", "threshold"),
+    [
+        ("ppo-cartpole", "eval_return", 475),
+        ("dqn-cartpole", "eval_return", 475),
+        ("dqn-her-bitflip", "eval_success", 0.9),
+        ("ppo-rnd-lock", "eval_success", 1),
+    ],
+)
+def test_final_weights(preset, figure, threshold, seed):
+    value = getattr(train(preset, seed), figure)
+    print(f"{figure}: {value}")
+    assert value >= threshold

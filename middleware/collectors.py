@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import create_model
 
-from engine.config.schema import EvalSettings, group, setting
+from engine.config.schema import setting
 from engine.config.types import Scheduled, Settings
 from engine.data.batch import make_batch
 from engine.data.columns import Columns, concatenate, row_count, select
@@ -25,6 +25,8 @@ from middleware import flow
 from middleware.rollout import Rollout, Transition, fragment_of
 from policies.contract import Policy
 from policies.settings import CollectSettings
+
+LONGEST_EPISODE = 100_000
 
 
 def _wire_collector(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -98,7 +100,6 @@ class EpisodeCollector(_Collector):
 
     def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
         super().__init__(cfg, policy, envs)
-        self._longest = group(cfg, "eval", EvalSettings).max_episode_steps
         self._unfinished: list[list[Columns]] = [[] for _ in range(envs.num_envs)]
         self._ready: deque[Columns] = deque()
 
@@ -111,10 +112,10 @@ class EpisodeCollector(_Collector):
             before = len(rollout.finished)
             transitions.append(rollout.step(True, exploration))
             missing -= sum(1 if wanted else episode.length for episode in rollout.finished[before:])
-            if max(rollout.lengths) > self._longest:
+            if max(rollout.lengths) > LONGEST_EPISODE:
                 raise ConfigError(
-                    f"An episode has run for over {self._longest} steps, and EpisodeCollector needs it to end. Set "
-                    "env.kwargs.max_episode_steps, or raise eval.max_episode_steps if episodes are that long."
+                    f"An episode has run for over {LONGEST_EPISODE:,} steps, and EpisodeCollector needs it to end. "
+                    "Give it a time limit: for a Gymnasium id, set env.kwargs.max_episode_steps."
                 )
         if transitions:
             self._split(self._count(ctx, transitions))

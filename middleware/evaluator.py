@@ -11,7 +11,7 @@ from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.task import current_task
+from engine.runner.task import task
 from middleware.rollout import Episode, Rollout
 from policies.contract import Policy
 
@@ -46,7 +46,7 @@ def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notice
 class _Evaluator:
     def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
         self._policy, self._envs, self._settings = policy, envs, group(cfg, "eval", EvalSettings)
-        self._task, self._notices = current_task(), Notices()
+        self._notices = Notices()
         self._periods = 0
 
     def __call__(self, ctx: Context) -> None:
@@ -56,7 +56,7 @@ class _Evaluator:
         self._periods = ctx.env_step // every
         value = self._evaluate(ctx, "eval")
         if stop_value is not None and value >= stop_value:
-            self._task.finish = True
+            task.finish = True
 
     def on_finish(self, ctx: Context) -> None:
         self._evaluate(ctx, "final")

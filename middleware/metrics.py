@@ -18,7 +18,7 @@ from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.run_folder import METRICS_FILE
 from engine.runner.stage import stage
-from engine.runner.task import current_task
+from engine.runner.task import task
 
 Row = dict[str, float]
 
@@ -27,7 +27,7 @@ class _MetricsLogger:
     """Reads an iteration's numbers when the next begins, so that its place in the pipeline does not matter."""
 
     def __init__(self, cfg: Mapping[str, Any], sinks: tuple[Callable[[Row], Any], ...]) -> None:
-        self._every, self._sinks, self._task = group(cfg, "run", RunSettings).log_every, sinks, current_task()
+        self._every, self._sinks = group(cfg, "run", RunSettings).log_every, sinks
         self._values: dict[str, list[float]] = {}
         self._unread: dict[str, list[float]] = {}
         self._counters: Row = {}
@@ -35,13 +35,13 @@ class _MetricsLogger:
         self._periods = 0
 
     def on_start(self, ctx: Context) -> None:
-        folder = self._task.run_dir
+        folder = task.run_dir
         if folder is None:
             raise ConfigError("metrics_logger needs a run folder. Start the task with task.start(cfg).")
         self._file = (folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1)
         self._events = EventFileWriter(str(folder))
         self._start = time.perf_counter()
-        self._task.defer(self._close)
+        task.defer(self._close)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
         self._read(write=self._due)

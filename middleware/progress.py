@@ -14,7 +14,7 @@ from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.task import current_task
+from engine.runner.task import task
 
 _SECONDS_BETWEEN_DRAWS = 0.2
 _PLAIN_LINES = 10
@@ -22,7 +22,7 @@ _PLAIN_LINES = 10
 
 class _ProgressBar:
     def __init__(self, cfg: Mapping[str, Any]) -> None:
-        self._total, self._task = group(cfg, "run", RunSettings).env_steps, current_task()
+        self._total = group(cfg, "run", RunSettings).env_steps
         self._console = Console(stderr=True, markup=False, highlight=False)
         columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
         # Drawn from the training thread: a refresh thread would compete with it for the interpreter.
@@ -37,7 +37,7 @@ class _ProgressBar:
         if self._live:
             self._row = self._bar.add_task("", total=self._total)
             self._bar.start()
-            self._task.defer(self._stop)
+            task.defer(self._stop)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
         yield

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.config.schema import ReplaySettings, group, setting
+from engine.config.schema import ReplaySettings, RunSettings, group, setting
 from engine.data.batch import make_batch
 from engine.data.columns import Columns
 from engine.data.replay import ReplayBuffer
@@ -74,7 +74,8 @@ class Sampler:
         self.batch_size = setting(cfg, "policy.learn.batch_size")
         self.nstep = setting(cfg, "policy.nstep", 1)
         self._warmup = setting(cfg, "policy.learn.warmup_steps", 0)
-        self._beta = _apply_replay_settings(cfg, buffer_).beta
+        beta = _apply_replay_settings(cfg, buffer_).beta
+        self._beta = [[0, 0.4], [group(cfg, "run", RunSettings).env_steps, 1.0]] if beta is None else beta
         self._notices = Notices()
         if self.batch_size > buffer_.size:
             raise TreadleError(

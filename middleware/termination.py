@@ -8,7 +8,7 @@ from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.task import current_task
+from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
 
@@ -25,12 +25,11 @@ def termination_checker(max_env_step: int | None = None, max_train_iter: int | N
         raise ConfigError("termination_checker has no limit. Give it max_env_step or max_train_iter.")
     if not all(isinstance(limit, int | float | None) for limit in (max_env_step, max_train_iter)):
         raise ConfigError("termination_checker takes numbers, as in max_env_step=cfg.run.env_steps.")
-    running = current_task()
 
     def check(ctx: Context) -> None:
         if max_env_step is not None and ctx.env_step >= max_env_step:
-            running.finish = True
+            task.finish = True
         if max_train_iter is not None and ctx.train_iter >= max_train_iter:
-            running.finish = True
+            task.finish = True
 
     return check

@@ -64,6 +64,7 @@ class BuiltPolicy(Policy):
         self.env_step = 0
         self.targets: list[Target] = []
         self._lock = threading.RLock()
+        self._took_defaults = seed is None and task.cfg is None
         with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
             self._run("validate_spaces")
             self._run("before_init")
@@ -172,6 +173,11 @@ class BuiltPolicy(Policy):
         return make_batch(map_columns(lambda *parts: torch.cat([part.cpu() for part in parts]), *fragments))
 
     def prepare(self) -> None:
+        if self._took_defaults and task.cfg is not None:
+            raise ConfigError(
+                f"{type(self).__name__} was built before the task started, so seed, run.device and run.compile "
+                "did not reach it. Build it inside `with task.start(cfg):`, or pass it seed=."
+            )
         self.tuning.prepare()
 
     def advance(self, env_step: int) -> None:

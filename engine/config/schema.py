@@ -61,7 +61,13 @@ class ReplaySettings(Settings):
     size: Count = 50_000
     prioritized: bool = False
     alpha: Fraction = 0.6
-    beta: ScheduledFraction = 0.4
+    beta: ScheduledFraction | None = None  # from 0.4 to 1 over the run
+
+    @model_validator(mode="after")
+    def _priorities_are_used(self) -> Self:
+        if not self.prioritized and (self.beta is not None or self.alpha != type(self).model_fields["alpha"].default):
+            raise ValueError("alpha and beta have no effect unless replay.prioritized=true")
+        return self
 
 
 class EngineSettings(Settings):

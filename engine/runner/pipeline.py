@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
-from types import GeneratorType
+from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from engine.errors import WiringError
@@ -12,6 +13,7 @@ from engine.runner.declaration import Middleware, Void, name_of
 from engine.runner.roles import Role
 
 _ENDED = object()
+_STAGE_LIKE = (FunctionType, MethodType, partial, Void)  # a stage that returns one of these is really a factory
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Pipeline:
                 if type(result) is GeneratorType:
                     if next(result, _ENDED) is not _ENDED:
                         suspended.append((slot, result))
-                elif result is not None and result is not ctx and callable(result):
+                elif result is not None and isinstance(result, _STAGE_LIKE):
                     raise uncalled_factory(slot.name)
                 now = perf_counter()
                 slot.seconds += now - start

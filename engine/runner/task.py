@@ -76,6 +76,8 @@ class Task:
         self._cleanup.close()
 
     def use(self, middleware: Middleware) -> Self:
+        if self._initial is not None:
+            raise TreadleError("The task has begun to run, so its stages are fixed. Add them all before task.run().")
         self.pipeline.add(middleware)
         return self
 
@@ -111,12 +113,16 @@ class Task:
             raise TreadleError("The task is not started. Build and run it inside `with task.start(cfg):`.")
         if not self.pipeline.slots:
             raise TreadleError("The task has no stages. Add them with task.use(...).")
-        if self._initial is None:
-            self._prepare()
-        self._iterate(max_step)
-        self._save()
-        self.pipeline.notify("on_finish", self.ctx)
-        self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
+        outer = _current.set(self)
+        try:
+            if self._initial is None:
+                self._prepare()
+            self._iterate(max_step)
+            self._save()
+            self.pipeline.notify("on_finish", self.ctx)
+            self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
+        finally:
+            _current.reset(outer)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, and the state of every stage and shared object that has one."""

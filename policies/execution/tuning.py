@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -38,7 +37,6 @@ class Tuning:
         settings = task.settings
         mode = settings.run.compile if asked is None else asked
         steps = 0 if task.cfg is None else settings.run.env_steps
-        self.compile_seconds = 0.0
         self._required = mode is True
         self._notices = Notices()
         self._name = type(policy).__name__
@@ -88,13 +86,10 @@ class Tuning:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """Time the work inside, and give up compiling if it fails."""
-        start = perf_counter()
+        """Give up compiling if the work inside fails."""
         try:
             yield
         except TreadleError:
             raise
         except Exception as error:
             self.give_up(f"compiling failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}")
-        finally:
-            self.compile_seconds += perf_counter() - start

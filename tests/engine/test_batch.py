@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-
 from engine import TreadleError, make_batch, replace_columns
 from engine.data.batch import to_arrays, to_tensors
 

@@ -34,8 +34,8 @@ def test_episodes_are_padded_and_counted_in_steps():
 
 
 def test_an_episode_that_never_ends_is_an_error_and_no_hang():
-    cfg = config("pg", "eval.max_episode_steps=20")
-    with pytest.raises(ConfigError, match="over 20 steps"):
+    cfg = config("pg")
+    with pytest.raises(ConfigError, match="over 100,000 steps"):
         run(EpisodeCollector(cfg, Spy(), counters(cfg, -1)))
 
 

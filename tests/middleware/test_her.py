@@ -83,9 +83,9 @@ def test_goals_come_evenly_from_the_rows_own_episode_when_the_ring_wraps(strateg
 
 
 @pytest.mark.parametrize("setting", ["her.episode_size=2", "policy.learn.batch_size=4", "policy.learn.warmup_steps=9"])
-def test_too_little_data_warns_once_and_gives_nothing(setting, caplog):
+def test_too_little_data_warns_once_and_gives_nothing(setting, said):
     assert draw([MISSED], "her.copies=4", setting, repeats=3) == [None] * 3
-    assert ["too little data" in message for message in caplog.messages] == [True]
+    assert said("too little data") == [True]
 
 
 class OneGoalAtATime(Line):

@@ -58,16 +58,17 @@ def test_a_trainer_with_no_batch_does_nothing():
     assert (ctx.train_iter, ctx.train_output) == (0, None)
 
 
-def prioritized_run(policy, steps):
-    cfg = config("dqn", "replay.prioritized=true", "replay.alpha=1", "replay.beta=[[0, 0], [10, 1]]")
+def prioritized_run(policy, steps, *assignments):
+    cfg = config("dqn", "replay.prioritized=true", "replay.alpha=1", *assignments)
     buffer_ = ReplayBuffer(10)
     buffer_.push(episode([1, 9]))
     run(replay_sampler(cfg, buffer_), trainer(cfg, policy), steps=steps, env_step=5)
 
 
-def test_errors_flow_back_as_priorities():
+@pytest.mark.parametrize("half_beta", ["replay.beta=[[0, 0], [10, 1]]", "run.env_steps=30"])
+def test_errors_flow_back_as_priorities(half_beta):
     policy = Spy(error_of=lambda batch: -batch.reward)
-    prioritized_run(policy, steps=1000)
+    prioritized_run(policy, 1000, half_beta)
     rows = [tuple(listed(batch, "reward", "weight")) for batch in policy.batches[100:]]
     assert np.mean([reward == 9 for reward, _ in rows]) == pytest.approx(0.9, abs=0.04)
     assert dict(rows) == pytest.approx({1: 1, 9: 1 / 3}, abs=1e-5)

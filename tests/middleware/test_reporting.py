@@ -32,10 +32,10 @@ def test_evaluation_is_periodic_and_can_stop_the_run():
     assert evaluated_at("eval.stop_value=3") == [30]
 
 
-def test_an_endless_episode_is_cut_off_aloud(caplog):
+def test_an_endless_episode_is_cut_off_aloud(said):
     cfg = config("dqn", "eval.episodes=3", "eval.max_episode_steps=4")
     assert run(interaction_evaluator(cfg, Spy(), counters(cfg, -1, -1))).eval_value == 10
-    assert ["eval.max_episode_steps" in message for message in caplog.messages] == [True]
+    assert said("eval.max_episode_steps") == [True]
 
 
 @pytest.mark.parametrize("logger_first", [True, False])

@@ -1,0 +1,194 @@
+"""The compiled update and lean acting, held against eager torch."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from engine import ConfigError, task
+from engine.data.columns import Columns
+from policies import DQNPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
+from policies.execution import updater
+from policies.execution.compiled import compile_function
+from policies.execution.tracing import trace
+from policies.simple_q import simple_q_loss
+from tests.policies.batches import THREE, VECTOR, observations, random_batch
+
+FALLING = [[0, 3e-3], [1000, 1e-4]]
+MIXED = spaces.Dict(
+    pixels=spaces.Box(0, 255, (2, 2), np.uint8),
+    wide=spaces.Box(-1, 1, (2,), np.float64),
+    values=spaces.Tuple([spaces.Discrete(3, start=2), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+)
+
+
+def delayed_phases(policy):
+    first, *rest = policy.model.body.layers
+    return [
+        Phase("head", simple_q_loss, nn.ModuleList(rest).parameters()),
+        Phase("trunk", simple_q_loss, first.parameters(), every=2),
+    ]
+
+
+Delayed = SimpleQPolicy.with_updates("Delayed", optimizer_fn=delayed_phases, compile=True)
+SOFT_TARGET = {"target_tau": 0.1, "target_period": 1, "target_period_unit": "updates"}
+CASES = {
+    "pg": (PGPolicy, VECTOR, THREE, {"entropy_weight": FALLING}),
+    "ppo": (PPOPolicy, VECTOR, THREE, {"clip_range": [[0, 0.2], [1000, 0.01]], "kl_target": 1e-5, "value_clip": 0.2}),
+    "ppo-continuous": (PPOPolicy, VECTOR, spaces.Box(-1, 1, (2,)), {"entropy_weight": 0.01}),
+    "simple-q": (SimpleQPolicy, VECTOR, THREE, {"target_period": 300, "grad_clip": 0.1}),
+    "dqn": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
+    "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
+}
+
+
+def pair(case):
+    policy_class, observation_space, action_space, learn = CASES[case]
+    cfg = {"learn": {"learning_rate": FALLING, "adam_epsilon": 1e-5, **learn}}
+    return [policy_class(observation_space, action_space, cfg, seed=0, compile=mode) for mode in (False, True)]
+
+
+@pytest.fixture
+def compiled_calls(monkeypatch):
+    """Counts the updates that really ran compiled code."""
+    calls = []
+
+    def counting(function, example):
+        compiled = compile_function(function, example)
+        return lambda batch: calls.append(1) or compiled(batch)
+
+    monkeypatch.setattr(updater, "compile_function", counting)
+    return calls
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_equals_eager_update_for_update(case, compiled_calls):
+    eager, compiled = pair(case)
+    for step in range(12):
+        if step == 3:
+            saved = eager.state_dict()
+        if step == 9:  # loading must reach the tensors that the compiled code holds
+            eager.load_state_dict(saved)
+            compiled.load_state_dict(saved)
+        batch = random_batch(eager, rows=7 if step == 6 else 32, seed=step)
+        for _ in range(2):  # so that PPO's ratio moves off 1
+            stats = []
+            for policy in (eager, compiled):
+                policy.advance(100 * step)
+                stats.append(policy.learn_on_batch(batch))
+                policy.end_training_pass(stats[-1])
+            torch.testing.assert_close(*stats, rtol=1e-3, atol=2e-5)
+            for part in ("weights", "targets"):
+                torch.testing.assert_close(eager.state_dict()[part], compiled.state_dict()[part], rtol=0, atol=2e-5)
+    assert len(compiled_calls) == 22  # all but the odd-sized batch
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
+    eager, lean = pair(case)
+    for seed, explore in enumerate([True, False, True, False]):
+        weights = type(eager)(eager.observation_space, eager.action_space, seed=seed).get_weights()
+        obs, results = observations(eager.observation_space, rows, seed), []
+        for policy in (eager, lean):
+            policy.set_weights(weights)
+            policy.advance(5000)
+            action, _, extras = policy.compute_actions(obs, explore=explore)
+            results.append({"action": action, **extras})
+        torch.testing.assert_close(*results)
+        assert len(action) == rows
+    assert (eager.tuning.lean, lean.tuning.lean) == (False, True)
+
+
+def test_the_matrix_kernel_on_awkward_sizes_and_strides():
+    shapes = [(1, 1, 1), (7, 3, 17), (6, 33, 64), (13, 16, 150), (2, 1025, 3)]
+
+    def products(columns):
+        results = {}
+        for name, (left, right, flipped_left, flipped_right, bias) in (
+            (name, each.values()) for name, each in columns.items()
+        ):
+            results[name] = {
+                "plain": left @ right,
+                "flipped": torch.addmm(bias[::2], flipped_left.t(), flipped_right.t()),
+                "sliced": left[:, -1:] @ right[-1:, ::2],
+                "full bias": torch.addmm(left[:, :1], left, right),
+            }
+        return results
+
+    generator = torch.Generator().manual_seed(0)
+    columns = Columns()
+    for m, k, n in shapes:
+        sizes = [(m, k), (k, n), (k, m), (n, k), (2 * n,)]
+        columns[f"{m}x{k}x{n}"] = {str(i): torch.randn(size, generator=generator) for i, size in enumerate(sizes)}
+    torch.testing.assert_close(compile_function(products, columns)(columns), products(columns), rtol=1e-4, atol=1e-4)
+
+
+def test_tracing_changes_no_real_tensor():
+    counter = torch.zeros(())
+    trace(lambda columns: {"sum": columns.x + counter.add_(1)}, Columns(x=torch.ones(2)))
+    assert counter.item() == 0
+
+
+def learn_twice(policy):
+    policy.prepare()
+    return [policy.learn_on_batch(random_batch(policy))["loss"] for _ in range(2)]
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_eagerly(monkeypatch, said, compiled_calls):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with task.start({"seed": 0}):
+        policy = DQNPolicy(VECTOR, THREE, seed=0)
+    assert learn_twice(policy) == learn_twice(DQNPolicy(VECTOR, THREE, seed=0, compile=False))
+    assert (said("no C++ compiler"), compiled_calls) == ([True], [])
+    with pytest.raises(ConfigError, match=r"no C\+\+ compiler.*run.compile=auto"):
+        DQNPolicy(VECTOR, THREE, compile=True)
+
+
+@pytest.mark.parametrize(("run", "compiles"), [({}, True), ({"env_steps": 500}, False), ({"compile": False}, False)])
+def test_compiling_is_the_default_for_runs_long_enough_to_repay_it(run, compiles):
+    with task.start({"run": run}):
+        tuning = DQNPolicy(VECTOR, THREE).tuning
+    assert (tuning.compiles, tuning.lean) == (compiles, compiles)
+
+
+def test_a_users_loss_or_model_is_traced_only_by_consent(said, compiled_calls):
+    factors = [1.0]
+
+    def scaled(policy, batch):
+        return Loss(simple_q_loss(policy, batch).value * factors[0])
+
+    with task.start({"run": {"compile": True}}):
+        policy = DQNPolicy.with_updates(loss_fn=scaled)(VECTOR, THREE)
+        own_model = DQNPolicy(VECTOR, THREE, model=nn.Linear(3, 3))
+    learn_twice(policy)
+    factors[0] = 0.0
+    assert (learn_twice(policy), compiled_calls) == ([0, 0], [])
+    assert said("own loss_fn; pass compile=True") == [True]
+    assert (policy.tuning.lean, own_model.tuning.lean, own_model.tuning.compiles) == (True, False, False)
+
+
+def test_a_loss_that_cannot_be_traced_falls_back_aloud_with_nothing_changed(said):
+    def peeking(policy, batch):
+        return simple_q_loss(policy, batch).value * batch.weight.mean().item()
+
+    peeker = SimpleQPolicy.with_updates(loss_fn=peeking, compile=True)
+    with task.start({"seed": 0}):
+        policy = peeker(VECTOR, THREE, seed=0)
+    assert learn_twice(policy) == learn_twice(peeker(VECTOR, THREE, seed=0, compile=False))
+    assert said("runs eagerly: compiling failed") == [True]
+
+
+def test_a_model_that_numpy_cannot_run_acts_through_torch(said):
+    model, obs = nn.Sequential(nn.Linear(3, 3), nn.GELU()), observations(VECTOR, 20)
+    actions = DQNPolicy(VECTOR, THREE, model=model, compile=True).compute_actions(obs, explore=False)[0]
+    assert actions.tolist() == model(torch.from_numpy(obs)).argmax(1).tolist()
+    assert said("acts through torch") == [True]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("policy_class", [PPOPolicy, DQNPolicy])
+def test_an_update_on_a_gpu_matches_the_cpu(policy_class):
+    on_cpu, on_gpu = (policy_class(VECTOR, THREE, seed=0, device=device) for device in ("cpu", "cuda"))
+    assert learn_twice(on_gpu) == pytest.approx(learn_twice(on_cpu), rel=1e-3)

@@ -1,0 +1,112 @@
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode
+
+import treadle
+from engine import TreadleError
+from engine.checkpoint import weights_sha256
+from engine.config.documents import to_yaml
+from policies import PGPolicy
+from tests.helpers import Counter
+from treadle.agent import evaluate_run
+from treadle.presets import presets
+
+SHORT = ("run.env_steps=1200", "run.compile=false", "eval.episodes=3")
+
+
+def train(preset, *assignments, **overrides):
+    return treadle.train(preset, *SHORT, *assignments, progress=False, **overrides)
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_runs_and_leaves_a_whole_run_folder(preset):
+    result = train(preset)
+    folder = Path(result.run_dir)
+    assert result.env_steps >= 1200
+    assert result.updates > 0
+    assert treadle.load_config(folder / "config.yaml") == treadle.load_config(preset, *SHORT)
+    assert json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["final/return"] == result.eval_return
+    assert len(list(folder.glob("events.out.tfevents.*"))) == 1
+    assert evaluate_run(folder, None, None) == pytest.approx(vars(result))
+    agent = treadle.load(folder)
+    assert weights_sha256(agent.policy.get_weights()) == result.weights_sha256
+    assert agent.action_space.contains(agent.act(agent.observation_space.sample()))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("ppo-rnd-lock",), ("dqn-her-bitflip", "policy.nstep=3", "replay.prioritized=true", "reward_model.type=rnd")],
+)
+def test_a_seed_repeats_bit_for_bit(arguments):
+    first, again, other = (train(*arguments, seed=seed).weights_sha256 for seed in (0, 0, 1))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("preset", ["ppo-cartpole", "dqn"])
+def test_a_reward_model_changes_learning_through_its_reward_alone(preset):
+    def zero(batch):
+        return torch.zeros_like(batch.reward)
+
+    def tilt(batch):
+        return batch.next_obs[:, 2]
+
+    plain = train(preset).weights_sha256
+    unchanged = [train(preset, reward_model=zero), train(preset, "reward_model.type=rnd", "reward_model.weight=0")]
+    changed = [train(preset, reward_model=tilt), train(preset, "reward_model.type=rnd")]
+    assert [result.weights_sha256 == plain for result in unchanged + changed] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED, "subprocess"])
+def test_how_environments_are_stepped_does_not_change_what_is_learned(mode):
+    def vector(num_envs):
+        return gym.make_vec("CartPole-v1", num_envs, "sync", {"autoreset_mode": mode})
+
+    few = ("env.num_envs=2", "eval.episodes=1")
+    other = train("ppo-cartpole", *few, env={"subprocess": True} if mode == "subprocess" else vector)
+    assert other.weights_sha256 == train("ppo-cartpole", *few).weights_sha256
+
+
+@pytest.mark.parametrize("preset", ["pg", "ppo-cartpole", "dqn"])
+def test_a_native_next_step_vector_environment_trains(preset):
+    result = train(preset, "env.num_envs=4", env=lambda num_envs: gym.make_vec("CartPole-v1", num_envs))
+    rows = [json.loads(line) for line in (Path(result.run_dir) / "metrics.jsonl").read_text().splitlines()]
+    assert result.updates > 0
+    assert all(row["collect/return"] == row["collect/length"] for row in rows if "collect/return" in row)
+
+
+@pytest.mark.parametrize(
+    ("preset", "env"),
+    [("ppo", "Pendulum-v1"), ("pg", "Pendulum-v1"), ("dqn", "FrozenLake-v1"), ("ppo", "Blackjack-v1")],
+)
+def test_a_loaded_agent_acts_in_the_environments_own_spaces(preset, env):
+    agent, env = treadle.load(train(preset, env=env).run_dir), gym.make(env)
+    obs, _ = env.reset(seed=0)
+    agent.reset()
+    sampled = [agent.act(obs, deterministic=False) for _ in range(100)]
+    assert all(map(env.action_space.contains, sampled))
+    assert len(np.unique(sampled)) > 1 == len(np.unique([agent.act(obs) for _ in range(10)]))
+
+
+def test_an_agent_loads_without_its_environment_and_refuses_a_wrong_observation():
+    folder = Path(train("dqn", env=lambda: Counter(in_dict=True)).run_dir)
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("tests.treadle", "gone"))
+    agent = treadle.load(folder)
+    assert agent.act({"values": [1]}) in (0, 1)
+    with pytest.raises(TreadleError, match=r"shape \(2,\)"):
+        agent.act({"values": [1, 2]})
+
+
+def test_a_policy_class_from_python_is_trained_and_named_when_it_is_missing():
+    mine = PGPolicy.with_updates("Mine")
+    config = Path(train("pg", policy=mine).run_dir) / "config.yaml"
+    assert type(treadle.load(config.parent).policy) is mine
+    config.write_text(to_yaml(treadle.load_config("pg")))
+    with pytest.raises(TreadleError, match=r"policy=Mine"):
+        treadle.load(config.parent)
+    assert type(treadle.load(config.parent, policy=mine).policy) is mine

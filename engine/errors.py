@@ -18,5 +18,5 @@ class WiringError(TreadleError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known name is close."""
-    close = get_close_matches(name, list(known), n=1)
+    close = get_close_matches(name.lower(), list(known), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""

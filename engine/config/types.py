@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
-from numbers import Real
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
@@ -20,11 +19,13 @@ def _not_a_flag(value: Any) -> Any:
 
 def _schedule(value: Any, high: float) -> Any:
     def number(given: Any, high: float) -> float:
-        if isinstance(given, bool) or not isinstance(given, Real):
-            raise ValueError("should be a number, or a list of [env_step, value] points")
-        if not (0 <= float(given) <= high and math.isfinite(given)):
+        try:
+            level = float(_not_a_flag(given))
+        except (TypeError, ValueError):
+            raise ValueError("should be a number, or a list of [env_step, value] points") from None
+        if not (0 <= level <= high and math.isfinite(level)):
             raise ValueError("should be 0 or more" if high == math.inf else f"should be between 0 and {high:g}")
-        return float(given)
+        return level
 
     if not isinstance(value, list | tuple):
         return number(value, high)

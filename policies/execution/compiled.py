@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,14 +45,12 @@ def compile_function(function: Callable[[Columns], Mapping[str, Any]], example: 
     for node in traced.graph.graph.nodes:
         node.meta.clear()  # or Inductor would take the tracer's stand-ins for the inputs
     traced.graph.recompile()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's own deprecations
-        compiled = torch._inductor.standalone_compile(
-            traced.graph,
-            [*pick(example, traced.inputs), *traced.state],
-            dynamic_shapes="from_example_inputs",
-            options={"config_patches": dict(_OPTIONS)},
-        )
+    compiled = torch._inductor.standalone_compile(
+        traced.graph,
+        [*pick(example, traced.inputs), *traced.state],
+        dynamic_shapes="from_example_inputs",
+        options={"config_patches": dict(_OPTIONS)},
+    )
 
     def run(columns: Columns) -> Columns:
         inputs = [column.contiguous() for column in pick(columns, traced.inputs)]

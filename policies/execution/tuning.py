@@ -1,6 +1,7 @@
 """Deciding where a policy runs, and which of its parts take the tuned path."""
 
 import logging
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -88,7 +89,9 @@ class Tuning:
     def compiling(self) -> Iterator[None]:
         """Give up compiling if the work inside fails."""
         try:
-            yield
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="torch")  # the compiler's use of torch's deprecated parts
+                yield
         except TreadleError:
             raise
         except Exception as error:

@@ -21,7 +21,7 @@ def test_texts_keywords_and_dotted_keywords_mean_the_same():
 
 
 def test_a_file_as_people_save_it(tmp_path):
-    text = "\ufeff# é\r\npolicy:\r\n  type: dqn\r\n  learn.learning_rate: 3e-4\r\nrun: {env_steps: 10_000}\r\n"
+    text = "\ufeff# é\r\npolicy:\r\n  type: dqn\r\n  learn.learning_rate: '3e-4'\r\nrun: {env_steps: 10_000}\r\n"
     (tmp_path / "my é.yaml").write_bytes((text + "env:\r\n  kwargs: {items: 1e3, a.b: '${x}'}\r\n").encode())
     cfg = load_config("my é.yaml")
     assert (cfg.policy.learn.learning_rate, cfg.run.env_steps, cfg.run.name) == (3e-4, 10_000, "my é")
@@ -54,7 +54,7 @@ def test_swapping_the_reward_model_changes_nothing_else(tmp_path):
         ("ppo", "her.strategy=final", "her: ppo trains on fresh data"),
         ("ppo", "reward_model.weight=2", "reward_model.weight: no such setting"),
         ("ppo", "reward_model.type=rdn", "unknown model 'rdn'. Did you mean 'rnd'"),
-        ("ppo", "policy.type=ppp", "Did you mean 'ppo'"),
+        ("ppo", "policy.type=PPO", "Did you mean 'ppo'"),
         ("ppo", "policy.type=os:getcwd", "not a policy class"),
         ("ppo", "run.env_steps=2.5", "run.env_steps: should be a valid integer"),
         ("ppo", "run.env_steps=true", "run.env_steps: should be a number"),

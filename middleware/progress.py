@@ -33,7 +33,8 @@ class _ProgressBar:
         self._drawn_at, self._lines = 0.0, 0
 
     def on_start(self, ctx: Context) -> None:
-        self._start = perf_counter()
+        # The rate is over the last few draws, so that a wait for the compiler does not drag it down for good.
+        self._marks = deque([(perf_counter(), ctx.env_step)], maxlen=10 if self._live else 1)
         if self._live:
             self._row = self._bar.add_task("", total=self._total)
             self._bar.start()
@@ -65,7 +66,9 @@ class _ProgressBar:
             self._bar.stop()
 
     def _status(self, ctx: Context) -> str:
-        parts = [f"{ctx.env_step:,} steps", f"{ctx.env_step / (perf_counter() - self._start):,.0f}/s"]
+        (then, steps_then), now = self._marks[0], perf_counter()
+        self._marks.append((now, ctx.env_step))
+        parts = [f"{ctx.env_step:,} steps", f"{(ctx.env_step - steps_then) / (now - then):,.0f}/s"]
         if self._returns:
             parts.append(f"return {fmean(self._returns):.4g}")
         if self._eval_value is not None:

@@ -38,12 +38,12 @@ class Tuning:
         settings = task.settings
         mode = settings.run.compile if asked is None else asked
         steps = 0 if task.cfg is None else settings.run.env_steps
-        self._required = mode is True
+        self.required = mode is True
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
         on_cpu = policy.device.type == "cpu"
-        worthwhile = self._required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
+        worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
         acts_often = steps / settings.env.num_envs >= WORTHWHILE_ACTING_CALLS
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
         self.lean = bool(mode) and on_cpu and traceable and (worthwhile or acts_often)
@@ -65,7 +65,7 @@ class Tuning:
 
     def give_up(self, reason: str) -> None:
         """Compiling should have worked, and did not."""
-        if self._required:
+        if self.required:
             raise ConfigError(f"Cannot compile {self._name}: {reason}. With run.compile=auto it runs eagerly.")
         self.compiles = False
         self.warn(f"runs eagerly: {reason}")
@@ -75,7 +75,7 @@ class Tuning:
 
     def say(self, message: str) -> None:
         """Something is eager by design. That is a warning only if compiling was asked for."""
-        self._notices.say(f"{self._name} {message}.", logging.WARNING if self._required else logging.INFO)
+        self._notices.say(f"{self._name} {message}.", logging.WARNING if self.required else logging.INFO)
 
     def prepare(self) -> None:
         if self._why_eager is not None:
@@ -84,6 +84,10 @@ class Tuning:
         if self.compiles:
             with self.compiling():
                 load_compiler()
+
+    def announce_compiling(self) -> None:
+        message = f"Compiling {self._name}'s update. That is slow the first time, and cached after it."
+        self._notices.say(message, logging.INFO)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,13 @@ import torch
 from torch import Tensor
 
 from engine.data.batch import as_array
-from engine.data.columns import Columns, leaves
+from engine.data.columns import Columns
 from engine.errors import ConfigError, TreadleError
-from engine.notices import log
 from policies.contract import Gradients
-from policies.execution.compiled import compile_function
+from policies.execution.compiled_updates import CompiledUpdates
 from policies.execution.optimizers import Adam, TorchOptimizer
 from policies.hooks import Loss, Phase
 from policies.networks.encoding import single_precision
-
-_MOST_COMPILED_FORMS = 8
 
 
 class Updater:
@@ -36,8 +32,7 @@ class Updater:
         self._optimizers = {phase.name: self._optimizer(phase) for phase in phases}
         if not phases or any(phase.optimizer for phase in phases):
             policy.tuning.stay_eager("only updates by Treadle's own Adam are compiled")
-        self._compiled: dict[tuple[Any, ...], Callable[[Columns], Any]] = {}
-        self._compiled_rows: int | None = None
+        self._compiled = CompiledUpdates(self._update, policy.tuning, policy.cfg.learn.batch_size)
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
 
     def update(self, batch: Columns) -> dict[str, Any]:
@@ -46,7 +41,7 @@ class Updater:
             self._move_continuous_targets()
         else:
             due = self._due()
-            function = self._compiled_form(due, batch) if self._policy.tuning.compiles else None
+            function = self._compiled.find(due, batch) if due and self._policy.tuning.compiles else None
             # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
             torch.set_flush_denormal(True)
             try:
@@ -165,24 +160,6 @@ class Updater:
         if "priority" in outputs:
             stats["priority"] = as_array(outputs["priority"])
         return stats
-
-    def _compiled_form(self, due: tuple[str, ...], batch: Columns) -> Callable[[Columns], Any] | None:
-        """Shapes are fixed in compiled code, so the first batch's size is compiled and any other runs eagerly."""
-        form = [(path, column.shape, column.dtype) for path, column in leaves(batch)]
-        key = (due, frozenset(form))
-        if key in self._compiled:
-            return self._compiled[key]
-        rows = len(next(leaves(batch))[1])
-        self._compiled_rows = self._compiled_rows or rows
-        if rows != self._compiled_rows:
-            self._policy.tuning.say(f"is compiled for batches of {self._compiled_rows} rows; others run eagerly")
-            return None
-        if not due or len(self._compiled) >= _MOST_COMPILED_FORMS:
-            return None
-        log.info(f"Compiling {self._name}'s update. That is slow the first time, and cached after it.")
-        with self._policy.tuning.compiling():
-            self._compiled[key] = compile_function(partial(self._update, due), batch)
-        return self._compiled.get(key)
 
     def _optimizer(self, phase: Phase) -> Adam | TorchOptimizer:
         parameters = [parameter for parameter in phase.parameters if parameter.requires_grad]

@@ -7,9 +7,10 @@ from gymnasium import spaces
 from torch import nn
 
 from engine import ConfigError, task
-from engine.data.columns import Columns
+from engine.data.batch import to_tensors
+from engine.data.columns import Columns, select
 from policies import DQNPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
-from policies.execution import updater
+from policies.execution import compiled_updates
 from policies.execution.compiled import compile_function
 from policies.execution.tracing import trace
 from policies.simple_q import simple_q_loss
@@ -58,7 +59,7 @@ def compiled_calls(monkeypatch):
         compiled = compile_function(function, example)
         return lambda batch: calls.append(1) or compiled(batch)
 
-    monkeypatch.setattr(updater, "compile_function", counting)
+    monkeypatch.setattr(compiled_updates, "compile_function", counting)
     return calls
 
 
@@ -151,6 +152,20 @@ def test_compiling_is_the_default_for_runs_long_enough_to_repay_it(run, compiles
     with task.start({"run": run}):
         tuning = DQNPolicy(VECTOR, THREE).tuning
     assert (tuning.compiles, tuning.lean) == (compiles, compiles)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "compiled"), [([30, 31, 32, 30, 32], [32]), ([30, 31] * 60, []), ([30] * 99, []), ([30] * 101, [30])]
+)
+def test_only_the_configured_or_a_steady_batch_size_is_compiled(sizes, compiled, monkeypatch):
+    seen = []
+    monkeypatch.setattr(compiled_updates, "compile_function", lambda f, batch: seen.append(len(batch.reward)) or f)
+    with task.start({"seed": 0}):
+        policy = DQNPolicy(VECTOR, THREE, {"learn": {"batch_size": 32}})
+    batch = to_tensors(random_batch(policy))
+    for size in sizes:
+        policy.learn_on_batch(select(batch, slice(size)))
+    assert seen == compiled
 
 
 def test_a_users_loss_or_model_is_traced_only_by_consent(said, compiled_calls):

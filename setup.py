@@ -14,7 +14,11 @@ setup(
     python_requires=">=3.11,<3.13",  # DI-treetensor has no wheels past 3.12
     packages=[*find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)]), "treadle.configs"],
     package_dir={"treadle.configs": "configs"},
-    package_data={"policies.execution": ["*.h"], "treadle.configs": ["*.yaml"], **{layer: ["*.pyi", "py.typed"] for layer in LAYERS}},
+    package_data={
+        "policies.execution": ["*.h"],
+        "treadle.configs": ["*.yaml"],
+        **{layer: ["*.pyi", "py.typed"] for layer in LAYERS},
+    },
     install_requires=[
         "DI-treetensor>=0.5",
         "easydict>=1.13",

@@ -1,9 +1,11 @@
+from .data.batch import Batch as Batch
 from .data.batch import make_batch as make_batch
 from .data.batch import replace_columns as replace_columns
 from .data.replay import ReplayBuffer as ReplayBuffer
 from .data.returns import discounted_returns as discounted_returns
 from .data.returns import gae as gae
 from .data.returns import trace_continues as trace_continues
+from .envs.make import Envs as Envs
 from .envs.make import make_envs as make_envs
 from .errors import ConfigError as ConfigError
 from .errors import TreadleError as TreadleError

@@ -38,6 +38,11 @@ def find(name: str, setting: str) -> Any | None:
     if name in _handed_over:
         return _handed_over[name]
     module, _, attribute = name.partition(":")
+    if "<" in attribute or (module == "__main__" and not hasattr(sys.modules[module], attribute) and "-v" not in name):
+        raise ConfigError(
+            f"{setting}: '{name}' was defined in a script or a function, so it cannot be imported. "
+            f"Move it to the top level of a module, and name that in {setting}."
+        )
     return getattr(_import(module, setting), attribute, None)
 
 

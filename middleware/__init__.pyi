@@ -8,7 +8,7 @@ from .her import HerRewardModel as HerRewardModel
 from .her import her_data_enhancer as her_data_enhancer
 from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer
-from .learners import update_loop as update_loop
+from .loop import update_loop as update_loop
 from .metrics import metrics_logger as metrics_logger
 from .nstep import nstep_reward_enhancer as nstep_reward_enhancer
 from .progress import progress_bar as progress_bar

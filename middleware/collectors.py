@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,16 @@ from policies.settings import CollectSettings
 LONGEST_EPISODE = 100_000
 
 
-def _wire_collector(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+def _wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    for earlier in map(wiring.fields.get, flow.TIME_AXIS):
+        if earlier is not None and not earlier.used:
+            wiring.refuse(f"writes ctx.{name} before anything has read {earlier.writer}'s data", "Use one collector.")
+    if "envs" in arguments:
+        flow.needs_own_envs(wiring, arguments["envs"])
     wiring.notes[flow.COUNTS_STEPS] = wiring.slot.name
     if "collect_kwargs" in wiring.fields:
         wiring.read("collect_kwargs")
-    if "trajectories" in wiring.slot.writes:
-        wiring.write("trajectories", flow.FRAGMENTS)
+    wiring.write(name, *[flow.FRAGMENTS] if name == "trajectories" else [])
 
     def gets_weights() -> None:
         if wiring.split and flow.SHARES_WEIGHTS not in wiring.notes:
@@ -73,7 +77,7 @@ class _Collector:
         return fragment
 
 
-@stage(roles=[Role.COLLECTOR], writes=["trajectories"], wire=_wire_collector)
+@stage(roles=[Role.COLLECTOR], wire=partial(_wire_collector, "trajectories"))
 class StepCollector(_Collector):
     """Steps each environment `policy.collect.steps_per_env` times, into the [T, envs] batch `ctx.trajectories`."""
 
@@ -90,7 +94,7 @@ class StepCollector(_Collector):
             ctx.log(f"collect/{name}", value)
 
 
-@stage(roles=[Role.COLLECTOR], writes=["episodes"], wire=_wire_collector)
+@stage(roles=[Role.COLLECTOR], wire=partial(_wire_collector, "episodes"))
 class EpisodeCollector(_Collector):
     """Puts whole episodes, padded to [episodes, T], in `ctx.episodes`. Unfinished ones go on in the next call.
 

@@ -12,30 +12,39 @@ from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
+from engine.runner.wiring import Wiring
+from middleware import flow
 from middleware.rollout import Episode, Rollout
 from policies.contract import Policy
 
 
+def _play(policy: Policy, envs: Envs, count: int, longest: int) -> list[Episode]:
+    """`count` episodes. Each environment owes a fixed share, since the first episodes to end are the short ones."""
+    owed = [len(range(index, count, envs.num_envs)) for index in range(envs.num_envs)]
+    episodes: list[Episode] = []
+    while playing := {index for index, due in enumerate(owed) if due}:
+        # Environments reset together, so one that is cut off waits here for the others.
+        rollout = Rollout(policy, envs)
+        while playing:
+            rollout.step(False, {})
+            cut_off = [index for index in playing if rollout.lengths[index] >= longest]
+            rollout.finished += [Episode(index, rollout.returns[index], longest, None) for index in cut_off]
+            for episode in rollout.finished:
+                if episode.env in playing:
+                    episodes.append(episode)
+                    owed[episode.env] -= 1
+                    if episode.env in cut_off or not owed[episode.env]:
+                        playing.remove(episode.env)
+            rollout.finished.clear()
+    return episodes
+
+
 def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
     """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
-    # Each environment owes a fixed share. Taking the first episodes to end would favour short ones.
-    owed = [len(range(index, settings.episodes, envs.num_envs)) for index in range(envs.num_envs)]
-    episodes: list[Episode] = []
-    rollout = Rollout(policy, envs)
-    while any(owed):
-        rollout.step(False, {})
-        finished, rollout.finished = rollout.finished, []
-        if any(length >= settings.max_episode_steps for length, due in zip(rollout.lengths, owed, strict=True) if due):
-            (notices or Notices()).warn(
-                f"Evaluation cuts episodes off at {settings.max_episode_steps} steps (eval.max_episode_steps)."
-            )
-            totals = enumerate(zip(rollout.returns, rollout.lengths, strict=True))
-            finished += [Episode(i, *total, None) for i, total in totals if total[1] >= settings.max_episode_steps]
-            rollout = Rollout(policy, envs)
-        for episode in finished:
-            if owed[episode.env]:
-                owed[episode.env] -= 1
-                episodes.append(episode)
+    longest = settings.max_episode_steps
+    episodes = _play(policy, envs, settings.episodes, longest)
+    if any(episode.length >= longest for episode in episodes):
+        (notices or Notices()).warn(f"Evaluation cuts episodes off at {longest} steps (eval.max_episode_steps).")
     returns = [episode.reward for episode in episodes]
     figures = {"return": fmean(returns), "return_std": pstdev(returns), "length": fmean(e.length for e in episodes)}
     if any(episode.success is not None for episode in episodes):
@@ -75,7 +84,11 @@ class _Evaluator:
         return figures["return"]
 
 
-@stage(roles=[Role.EVALUATOR], writes=["eval_value"])
+def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    flow.needs_own_envs(wiring, arguments["envs"])
+
+
+@stage(roles=[Role.EVALUATOR], writes=["eval_value"], wire=_wire)
 def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> Middleware:
     """Put the mean return in `ctx.eval_value` every `eval.every` steps, and once more for the final weights."""
     return _Evaluator(cfg, policy, envs)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from engine.envs.make import Envs
 from engine.runner.context import Context
 from engine.runner.wiring import Wiring
 
@@ -13,13 +14,21 @@ FOLDED = "folded over n steps"
 REWARDED = "given a model's reward"
 POSTPROCESSED = "postprocessed"
 TRAINED_ON = "trained on"
+LOOPED = "left by a loop's last round"
 # Notes on the pipeline; FOLDED and REWARDED serve as notes too
 PUSHED = "pushed to replay"
 COUNTS_STEPS = "counts environment steps"
+AWAITS_ERRORS = "awaits the errors of its batch"
+RELABELS = "relabels goals"
 SHARES_WEIGHTS = "shares weights"
 
 # The fields that collectors write, and the time axis of each.
 TIME_AXIS = {"trajectories": 0, "episodes": 1}
+
+
+def note_on(thing: Any, fact: str) -> str:
+    """The key of a note about one particular object."""
+    return f"{fact} {id(thing)}"
 
 
 def collected(ctx: Context) -> tuple[str, Any]:
@@ -66,3 +75,18 @@ def needs_env_steps(wiring: Wiring, why: str) -> None:
             wiring.refuse(f"{why}, but no stage counts them in ctx.env_step", "Add a collector.")
 
     wiring.at_end(check)
+
+
+def needs_own_envs(wiring: Wiring, envs: Any) -> None:
+    """Refuse environments that another stage steps too: each would break into the other's episodes."""
+    if not isinstance(envs, Envs):
+        if wiring.slot.active:
+            wiring.refuse(f"was given {envs!r} for its environments", "Give it make_envs(cfg, env=...).")
+        return
+    key = note_on(envs.example.unwrapped, "steps")
+    if key in wiring.notes:
+        wiring.refuse(
+            f"would step the same environments as {wiring.notes[key]}",
+            "Give each its own, from make_envs(cfg) and make_envs(cfg, evaluation=True).",
+        )
+    wiring.notes[key] = wiring.slot.name

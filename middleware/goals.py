@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from engine.envs.make import Envs
 from engine.errors import ConfigError
+from engine.notices import log
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
@@ -27,12 +28,25 @@ class GoalJudge:
         if reward is None:
             raise ConfigError(f"HER needs the environment to have compute_reward({ACHIEVED}, {DESIRED}, info). Add it.")
         self._reward, self._terminal_reward = reward, terminal_reward
+        self._checks_left = 100
         _check_batched("compute_reward", reward, space[DESIRED])
         if terminal_reward is None and self._terminated is not None:
             _check_batched("compute_terminated", self._terminated, space[DESIRED])
 
     def reward(self, achieved: np.ndarray, goal: np.ndarray) -> np.ndarray:
         return _call(self._reward, achieved, goal)
+
+    def check_rewards(self, achieved: np.ndarray, original: np.ndarray, paid: np.ndarray) -> None:
+        """Warn if early batches show that `compute_reward` is not what the environment paid."""
+        if not self._checks_left:
+            return
+        self._checks_left -= 1
+        if not np.allclose(self.reward(achieved, original), paid, rtol=1e-4, atol=1e-5):
+            self._checks_left = 0
+            log.warning(
+                "The environment's rewards differ from its compute_reward, so HER is mixing two kinds of reward. "
+                "Make the change in compute_reward or in a reward model, and not in a wrapper."
+            )
 
     def terminated(self, achieved: np.ndarray, goal: np.ndarray, original: np.ndarray, was: np.ndarray) -> np.ndarray:
         """Termination under `goal`. An ending that the `original` goal does not explain, such as a fall, stays."""

@@ -1,6 +1,5 @@
 """Stages that prepare batches and train on them."""
 
-import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -9,9 +8,9 @@ from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import row_count, take
 from engine.data.layouts import last_of_stream, stream_rows
+from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
-from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
@@ -70,15 +69,18 @@ class _Trainer:
         self._policy.advance(ctx.env_step)
         if self._epochs is None:
             output = self._learn(ctx, ctx.train_data)
+            stats = {name: value for name, value in output.items() if name != "priority"}
+            if "priority" in output and "row_id" in ctx.train_data:
+                output["row_id"] = ctx.train_data["row_id"]  # a stage may have reordered the sampler's rows
         else:
             for _ in range(self._epochs):
                 updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(ctx.train_data)]
-            output = {name: fmean(u[name] for u in updates if name in u) for name in updates[-1] if name != "priority"}
-        self._policy.end_training_pass(output)
+            names = [name for name in updates[-1] if name != "priority"]
+            output = stats = {name: fmean(each[name] for each in updates if name in each) for name in names}
+        self._policy.end_training_pass(stats)
         ctx.train_output = output
-        for name, value in output.items():
-            if name != "priority":
-                ctx.log(f"train/{name}", value)
+        for name, value in stats.items():
+            ctx.log(f"train/{name}", value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rng": self._rng.bit_generator.state}
@@ -121,56 +123,38 @@ def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             f"gets one-step rows in ctx.train_data, though policy.nstep is {nstep}",
             f"Put nstep_reward_enhancer(cfg) before {batch.marks[flow.POSTPROCESSED]}, or set policy.nstep=1.",
         )
-    if flow.REWARDED in wiring.notes and flow.REWARDED not in batch.marks and batch.certain:
+    if flow.LOOPED in batch.marks:
+        wiring.refuse("would train on only the last ctx.train_data that update_loop draws", "Move it into the loop.")
+    if flow.REPLAYED in batch.marks and getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
+        wiring.refuse(
+            f"gets ctx.train_data from replay, which never calls {name}'s postprocess_fn",
+            "Do that work in the loss, or record the columns with extra_action_out_fn.",
+        )
+    traced = batch.certain or flow.REPLAYED in batch.marks
+    if flow.REWARDED in wiring.notes and flow.REWARDED not in batch.marks and traced:
         wiring.refuse(
             f"gets ctx.train_data without the rewards of {wiring.notes[flow.REWARDED]}",
             f"Put {wiring.notes[flow.REWARDED]} after {batch.writer}.",
         )
     batch.marks[flow.TRAINED_ON] = wiring.slot.name
+    wiring.at_end(lambda: _check_nothing_is_lost(wiring, arguments["cfg"]))
+
+
+def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
+    for name in (*flow.TIME_AXIS, "train_data"):
+        last = wiring.fields.get(name)
+        if last is not None and not last.used:
+            wiring.refuse(
+                f"never sees what {last.writer} puts in ctx.{name}, since no later stage reads it",
+                f"Put {last.writer} earlier.",
+            )
+    if setting(cfg, "her", None) and flow.RELABELS not in wiring.notes:
+        log.warning("The config sets `her`, but the pipeline has no her_data_enhancer.")
+    if (setting(cfg, "reward_model.type", None) or "none") != "none" and flow.REWARDED not in wiring.notes:
+        log.warning("The config sets reward_model.type, but the pipeline has no reward_estimator.")
 
 
 @stage(roles=[Role.LEARNER], writes=["train_output"], wire=_wire_trainer)
 def trainer(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
     """Train on `ctx.train_data`: one update, or `policy.learn.epochs` passes in shuffled minibatches."""
     return _Trainer(cfg, policy)
-
-
-class _UpdateLoop:
-    def __init__(self, cfg: Mapping[str, Any], stages: tuple[Middleware, ...]) -> None:
-        self.pipeline = Pipeline(stages)
-        self._ratio = setting(cfg, "policy.learn.updates_per_step")
-        self._warmup = setting(cfg, "policy.learn.warmup_steps", 0)
-        self._env_step = 0
-        self._owed = 0.0
-
-    def __call__(self, ctx: Context) -> None:
-        if ctx.env_step > self._warmup:
-            self._owed += (ctx.env_step - self._env_step) * self._ratio
-        self._env_step = ctx.env_step
-        rounds = math.floor(self._owed + 1e-9)  # ten steps at 0.1 are one update, whatever the rounding
-        self._owed -= rounds
-        if not rounds:
-            self.pipeline.notify("on_skipped", ctx)
-        for _ in range(rounds):
-            ctx.train_data = ctx.train_output = None
-            self.pipeline(ctx)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"env_step": self._env_step, "owed": self._owed}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._env_step, self._owed = state["env_step"], state["owed"]
-
-
-def _wire_loop(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    flow.needs_env_steps(wiring, "makes its updates in proportion to environment steps")
-    if not arguments["stages"]:
-        wiring.refuse("has no stages to repeat", "Pass it a sampler and a trainer.")
-    # A void loop has no pipeline, but every process checks the whole wiring.
-    wiring.visit(wiring.slot.inner or Pipeline(arguments["stages"]))
-
-
-@stage(roles=[Role.LEARNER], wire=_wire_loop)
-def update_loop(cfg: Mapping[str, Any], *stages: Middleware) -> Middleware:
-    """Run `stages` `policy.learn.updates_per_step` times for each new step, once past `policy.learn.warmup_steps`."""
-    return _UpdateLoop(cfg, stages)

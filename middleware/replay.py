@@ -27,7 +27,7 @@ def _wire_pusher(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             f"would store ctx.{name} with the rewards of {marks[flow.REWARDED]}, which go stale in replay",
             f"Put {marks[flow.REWARDED]} after the sampler.",
         )
-    wiring.notes[flow.PUSHED] = wiring.slot.name
+    wiring.notes[flow.PUSHED] = wiring.notes[flow.note_on(arguments["buffer_"], flow.PUSHED)] = wiring.slot.name
     if flow.FOLDED in marks:
         wiring.notes[flow.FOLDED] = marks[flow.FOLDED]
 
@@ -47,21 +47,30 @@ def data_pusher(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
 
 
 def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    earlier = wiring.fields.get("train_data")
-    if earlier is not None and earlier.certain and flow.TRAINED_ON not in earlier.marks:
+    buffer_, earlier = arguments["buffer_"], wiring.fields.get("train_data")
+    if waiting := wiring.notes.get(flow.AWAITS_ERRORS):
+        wiring.refuse(
+            f"draws a new ctx.train_data while {waiting} still waits to write back its priorities",
+            "Give each sampler and its trainer an update_loop of their own.",
+        )
+    if buffer_.prioritized or setting(arguments["cfg"], "replay.prioritized", False):
+        wiring.notes[flow.AWAITS_ERRORS] = wiring.slot.name
+    if earlier is not None and not earlier.used:
         wiring.refuse(
             f"draws a new ctx.train_data before anything has trained on the one from {earlier.writer}",
             f"Use one sampler, and put {wiring.slot.name} first among the stages that prepare a batch.",
         )
     drawn = wiring.write("train_data", flow.REPLAYED)
-    if flow.FOLDED in wiring.notes or arguments["buffer_"].folded:
+    if flow.FOLDED in wiring.notes or buffer_.folded:
         drawn.marks[flow.FOLDED] = wiring.notes.get(flow.FOLDED, "an earlier run")
     elif setting(arguments["cfg"], "policy.nstep", 1) > 1:
         drawn.marks[flow.WINDOWS] = wiring.slot.name
 
     def is_filled() -> None:
-        if not (flow.PUSHED in wiring.notes or wiring.after_undeclared or len(arguments["buffer_"])):
-            wiring.refuse("draws ctx.train_data from a replay that nothing fills", "Put data_pusher(...) before it.")
+        if not (flow.note_on(buffer_, flow.PUSHED) in wiring.notes or wiring.after_undeclared or len(buffer_)):
+            wiring.refuse(
+                "draws ctx.train_data from a replay that nothing fills", "Give a data_pusher the same buffer."
+            )
 
     wiring.at_end(is_filled)
 
@@ -92,12 +101,9 @@ class Sampler:
         if lacking:
             self._notices.warn(f"Replay has too little data, so training waits for {lacking}.")
             return None
-        if not self.buffer.prioritized:
-            ctx.train_data = make_batch(self.draw(1.0))
-            return None
-        rows = self.draw(value_at(self._beta, ctx.env_step))
-        ctx.train_data = make_batch(rows)
-        return self._write_back(ctx, rows["row_id"].reshape(len(rows["row_id"]), -1)[:, 0].copy())
+        prioritized = self.buffer.prioritized
+        ctx.train_data = make_batch(self.draw(value_at(self._beta, ctx.env_step) if prioritized else 1.0))
+        return self._write_back(ctx) if prioritized else None
 
     def lacking(self) -> str | None:
         """What must be in replay before a batch can be drawn, if it is not there yet."""
@@ -113,7 +119,7 @@ class Sampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rng.bit_generator.state = state["rng"]
 
-    def _write_back(self, ctx: Context, row_ids: Any) -> Iterator[None]:
+    def _write_back(self, ctx: Context) -> Iterator[None]:
         yield
         if ctx.train_output is None:
             return
@@ -122,7 +128,9 @@ class Sampler:
                 "Replay is prioritised, but the policy's loss gives no error per row. "
                 "Return Loss(value, priorities=...), or set replay.prioritized=false."
             )
-        self.buffer.update_priorities(row_ids, ctx.train_output["priority"])
+        if "row_id" not in ctx.train_output:
+            raise TreadleError("Replay is prioritised, but the trained batch has lost its column row_id. Keep it.")
+        self.buffer.update_priorities(ctx.train_output["row_id"], ctx.train_output["priority"])
 
 
 @stage(roles=[Role.LEARNER], wire=wire_sampler)

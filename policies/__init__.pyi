@@ -5,6 +5,10 @@ from .dqn import DQNPolicy as DQNPolicy
 from .hooks import Loss as Loss
 from .hooks import Phase as Phase
 from .hooks import across_episodes as across_episodes
+from .networks.distributions import ActionDistribution as ActionDistribution
+from .networks.distributions import Categorical as Categorical
+from .networks.distributions import EpsilonGreedy as EpsilonGreedy
+from .networks.distributions import Gaussian as Gaussian
 from .pg import PGPolicy as PGPolicy
 from .ppo import PPOPolicy as PPOPolicy
 from .simple_q import SimpleQPolicy as SimpleQPolicy

@@ -56,6 +56,8 @@ class BuiltPolicy(Policy):
         device: str | None = None,
         compile: bool | None = None,
     ) -> None:
+        if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
+            raise ConfigError(f"{type(self).__name__} takes (envs.observation_space, envs.action_space, cfg.policy).")
         self.cfg: Any = self.settings.check(cfg, "policy")
         self.observation_space, self.action_space = observation_space, action_space
         self.device = choose_device(device or task.settings.run.device)
@@ -69,8 +71,8 @@ class BuiltPolicy(Policy):
             self._run("validate_spaces")
             self._run("before_init")
             made = self._run("make_model")
-            built, self.distribution_class = made if isinstance(made, tuple) else (made, None)
-            self.distribution_class = self.distribution_class or distribution_for(action_space)
+            built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
+            self.distribution_class: Any = kind or distribution_for(action_space)
             self.model: Any = (built if model is None else model).to(self.device)
             self._run("before_loss_init")
             users_code = self.untraceable | ({"model"} if model is not None and not compile else set())

@@ -12,15 +12,22 @@ from policies.settings import is_schedule
 
 
 class Coefficients:
-    """One scalar tensor for each number or schedule in `policy.learn`, read as an attribute."""
+    """One scalar tensor for each number or schedule in `policy.learn`, read and set as an attribute."""
+
+    _schedules: dict[str, Any]
+    _tensors: dict[str, Tensor]
 
     def __init__(self, settings: Mapping[str, Any], device: torch.device) -> None:
-        self._schedules = {name: value for name, value in settings.items() if is_schedule(value)}
-        self._tensors = {
+        schedules = {name: value for name, value in settings.items() if is_schedule(value)}
+        tensors = {
             name: torch.tensor(value_at(value, 0), dtype=torch.float32, device=device)
             for name, value in settings.items()
-            if isinstance(value, float) or name in self._schedules
+            if type(value) in (int, float) or name in schedules
         }
+        vars(self).update(_schedules=schedules, _tensors=tensors)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        getattr(self, name).copy_(torch.as_tensor(value))
 
     def __getattr__(self, name: str) -> Tensor:
         tensors = vars(self).get("_tensors", {})

@@ -33,12 +33,13 @@ class Phase:
 
 @dataclass(frozen=True)
 class Hooks:
-    """The arguments of `build_policy` that are functions. Each takes the policy first."""
+    """The arguments of `build_policy` that are functions, each of which takes the policy first, or classes."""
 
     # While building, in this order
     validate_spaces: Hook | None = None  # (policy)
     before_init: Hook | None = None  # (policy)
     make_model: Hook | None = None  # (policy) -> module, or (module, distribution class)
+    action_distribution: Hook | None = None  # the class, if make_model gives none; by default the space decides
     before_loss_init: Hook | None = None  # (policy)
     optimizer_fn: Hook | None = None  # (policy) -> phases
     after_init: Hook | None = None  # (policy)
@@ -57,9 +58,18 @@ class Hooks:
 
 
 # Replacing one of these puts the user's code inside a trace, which needs the user's consent.
-TRACED_IN_ACTING = frozenset({"make_model", "action_sampler_fn", "extra_action_out_fn"})
+TRACED_IN_ACTING = frozenset({"make_model", "action_distribution", "action_sampler_fn", "extra_action_out_fn"})
 TRACED_IN_UPDATE = frozenset(
-    {"make_model", "optimizer_fn", "loss_fn", "stats_fn", "grad_stats_fn", "gradients_fn", "apply_gradients_fn"}
+    {
+        "make_model",
+        "action_distribution",
+        "optimizer_fn",
+        "loss_fn",
+        "stats_fn",
+        "grad_stats_fn",
+        "gradients_fn",
+        "apply_gradients_fn",
+    }
 )
 
 

@@ -35,7 +35,8 @@ def record_behaviour(policy: Any, step: Columns, sampled: Columns) -> dict[str, 
 @across_episodes
 def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dict[str, Any]:
     cfg, model = policy.cfg, policy.model
-    reward = batch.get("env_reward", batch.reward) if cfg.bonus_head else batch.reward
+    bonus = batch.bonus if cfg.bonus_head and "bonus" in batch else torch.zeros_like(batch.reward)
+    reward = batch.reward - bonus
     value = model.value(batch.obs)
     advantage, target = gae(
         reward, batch.discount, trace_continues(batch), value, model.value(batch.next_obs), cfg.gae_lambda
@@ -45,7 +46,7 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     log_prob = policy.distribution_class(batch.behaviour, policy.action_space).log_prob(batch.action)
     columns = {"log_prob": log_prob, "value": value, "value_target": target, "advantage": advantage}
     if head := cfg.bonus_head:
-        bonus_advantage, columns["bonus_value_target"] = _bonus_gae(policy, batch, batch.reward - reward)
+        bonus_advantage, columns["bonus_value_target"] = _bonus_gae(policy, batch, bonus)
         columns["advantage"] = head.env_weight * advantage + head.bonus_weight * bonus_advantage
     return columns
 

@@ -23,8 +23,8 @@ def discrete_actions(policy: Any) -> None:
         raise ConfigError(f"{type(policy).__name__} needs a Discrete action space, but this one is {space}. {fix}.")
 
 
-def q_network(policy: Any, dueling: bool = False) -> tuple[nn.Module, type[EpsilonGreedy]]:
-    return QNetwork(policy.observation_space, policy.action_space, policy.cfg.model, dueling), EpsilonGreedy
+def q_network(policy: Any, dueling: bool = False) -> nn.Module:
+    return QNetwork(policy.observation_space, policy.action_space, policy.cfg.model, dueling)
 
 
 def add_target(policy: Any) -> None:
@@ -50,6 +50,7 @@ SimpleQPolicy = build_policy(
     settings=SimpleQSettings,
     validate_spaces=discrete_actions,
     make_model=q_network,
+    action_distribution=EpsilonGreedy,
     after_init=add_target,
     loss_fn=simple_q_loss,
     compile=True,

@@ -22,12 +22,13 @@ class Target:
         return self._unit == "updates" and self._period == 1
 
     def count(self, unit: Unit, before: int, now: int) -> None:
-        if unit == self._unit and now // self._period > before // self._period and not self.moves_every_update:
-            self.move()
+        periods = now // self._period - before // self._period
+        if unit == self._unit and periods > 0 and not self.moves_every_update:
+            self.move(periods)
 
     @torch.no_grad()
-    def move(self) -> None:
+    def move(self, times: int = 1) -> None:
         for own, online in zip(self.network.parameters(), self._online.parameters(), strict=True):
-            own.copy_(online) if self._tau == 1 else own.lerp_(online, self._tau)
+            own.copy_(online) if self._tau == 1 else own.lerp_(online, 1 - (1 - self._tau) ** times)
         for own_buffer, online_buffer in zip(self.network.buffers(), self._online.buffers(), strict=True):
             own_buffer.copy_(online_buffer)

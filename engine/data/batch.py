@@ -22,7 +22,7 @@ with warnings.catch_warnings():
 __all__ = ["Batch", "as_array", "make_batch", "replace_columns", "to_arrays", "to_tensors"]
 
 # A column with one of these names would hide the tree's method, so in a tree it has an underscore added.
-_METHODS = [name for name in dir(TreeValue) if not name.startswith("_")]
+_METHODS = [name for name in dir(Batch) if not name.startswith("_")]
 _ESCAPED = {name + "_" * count: name + "_" * (count + 1) for name in _METHODS for count in range(4)}
 _UNESCAPED = {escaped: name for name, escaped in _ESCAPED.items()}
 _BRANCHES = (dict, TreeValue)

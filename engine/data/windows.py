@@ -6,6 +6,7 @@ from engine.data.columns import Columns, merge_axes, select, take
 from engine.data.layouts import valid_of
 
 _FROM_LAST_ROW = ("next_obs", "terminated", "truncated")
+_PARTS_OF_REWARD = {"env_reward", "bonus"}
 
 
 def until_episode_end(valid: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -41,8 +42,8 @@ def fold_windows(windows: Columns, gamma: float) -> Columns:
     rows.update(select(last, (np.arange(len(valid)), np.maximum(length - 1, 0))))
     rows["nstep_reward"] = np.where(valid, windows["reward"], np.float32(0))
     rows["reward"] = summed(rows["nstep_reward"])
-    if "env_reward" in windows:
-        rows["env_reward"] = summed(np.where(valid, windows["env_reward"], np.float32(0)))
+    for part in windows.keys() & _PARTS_OF_REWARD:
+        rows[part] = summed(np.where(valid, windows[part], np.float32(0)))
     rows["discount"] = reach[:, -1]
     rows["value_gamma"] = (gamma**length).astype(np.float32)
     return rows

@@ -6,12 +6,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from engine.config.schema import EngineSettings
 from engine.envs.sources import EnvFactory, env_factory
 from engine.envs.spaces import to_env_actions
-from engine.envs.steppers import SerialStepper, Step, Stepper, VectorStepper
+from engine.envs.steppers import SerialStepper, Step, Stepper, SubprocessStepper, VectorStepper
 from engine.errors import ConfigError
 from engine.runner.task import task
 from engine.seeding import derive_seed
@@ -62,10 +62,9 @@ class Envs:
     def _stepper(self) -> Stepper:
         if isinstance(self.example, VectorEnv):
             return VectorStepper(self.example)
-        factories: list[Any] = [self._factory] * self.num_envs
         if self._subprocess:
-            return VectorStepper(AsyncVectorEnv(factories, context="spawn", autoreset_mode=AutoresetMode.DISABLED))
-        envs = [self.example, *(factory() for factory in factories[1:])]
+            return SubprocessStepper(self._factory, self.num_envs, self._seed)
+        envs: list[Any] = [self.example, *(self._factory() for _ in range(self.num_envs - 1))]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise ConfigError("The environment function gave the same object twice. Have it build a new one each time.")
         return SerialStepper(envs)

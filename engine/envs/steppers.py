@@ -1,15 +1,19 @@
 """Stepping a group of environments, so that every kind gives the same rows."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from engine.data.columns import concatenate, map_columns, put
+from engine.envs.members import Member, build_in_worker
 from engine.envs.spaces import SpaceReader
+from engine.errors import TreadleError
 
 
 class Step(NamedTuple):
@@ -37,7 +41,7 @@ class SerialStepper:
     """Plain environments, stepped one after another in this process."""
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
-        self._envs = envs
+        self._envs = [Member(env) for env in envs]
         self._read = SpaceReader(envs[0].observation_space).one
         self._discrete = isinstance(envs[0].action_space, gym.spaces.Discrete)
         self._valid = [True] * len(envs)
@@ -54,9 +58,9 @@ class SerialStepper:
             if terminated or truncated:
                 ended[len(seen)] = bool(info["is_success"]) if "is_success" in info else None
             seen.append(self._read(observation))
-            rewards.append(float(reward))
-            terminations.append(bool(terminated))
-            truncations.append(bool(truncated))
+            rewards.append(reward)
+            terminations.append(terminated)
+            truncations.append(truncated)
         obs = next_obs = _joined(seen)
         if ended:
             for index in ended:
@@ -96,7 +100,7 @@ class VectorStepper:
         obs = next_obs = self._reader.batch(observations)
         valid = ~self._resetting
         terminated, truncated = valid & np.asarray(terminated, bool), valid & np.asarray(truncated, bool)
-        rewards = np.where(valid, rewards, 0.0).tolist()
+        rewards = np.where(valid, np.ravel(rewards), 0.0).tolist()
         ends = terminated | truncated
         final_info = info.get("final_info", info)
         reported = final_info.get("_is_success", np.full(len(ends), "is_success" in final_info))
@@ -113,3 +117,38 @@ class VectorStepper:
 
     def close(self) -> None:
         self._vector.close()
+
+
+class SubprocessStepper(VectorStepper):
+    """Plain environments, each in a process of its own. `seed` is for the workers' global generators."""
+
+    def __init__(self, factory: Callable[[], Any], count: int, seed: int) -> None:
+        members: list[Any] = [partial(build_in_worker, factory, seed + index, os.getpid()) for index in range(count)]
+        self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
+        self._waiting = False
+        super().__init__(self._workers)
+
+    def reset(self, seed: int) -> Any:
+        return self._ask(super().reset, seed)
+
+    def step(self, actions: np.ndarray) -> Step:
+        return self._ask(super().step, actions)
+
+    def _ask(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        self._waiting = True
+        try:
+            answer = method(argument)
+        except (EOFError, ConnectionError):
+            raise TreadleError("An environment's process died. To see why, set env.subprocess=false.") from None
+        self._waiting = False
+        return answer
+
+    def close(self) -> None:
+        if not self._waiting:
+            self._workers.close()
+            return
+        # Gymnasium would wait for the answer, from workers that may be dead.
+        for process in self._workers.processes:
+            process.kill()
+            process.join()
+        self._workers.closed = True

@@ -22,7 +22,7 @@ def stage(
     writes: Iterable[str] = (),
     wire: Callable[..., None] | None = None,
 ) -> Callable[[Factory], Factory]:
-    """Declare a middleware factory or class: where it runs, and which context fields it uses.
+    """Declare a middleware factory, class or function of `ctx`: where it runs, and which context fields it uses.
 
     In a process with none of the `roles` the factory is not run, and the call returns a void stage that keeps the
     declaration. `wire` is for Treadle's own stages, whose fields depend on their place: it is called as
@@ -31,6 +31,9 @@ def stage(
     template = Declaration("", frozenset(map(Role, _listed(roles))), _listed(reads), _listed(writes), wire)
 
     def decorate(factory: Any) -> Any:
+        if inspect.isfunction(factory) and list(inspect.signature(factory).parameters) == ["ctx"]:
+            vars(factory)["__stage__"] = replace(template, name=factory.__name__)  # it is the stage itself
+            return factory
         declared = _declare_class(factory, template) if inspect.isclass(factory) else _declare(factory, template)
         declared.__stage_factory__ = True
         return declared

@@ -21,6 +21,7 @@ class Field:
     marks: dict[str, str] = field(default_factory=dict)  # what was done to the data, and by which stage
     certain: bool = True  # false once an undeclared stage may have changed it
     exchanged: bool = False
+    used: bool = False  # a later stage has read it, or may have
 
 
 class Wiring:
@@ -57,7 +58,7 @@ class Wiring:
         if declaration is None:
             self.after_undeclared = True
             for known in self.fields.values():
-                known.certain = False
+                known.certain, known.used = False, True
             return
         slot.declared, slot.roles, slot.reads, slot.writes = True, declaration.roles, [], []
         for name in declaration.reads:
@@ -83,6 +84,7 @@ class Wiring:
                 fix = fix or f"Put a stage that writes it earlier.{did_you_mean(name, self.fields)}"
                 self.refuse(f"reads ctx.{name}, which no earlier stage writes", fix)
             return Field("an earlier stage", frozenset(), certain=False)
+        known.used = True
         apart = known.roles and self.slot.roles and known.roles.isdisjoint(self.slot.roles)
         if self.split and apart and not known.exchanged and name not in COUNTERS:
             self.refuse(

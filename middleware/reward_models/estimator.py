@@ -10,6 +10,7 @@ from engine.data.batch import Batch, as_array, make_batch, to_arrays
 from engine.data.columns import map_columns, select
 from engine.data.layouts import swap_axes, valid_of
 from engine.errors import ConfigError, TreadleError, WiringError
+from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.pipeline import Slot
@@ -30,11 +31,16 @@ class _RewardEstimator:
         self._replaces = settings.mode == "replace" if settings.mode else getattr(model, "replaces_reward", False)
         self._field: str | None = None
         self._observed: Any = None
+        self._silent: bool | None = None  # whether every call so far has returned None and changed nothing
         if isinstance(model, type) or not callable(self._estimate):
             raise ConfigError(f"A reward model is a function, or an object with estimate(batch). Got {model!r}.")
 
     def on_wired(self, slot: Slot) -> None:
         self._field = slot.writes[0] if slot.writes else None
+
+    def on_finish(self, ctx: Context) -> None:
+        if self._silent:
+            log.warning(f"The reward model {self._name} never returned or changed a reward. Does it lack a `return`?")
 
     def on_skipped(self, ctx: Context) -> None:
         self._observe(ctx)
@@ -61,8 +67,10 @@ class _RewardEstimator:
             stats = self._model.update(make_batch(select(columns, rows)))
             for stat, value in stats.items() if isinstance(stats, Mapping) else ():
                 ctx.log(f"reward/{self._name}/{stat}", value)
-        columns["reward"] = columns["reward"].astype(np.float32)
-        columns["reward"][rows] = after
+        reward = columns["reward"].astype(np.float32)
+        reward[rows] = after
+        added = columns.get("bonus", 0) + reward - columns["reward"]
+        columns["reward"], columns["bonus"] = reward, np.zeros_like(reward) if self._replaces else added
         setattr(ctx, name, make_batch(columns))
         if name != "train_data":
             self._observed = getattr(ctx, name)
@@ -87,6 +95,7 @@ class _RewardEstimator:
             )
         if not np.isfinite(estimate).all():
             raise TreadleError(f"The reward model {self._name} gave a NaN or an infinity.")
+        self._silent = self._silent is not False and result is None and np.array_equal(estimate, before)
         if self._replaces:
             return weight * estimate
         return before + weight * (estimate - before if edited else estimate)
@@ -113,7 +122,8 @@ def reward_estimator(
     """Add `weight` times a model's estimate to the reward, or with `mode="replace"` put it in the reward's place.
 
     It works on `ctx.train_data` after a sampler, else on fresh data, and keeps the environment's reward as
-    `env_reward`. `weight` and `mode` default to those in `cfg.reward_model`. With no model it does nothing.
+    `env_reward`, and what was added as `bonus`.
+    `weight` and `mode` default to those in `cfg.reward_model`. With no model it does nothing.
 
     The model is a function of a batch of rows, or an object with `estimate(batch)` and optionally
     `observe(trajectories)`, `update(batch)` and `replaces_reward`. It returns one number per row, or else edits the

@@ -45,15 +45,16 @@ def compile_function(function: Callable[[Columns], Mapping[str, Any]], example: 
     for node in traced.graph.graph.nodes:
         node.meta.clear()  # or Inductor would take the tracer's stand-ins for the inputs
     traced.graph.recompile()
+    state = traced.state_as(lambda tensor: tensor)
     compiled = torch._inductor.standalone_compile(
         traced.graph,
-        [*pick(example, traced.inputs), *traced.state],
+        [*pick(example, traced.inputs), *state()],
         dynamic_shapes="from_example_inputs",
         options={"config_patches": dict(_OPTIONS)},
     )
 
     def run(columns: Columns) -> Columns:
         inputs = [column.contiguous() for column in pick(columns, traced.inputs)]
-        return nest(traced.outputs, compiled(*inputs, *traced.state))
+        return nest(traced.outputs, compiled(*inputs, *state()))
 
     return run

@@ -79,10 +79,10 @@ def lower_to_numpy(function: Callable[[Columns], Mapping[str, Any]], example: Co
         if node.op == "call_function":
             _lower(node)
     traced.graph.recompile()
-    forward, state = traced.graph.forward, [tensor.numpy() for tensor in traced.state]
+    forward, state = traced.graph.forward, traced.state_as(torch.Tensor.numpy)
 
     def run(columns: Columns) -> Columns:
-        return nest(traced.outputs, forward(*pick(columns, traced.inputs), *state))
+        return nest(traced.outputs, forward(*pick(columns, traced.inputs), *state()))
 
     return run
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from engine.data.columns import Columns, leaves
+from engine.errors import TreadleError
 
 Path = tuple[str, ...]
 
@@ -24,6 +25,22 @@ class Trace:
     inputs: list[Path]
     state: list[Tensor]  # each tensor that the function found for itself: weights, moments, coefficients
     outputs: list[Path]
+
+    def state_as(self, view: Callable[[Tensor], Any]) -> Callable[[], list[Any]]:
+        """A function that gives a view of each state tensor, made again whenever a `.data` has been rebound."""
+        addresses: list[int] = []
+        views: list[Any] = []
+        strides = [tensor.stride() for tensor in self.state]
+
+        def current() -> list[Any]:
+            now = [tensor.data_ptr() for tensor in self.state]
+            if now != addresses:
+                if strides != [tensor.stride() for tensor in self.state]:
+                    raise TreadleError("A weight changed shape or layout after it was traced. Set run.compile=false.")
+                addresses[:], views[:] = now, [view(tensor.detach()) for tensor in self.state]
+            return views
+
+        return current
 
 
 def trace(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -> Trace:
@@ -103,7 +120,7 @@ def _lift_state(module: fx.GraphModule) -> list[Tensor]:
             with graph.inserting_before(next(first for first in graph.nodes if first.op != "placeholder")):
                 arguments[id(tensor)] = graph.placeholder(f"state_{len(state)}")
             arguments[id(tensor)].meta["val"] = tensor
-            state.append(tensor.detach())
+            state.append(tensor)
         node.replace_all_uses_with(arguments[id(tensor)])
         graph.erase_node(node)
     return state

@@ -79,6 +79,7 @@ class Updater:
 
     @torch.no_grad()
     def errors(self, batch: Columns) -> np.ndarray:
+        self._policy.set_training(False)
         for phase in self._phases.values():
             if (priorities := self._loss(phase, single_precision(batch)).priorities) is not None:
                 return as_array(priorities)

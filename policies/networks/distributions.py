@@ -95,6 +95,8 @@ class EpsilonGreedy(_OverDiscrete):
         return rng.random((2, rows), np.float32)
 
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
+        if "epsilon" not in exploration:
+            raise TreadleError('EpsilonGreedy needs epsilon. Give build_policy defaults={"explore": {"epsilon": 0.1}}.')
         uniform = (noise[1] * int(self.space.n)).long()
         return self._action(torch.where(noise[0] < exploration["epsilon"], uniform, self.inputs.argmax(1)))
 

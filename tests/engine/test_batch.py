@@ -17,10 +17,10 @@ def test_a_batch_is_a_treetensor_that_indexes_and_keeps_its_order():
 
 
 def test_users_keys_do_not_hide_the_trees_methods():
-    obs = {"values": np.ones(1), "values_": np.zeros(1), "items": np.ones(1)}
+    obs = {"values": np.ones(1), "values_": np.zeros(1), "items": np.ones(1), "clone": np.ones(1)}
     batch = replace_columns(make_batch({"obs": obs}), reward=np.ones(1))
-    assert [value.tolist() for value in batch.obs.values()] == [[1], [0], [1]]
-    assert batch.obs.items_.tolist() == [1]
+    assert [value.tolist() for value in batch.obs.values()] == [[1], [0], [1], [1]]
+    assert batch.obs.clone().items_.tolist() == [1]
     assert {key: value.tolist() for key, value in to_arrays(batch).obs.items()} == {k: list(v) for k, v in obs.items()}
 
 

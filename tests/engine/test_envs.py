@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 from functools import partial
 
 import gymnasium as gym
@@ -7,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from engine import ConfigError, checkpoint, make_envs, task
+from engine import ConfigError, TreadleError, checkpoint, make_envs, task
 from engine.data.batch import to_arrays
 from engine.data.layouts import stream_rows
 from engine.envs.spaces import space_from_state, space_to_state
@@ -121,6 +122,7 @@ def test_actions_reach_the_environment_inside_its_space():
         ("env.id=CartPole-v9", "unknown environment.*v1"),
         ("env.id=nowhere:Env-v0", "cannot import 'nowhere'"),
         ("env.id=treadle.envs:Lok", "unknown environment 'treadle.envs:Lok'"),
+        ("env.id=script:<lambda>", "cannot be imported. Move it"),
         ("env.id=builtins:object", "not a Gymnasium Env"),
         ("env.kwargs.gravty=1", "gravty.*env.kwargs"),
     ],
@@ -147,3 +149,58 @@ def test_spaces_survive_a_checkpoint(tmp_path):
     parts = (spaces.Discrete(3, start=-1), spaces.MultiBinary([2, 2]), spaces.MultiDiscrete([2, 3], start=[1, 10]))
     space = spaces.Dict(b=spaces.Box(-np.inf, 1, (2,), np.float64), a=spaces.Tuple(parts * 4))
     assert space_from_state(checkpoint.load(checkpoint.save(tmp_path, 0, space_to_state(space)))) == space
+
+
+class Quirky(Counter):
+    def __init__(self, step=lambda result: result, reset=lambda result: result):
+        super().__init__()
+        self.change_step, self.change_reset = step, reset
+
+    def reset(self, **options):
+        return self.change_reset(super().reset(**options))
+
+    def step(self, action):
+        return self.change_step(super().step(action))
+
+
+class Seedless(Counter):
+    def reset(self):
+        return super().reset()
+
+
+def first_step(env, subprocess=False):
+    with task.start():
+        envs = make_envs(config("dqn", f"env.subprocess={subprocess}"), env=env)
+        envs.reset()
+        return envs.step(np.zeros(1, int))
+
+
+@pytest.mark.parametrize("subprocess", [False, True])
+def test_a_reward_may_be_an_array_of_one_and_info_may_be_none(subprocess):
+    step = first_step(partial(Quirky, step=lambda r: (r[0], np.array([2]), np.True_, 0, None)), subprocess)
+    assert (step.reward, step.terminated, step.truncated) == ([2], [True], [False])
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (partial(Quirky, step=lambda result: result[:4]), "step should return"),
+        (partial(Quirky, step=lambda result: (result[0], [1, 2], *result[2:])), "reward should be one number"),
+        (partial(Quirky, reset=lambda result: result[0]), "reset should return"),
+        (Seedless, "does not take `seed`"),
+    ],
+)
+def test_an_environment_that_breaks_gymnasiums_interface_is_told_how(env, message):
+    with pytest.raises(ConfigError, match=message):
+        first_step(env)
+
+
+def test_a_worker_that_dies_is_reported_and_none_is_left():
+    with pytest.raises(TreadleError, match="process died"):
+        first_step(partial(Quirky, step=lambda result: os._exit(1)), subprocess=True)
+    assert not multiprocessing.active_children()
+
+
+def test_workers_global_generators_are_seeded():
+    noisy = partial(Quirky, step=lambda result: (result[0], np.random.random(), *result[2:]))
+    assert first_step(noisy, subprocess=True).reward == first_step(noisy, subprocess=True).reward

@@ -99,3 +99,9 @@ class OneGoalAtATime(Line):
 def test_an_environment_that_her_cannot_use_is_refused(env, message):
     with pytest.raises(ConfigError, match=message):
         draw([], "her.copies=4", env=env)
+
+
+@pytest.mark.parametrize(("factor", "warnings"), [(1, []), (10, [True])])
+def test_rewards_that_compute_reward_does_not_give_are_warned_of(factor, warnings, said):
+    draw([MISSED | {"reward": factor * MISSED["reward"]}], *FINAL, repeats=3)
+    assert said("differ from its compute_reward") == warnings

@@ -3,7 +3,8 @@ import pytest
 
 from engine import ReplayBuffer, TreadleError, make_batch, task
 from middleware import replay_sampler, termination_checker, trainer, update_loop
-from tests.helpers import Spy, config, episode, listed, run
+from policies import DQNPolicy
+from tests.helpers import Counter, Spy, config, episode, listed, run
 
 
 def stepping(count):
@@ -89,3 +90,34 @@ def test_either_limit_ends_the_run():
             return task.ctx.total_step
 
     assert [iterations(max_env_step=9), iterations(max_env_step=99, max_train_iter=4)] == [3, 2]
+
+
+def test_errors_reach_their_own_rows_when_a_stage_reorders_the_batch():
+    cfg = config("dqn", "replay.prioritized=true", "replay.alpha=1", "policy.learn.batch_size=4")
+    buffer_ = ReplayBuffer(4)
+    buffer_.push(episode([1, 2, 4, 8]))
+
+    def reverse(ctx):
+        ctx.train_data = ctx.train_data.flip(0)
+
+    run(replay_sampler(cfg, buffer_), reverse, trainer(cfg, Spy(error_of=lambda batch: batch.reward)), steps=30)
+    assert listed(buffer_.gather(np.arange(4)), "weight") == pytest.approx([1, 0.5, 0.25, 0.125], abs=1e-5)
+
+
+def test_a_run_that_ends_in_its_warm_up_says_so(said):
+    run(stepping(4), update_loop(config("dqn", "policy.learn.warmup_steps=8"), print), steps=2)
+    assert said("Nothing was trained") == [True]
+
+
+@pytest.mark.parametrize("group", ["her.strategy=final", "reward_model.type=rnd"])
+def test_a_group_of_settings_that_no_stage_uses_is_pointed_out(group, said):
+    run(trainer(config("dqn", group), Spy()), train_data=None)
+    assert said("but the pipeline has no") == [True]
+
+
+def test_a_postprocessor_that_replay_would_skip_is_refused():
+    cfg, buffer_ = config(), ReplayBuffer(4)
+    buffer_.push(episode([1]))
+    policy = DQNPolicy.with_updates(postprocess_fn=print)(Counter().observation_space, Counter.action_space)
+    with pytest.raises(TreadleError, match="never calls DQNPolicy's postprocess_fn"):
+        run(replay_sampler(cfg, buffer_), trainer(cfg, policy))

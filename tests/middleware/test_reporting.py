@@ -3,9 +3,9 @@ import json
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from engine import task
+from engine import make_envs, task
 from middleware import interaction_evaluator, metrics_logger, progress_bar
-from tests.helpers import Spy, config, counters, run
+from tests.helpers import Counter, Spy, config, counters, run
 
 
 def advance(ctx):
@@ -72,3 +72,16 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere(terminal, cap
     out, err = capsys.readouterr()
     assert (out, "200 steps" in err, "\x1b[" in err, "100%" in err) == ("", True, terminal, terminal)
     assert terminal or len(err.splitlines()) == 10
+
+
+def test_cutting_one_episode_off_loses_no_other():
+    class Alternating(Counter):
+        """Its episodes are endless and 3 steps long by turns, so one that is thrown away changes the mean."""
+
+        def reset(self, **options):
+            self.length = 3 if self.length == -1 else -1
+            return super().reset(**options)
+
+    cfg, firsts = config("dqn", "eval.episodes=8", "eval.max_episode_steps=4", "env.num_envs=2"), iter([-1, 3])
+    envs = make_envs(cfg, env=lambda: Alternating(next(firsts)))
+    assert run(interaction_evaluator(cfg, Spy(), envs)).metrics["final/length"] == [3.5]

@@ -163,3 +163,20 @@ def test_rnd_carries_on_from_its_saved_state(tmp_path):
     practise(original)
     restored.load_state_dict(checkpoint.load(checkpoint.save(tmp_path, 0, original.state_dict())))
     assert practise(restored) == practise(original)
+
+
+@pytest.mark.parametrize(("mode", "targets"), [("add", [1 + 2 / 2, 2]), ("replace", [10 + 10 / 2, 10])])
+def test_a_bonus_head_takes_only_what_was_added(mode, targets):
+    cfg = config("ppo", "policy.collect.steps_per_env=2", "policy.gae_lambda=1", "policy.bonus_head.env_weight=1")
+    envs = counters(cfg, 2)
+    policy = PPOPolicy(envs.observation_space, envs.action_space, cfg.policy)
+    estimator = reward_estimator(cfg, returns_a_bonus, mode=mode)
+    batch = run(StepCollector(cfg, policy, envs), estimator, postprocessor(cfg, policy)).train_data
+    assert listed(batch, "value_target") == pytest.approx(targets)
+    assert listed(batch, "bonus") == [10 * (mode == "add")] * 2
+
+
+@pytest.mark.parametrize(("model", "warnings"), [(edits_its_input, []), (lambda batch: None, [True])])
+def test_a_model_that_never_gives_anything_is_pointed_out(model, warnings, said):
+    learned_from(episode([1]), model)
+    assert said("lack a `return`") == warnings

@@ -15,6 +15,11 @@ def declared():
     return lambda ctx: None
 
 
+@stage(roles=[Role.LEARNER], reads=["trajectories"], writes=["trajectories"])
+def late(ctx):
+    pass
+
+
 def build(text, preset="dqn"):
     cfg = config(preset, *["policy.nstep=3"] * (preset == "dqn"), "policy.collect.steps_per_env=8")
     envs, buffer_ = make_envs(cfg, env=lambda: BitFlip(3)), ReplayBuffer(100)
@@ -33,7 +38,12 @@ def build(text, preset="dqn"):
         "nstep": lambda: m.nstep_reward_enhancer(cfg),
         "post": lambda: m.postprocessor(cfg, policy),
         "train": lambda: m.trainer(cfg, policy),
-        "evaluate": lambda: m.interaction_evaluator(cfg, policy, envs),
+        "evaluate": lambda: m.interaction_evaluator(cfg, policy, make_envs(cfg, env=lambda: BitFlip(3))),
+        "evaluate_on_same": lambda: m.interaction_evaluator(cfg, policy, envs),
+        "raw_steps": lambda: m.StepCollector(cfg, policy, BitFlip(3)),
+        "push_elsewhere": lambda: m.data_pusher(cfg, ReplayBuffer(100)),
+        "by_priority": lambda: m.replay_sampler(config("dqn", "replay.prioritized=true"), buffer_),
+        "late": lambda: late,
         "log": lambda: m.metrics_logger(cfg),
         "progress": lambda: m.progress_bar(cfg),
         "stop": lambda: m.termination_checker(max_env_step=16),
@@ -56,6 +66,8 @@ def build(text, preset="dqn"):
         ("dqn", "steps undeclared nstep push sample train stop"),
         ("dqn", "episodes push [sample undeclared nstep train] stop"),
         ("ppo", "steps reward post declared train stop"),
+        ("dqn", "steps push [by_priority train] by_priority train stop"),
+        ("ppo", "steps late post train stop"),
         ("ppo", "episodes reward post train stop"),
         ("pg", "episodes reward post train stop"),
     ],
@@ -84,6 +96,17 @@ def test_sound_pipelines_train(preset, text):
         ("dqn", "steps reward push [sample nstep train]", "data_pusher would store.*after the sampler"),
         ("dqn", "steps push reward [sample nstep train]", "without the rewards of reward_estimator"),
         ("dqn", "steps post train", "trainer.*policy.nstep"),
+        ("dqn", "steps push reward sample undeclared nstep train", "without the rewards of reward_estimator"),
+        ("dqn", "steps push sample nstep [train]", "update_loop clears ctx.train_data.*Move the sampler"),
+        ("dqn", "steps push [sample nstep] train", "only the last ctx.train_data.*Move it into the loop"),
+        ("dqn", "steps [push sample nstep train]", "update_loop would repeat data_pusher"),
+        ("dqn", "[steps push sample nstep train]", "update_loop would repeat StepCollector"),
+        ("dqn", "steps push_elsewhere [sample nstep train]", "nothing fills. Give a data_pusher the same buffer"),
+        ("dqn", "steps push by_priority train by_priority train", "still waits to write back its priorities"),
+        ("dqn", "steps episodes push", "EpisodeCollector writes ctx.episodes before anything has read"),
+        ("dqn", "steps evaluate_on_same", "same environments as StepCollector"),
+        ("dqn", "raw_steps", r"Give it make_envs\(cfg, env="),
+        ("ppo", "steps post late train", "never sees what late puts in ctx.trajectories"),
         ("dqn", "steps explore", "exploration_schedule.*before StepCollector"),
         ("dqn", "stop", "termination_checker.*Add a collector"),
         ("ppo", "steps train", r"trainer reads ctx.train_data.*postprocessor"),

@@ -116,7 +116,7 @@ def test_the_bonus_head_runs_across_episodes_and_is_weighted_apart():
     set_line(policy.model.critic, [0])
     set_line(policy.model.bonus_critic, [0], weight=1)
     rows = joined(episode([1 + 8], "terminated"), episode([2 + 4], "terminated", start=5))
-    batch = policy.postprocess_trajectory(rows | {"env_reward": np.float32([1, 2]), "behaviour": np.zeros((2, 2))})
+    batch = policy.postprocess_trajectory(rows | {"bonus": np.float32([8, 4]), "behaviour": np.zeros((2, 2))})
     assert listed(batch, "value_target", "bonus_value_target") == [[1, 2], [8 + 7 / 2, 4 + 6 / 2]]
     assert listed(batch, "advantage") == [2 * 1 + 11.5, 2 * 2 + (7 - 5)]
 
@@ -187,3 +187,9 @@ def test_a_column_that_would_broadcast_is_refused():
 def test_an_action_space_that_the_algorithm_cannot_handle_is_named(policy_class, space, message):
     with pytest.raises(ConfigError, match=message):
         policy_class(VECTOR, space)
+
+
+def test_a_soft_target_moves_once_for_each_period_that_has_passed():
+    policy = q_policy(SimpleQPolicy, learn={"target_tau": 0.25, "target_period": 10})
+    policy.advance(30)
+    assert policy.target.body.layers[0].bias[0].item() == 2.6875

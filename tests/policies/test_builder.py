@@ -8,7 +8,7 @@ from torch import nn
 
 from engine import ConfigError, TreadleError, checkpoint, task
 from engine.data.batch import to_tensors
-from policies import DQNPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy, build_policy
+from policies import DQNPolicy, EpsilonGreedy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy, build_policy
 from policies.defaults import HOOKS
 from tests.helpers import episode, joined, listed
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
@@ -253,3 +253,33 @@ def test_a_policy_that_missed_the_tasks_settings_is_refused():
     early = PPOPolicy(VECTOR, THREE)
     with task.start({"seed": 3}), pytest.raises(ConfigError, match="built before the task started"):
         early.prepare()
+
+
+def test_a_coefficient_can_be_set_and_may_be_a_whole_number():
+    policy = FromLoss.with_updates(defaults={"learn": {"scale": 2}})(VECTOR, THREE)
+    before = policy.get_weights()
+    policy.coefs.learning_rate = 0
+    policy.learn_on_batch(random_batch(policy))
+    assert same(before, policy.get_weights())
+    assert policy.coefs.scale.item() == 2
+
+
+def test_a_q_learner_can_be_built_from_public_parts_or_given_another_network():
+    def loss(policy, batch):
+        return (policy.distribution(batch.obs).value(batch.action) - batch.reward).square().mean()
+
+    options = {"action_distribution": EpsilonGreedy, "defaults": {"explore": {"epsilon": 1.0}}}
+    own = build_policy("Own", trains_on="replay", loss_fn=loss, **options)
+    for policy_class in (own, DQNPolicy.with_updates(make_model=lambda policy: nn.Linear(3, 3))):
+        policy = policy_class(VECTOR, THREE)
+        assert policy.learn_on_batch(random_batch(policy))["loss"] > 0
+        assert set(policy.compute_actions(np.zeros((99, 3), np.float32))[0]) == {0, 1, 2}
+
+
+def test_errors_are_computed_without_touching_running_statistics():
+    policy = DQNPolicy(VECTOR, THREE, model=nn.BatchNorm1d(3))
+    batch = random_batch(policy)
+    policy.learn_on_batch(batch)
+    before = policy.get_weights()
+    policy.compute_td_error(batch)
+    assert same(before, policy.get_weights())

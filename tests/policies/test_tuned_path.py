@@ -72,6 +72,10 @@ def test_compiled_equals_eager_update_for_update(case, compiled_calls):
         if step == 9:  # loading must reach the tensors that the compiled code holds
             eager.load_state_dict(saved)
             compiled.load_state_dict(saved)
+        if step == 5:  # this rebinds each parameter's .data
+            for policy in (eager, compiled):
+                flat = nn.utils.parameters_to_vector(policy.model.parameters()).detach() / 2
+                nn.utils.vector_to_parameters(flat, policy.model.parameters())
         batch = random_batch(eager, rows=7 if step == 6 else 32, seed=step)
         for _ in range(2):  # so that PPO's ratio moves off 1
             stats = []
@@ -93,6 +97,9 @@ def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
         weights = type(eager)(eager.observation_space, eager.action_space, seed=seed).get_weights()
         obs, results = observations(eager.observation_space, rows, seed), []
         for policy in (eager, lean):
+            if seed == 2:
+                for parameter in policy.model.parameters():
+                    parameter.data = parameter.data.clone()
             policy.set_weights(weights)
             policy.advance(5000)
             action, _, extras = policy.compute_actions(obs, explore=explore)

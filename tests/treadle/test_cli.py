@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,10 @@ def test_a_compiler_that_does_not_work_is_reported_once_and_training_goes_on(tmp
     settings = ("run.env_steps=3000", "policy.learn.updates_per_step=0.7", "policy.model.hidden_sizes=[4]")
     done = treadle("train", "dqn", *settings, CXX="false", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     assert (done.returncode, done.stderr.count("runs eagerly"), "Traceback" in done.stderr) == (0, 1, False)
+
+
+def test_version():
+    assert treadle("--version").stdout.strip() == version("treadle")
 
 
 def test_list():

@@ -1,0 +1,52 @@
+"""One environment of a group, in this process or in a worker. No torch, so that workers start quickly."""
+
+import inspect
+import os
+import random
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from engine.errors import ConfigError
+
+_FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
+
+
+class Member(gym.Wrapper):
+    """Names an environment's departures from Gymnasium's interface, and gives its reward as a float."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError:
+            parameters = inspect.signature(self.env.unwrapped.reset).parameters.values()
+            if any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
+                raise
+            raise ConfigError(f"{self.env}'s reset does not take `seed`. {_FIX}") from None
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
+            raise ConfigError(f"{self.env}'s reset should return (observation, info). {_FIX}")
+        return result[0], result[1] or {}
+
+    def step(self, action: Any) -> Any:
+        result: tuple[Any, ...] = self.env.step(action)
+        if len(result) != 5:
+            raise ConfigError(
+                f"{self.env}'s step should return (observation, reward, terminated, truncated, info). {_FIX}"
+            )
+        observation, reward, terminated, truncated, info = result
+        if type(reward) is not float:
+            if np.size(reward) != 1:
+                raise ConfigError(f"{self.env}'s reward should be one number, and has shape {np.shape(reward)}.")
+            reward = float(np.asarray(reward).item())
+        return observation, reward, bool(terminated), bool(truncated), info or {}
+
+
+def build_in_worker(factory: Callable[[], Any], seed: int, parent: int) -> Member:
+    if os.getpid() != parent:  # the parent builds one too, to learn the spaces
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers
+        random.seed(seed)
+        np.random.seed(seed)
+    return Member(factory())

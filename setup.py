@@ -38,7 +38,16 @@ setup(
     ],
     extras_require={
         "benchmark": ["stable-baselines3>=2.9"],
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+        "dev": [
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools>=77",
+            "types-PyYAML",
+        ],
     },
     entry_points={"console_scripts": ["treadle = treadle.cli:main"]},
 )

@@ -11,10 +11,12 @@ from engine.data.batch import to_tensors
 from engine.data.columns import Columns, select
 from policies import DQNPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
 from policies.execution import compiled_updates
-from policies.execution.compiled import compile_function
+from policies.execution.compiled import compile_function, missing_compiler
 from policies.execution.tracing import trace
 from policies.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
+
+pytestmark = pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
 
 FALLING = [[0, 3e-3], [1000, 1e-4]]
 MIXED = spaces.Dict(

@@ -15,6 +15,8 @@ def build_policy(
     settings: type[PolicySettings] | None = None,
     defaults: Mapping[str, Any] | None = None,
     batch_multiple: int = 1,
+    tolerates_lag: bool = False,
+    needs_order: bool = False,
     compile: bool = False,
     **hooks: Any,
 ) -> type[BuiltPolicy]:
@@ -26,6 +28,8 @@ def build_policy(
         settings: The class that checks `cfg.policy`; by default the usual one for `trains_on`.
         defaults: Changed or new settings. Each number under `learn` is a tensor in `policy.coefs`.
         batch_multiple: A batch's row count must be a multiple of this.
+        tolerates_lag: Collectors may run ahead of the learner. With replay they always may.
+        needs_order: The loss runs along time, so minibatches keep rows in order. A recurrent model implies it.
         compile: Let the hooks be traced and compiled. Python values that they read are then frozen, so whatever
             changes must come from the batch, from `policy.coefs` or from a tensor changed in place.
     """
@@ -38,6 +42,8 @@ def build_policy(
         settings=settings,
         defaults=defaults,
         batch_multiple=batch_multiple,
+        tolerates_lag=tolerates_lag,
+        needs_order=needs_order,
         compile=compile,
         **hooks,
     )

@@ -74,6 +74,7 @@ class BuiltPolicy(Policy):
             built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
             self.distribution_class: Any = kind or distribution_for(action_space)
             self.model: Any = (built if model is None else model).to(self.device)
+            self.needs_order = self.needs_order or self.get_initial_state() is not None
             self._run("before_loss_init")
             users_code = self.untraceable | ({"model"} if model is not None and not compile else set())
             self.tuning = Tuning(self, compile, users_code)
@@ -90,6 +91,8 @@ class BuiltPolicy(Policy):
         settings: type[PolicySettings] | None = None,
         defaults: Mapping[str, Any] | None = None,
         batch_multiple: int | None = None,
+        tolerates_lag: bool | None = None,
+        needs_order: bool | None = None,
         compile: bool = False,
         **hooks: Any,
     ) -> type["BuiltPolicy"]:
@@ -108,6 +111,8 @@ class BuiltPolicy(Policy):
             "trains_on": trains_on or cls.trains_on,
             "settings": with_defaults(settings, defaults) if defaults else settings,
             "batch_multiple": batch_multiple or cls.batch_multiple,
+            "tolerates_lag": cls.tolerates_lag if tolerates_lag is None else tolerates_lag,
+            "needs_order": cls.needs_order if needs_order is None else needs_order,
             "untraceable": (cls.untraceable - hooks.keys()) | (frozenset() if compile else traced),
             "__module__": cls.__module__,
         }

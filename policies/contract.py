@@ -20,6 +20,8 @@ class Policy(ABC):
 
     checkpoint_name: ClassVar[str] = "policy"
     trains_on: ClassVar[TrainsOn] = "fragments"
+    tolerates_lag: ClassVar[bool] = False  # it may train on fresh data from weights some updates old
+    needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
 
     @abstractmethod
     def compute_actions(

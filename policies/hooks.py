@@ -48,6 +48,7 @@ class Hooks:
     extra_action_out_fn: Hook | None = None  # (policy, step, sampled) -> columns
     # While learning
     postprocess_fn: Hook | None = None  # (policy, batch, other_agent_batches) -> columns
+    prepare_batch_fn: Hook | None = None  # (policy, batch) -> columns; sees all rows, where learners share them out
     loss_fn: Hook | None = None  # (policy, batch) -> Loss or scalar
     stats_fn: Hook | None = None  # (policy, batch) -> scalars
     grad_stats_fn: Hook | None = None  # (policy, gradients) -> scalars
@@ -64,6 +65,7 @@ TRACED_IN_UPDATE = frozenset(
         "make_model",
         "action_distribution",
         "optimizer_fn",
+        "prepare_batch_fn",
         "loss_fn",
         "stats_fn",
         "grad_stats_fn",

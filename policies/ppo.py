@@ -59,12 +59,16 @@ def _bonus_gae(policy: Any, batch: Columns, bonus: Tensor) -> tuple[Any, Any]:
     return gae(bonus, discount, ~batch.cut, value, next_value, policy.cfg.gae_lambda)
 
 
+def standardize_advantages(policy: Any, batch: Columns) -> dict[str, Tensor]:
+    return {"advantage": standardize(batch.advantage)} if policy.cfg.learn.standardize_advantages else {}
+
+
 def ppo_loss(policy: Any, batch: Columns) -> Loss:
     learn, coefs = policy.cfg.learn, policy.coefs
     current = policy.distribution(batch.obs)
     ratio = (current.log_prob(batch.action) - batch.log_prob).exp()
-    advantage = standardize(batch.advantage) if learn.standardize_advantages else batch.advantage
-    policy_loss = clipped_surrogate(ratio, advantage, None if learn.clip_range is None else coefs.clip_range).mean()
+    clip_range = None if learn.clip_range is None else coefs.clip_range
+    policy_loss = clipped_surrogate(ratio, batch.advantage, clip_range).mean()
 
     value_clip = None if learn.value_clip is None else coefs.value_clip
     value_loss = value_error(policy.model.value(batch.obs), batch.value_target, batch.value, value_clip).mean()
@@ -93,6 +97,7 @@ PPOPolicy = build_policy(
     before_loss_init=require_critics,
     extra_action_out_fn=record_behaviour,
     postprocess_fn=add_advantages,
+    prepare_batch_fn=standardize_advantages,
     loss_fn=ppo_loss,
     after_training_pass=adapt_kl,
     compile=True,

@@ -81,7 +81,7 @@ class Updater:
     def errors(self, batch: Columns) -> np.ndarray:
         self._policy.set_training(False)
         for phase in self._phases.values():
-            if (priorities := self._loss(phase, single_precision(batch)).priorities) is not None:
+            if (priorities := self._loss(phase, self._prepared(batch)).priorities) is not None:
                 return as_array(priorities)
         raise TreadleError(f"{self._name}'s loss gives no error per row. Return Loss(value, priorities=...).")
 
@@ -102,7 +102,7 @@ class Updater:
     def _run_phases(self, due: tuple[str, ...], batch: Columns, use_gradients: Callable[..., None]) -> dict[str, Any]:
         policy, hooks = self._policy, self._hooks
         policy.set_training(True)
-        batch = single_precision(batch)
+        batch = self._prepared(batch)
         stats: dict[str, Any] = {}
         outputs: dict[str, Tensor] = {}
         if hooks.stats_fn:
@@ -124,6 +124,13 @@ class Updater:
         if stats:  # one tensor, so that they are all read in one call
             outputs["stats"] = torch.stack([_scalar(*stat).to(policy.device) for stat in stats.items()])
         return outputs
+
+    def _prepared(self, batch: Columns) -> Columns:
+        batch = single_precision(batch)
+        if self._hooks.prepare_batch_fn:
+            with torch.no_grad():
+                batch.update(self._hooks.prepare_batch_fn(self._policy, batch) or {})
+        return batch
 
     def _loss(self, phase: Phase, batch: Columns) -> Loss:
         loss = phase.loss_fn(self._policy, batch)

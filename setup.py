@@ -21,6 +21,7 @@ setup(
     },
     install_requires=[
         "DI-treetensor>=0.5",
+        "cloudpickle>=3",
         "easydict>=1.13",
         "gymnasium>=1.1",
         "lazy-loader>=0.4",
@@ -38,12 +39,15 @@ setup(
     ],
     extras_require={
         "benchmark": ["stable-baselines3>=2.9"],
+        "ray": ["ray>=2.52"],
         "dev": [
             "hypothesis",
             "import-linter",
             "mypy",
+            "psutil",
             "pytest",
             "pytest-xdist",
+            "ray>=2.52",
             "ruff",
             "setuptools>=77",
             "types-PyYAML",

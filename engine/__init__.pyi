@@ -10,6 +10,7 @@ from .envs.make import make_envs as make_envs
 from .errors import ConfigError as ConfigError
 from .errors import TreadleError as TreadleError
 from .errors import WiringError as WiringError
+from .errors import WorkerError as WorkerError
 from .runner.context import Context as Context
 from .runner.roles import Role as Role
 from .runner.stage import stage as stage

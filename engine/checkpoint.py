@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from engine.data.trees import join_tree, split_tree
 from engine.errors import TreadleError
 
 FORMAT_VERSION = 1
@@ -51,7 +52,8 @@ def load(folder: Path) -> dict[str, Any]:
             payload = (folder / TENSORS_FILE).read_bytes()
             if _sha256(payload) != document["tensors_sha256"]:
                 raise ValueError(f"{TENSORS_FILE} does not match its checksum")
-            return _join(document["state"], safetensors.torch.load(payload))
+            tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(payload).items()}
+            return join_tree(document["state"], tensors)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise TreadleError(f"The checkpoint {folder} is damaged: {error}") from None
     raise TreadleError(f"{folder} has format version {version}, and this Treadle reads {FORMAT_VERSION}. Upgrade it.")
@@ -63,53 +65,15 @@ def weights_sha256(weights: Mapping[str, torch.Tensor]) -> str:
 
 
 def split_state(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
-    """A structure that JSON can hold, and the tensors it refers to. What JSON lacks is tagged with a `$` key."""
-    tensors: dict[str, torch.Tensor] = {}
-
-    def encode(value: Any, path: str) -> Any:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-            name = path if path not in tensors else f"{path}#{len(tensors)}"
-            is_tensor = isinstance(value, torch.Tensor)
-            tensors[name] = _compact(value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy()))
-            return {"$tensor" if is_tensor else "$array": name}
-        if isinstance(value, list | tuple):
-            items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
-            return items if isinstance(value, list) else {"$tuple": items}
-        if isinstance(value, Mapping):
-            pairs = [[encode(key, path), encode(value[key], f"{path}/{key}")] for key in value]
-            return dict(pairs) if all(isinstance(k, str) and k[:1] != "$" for k in value) else {"$pairs": pairs}
-        raise TreadleError(
-            f"Cannot save {path}, a {type(value).__name__}. A state_dict may hold numbers, text, None, numeric "
-            "arrays, tensors, and lists, tuples and dicts of those."
-        )
-
-    return encode(state, "state"), tensors
+    structure, arrays = split_tree(state, "state", "save")
+    return structure, {name: _compact(array) for name, array in arrays.items()}
 
 
-def _join(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    match value:
-        case {"$tensor": name}:
-            return tensors[name].clone()
-        case {"$array": name}:
-            return tensors[name].numpy().copy()
-        case {"$tuple": items}:
-            return tuple(_join(items, tensors))
-        case {"$pairs": pairs}:
-            return dict(_join(pairs, tensors))
-        case dict():
-            return {key: _join(item, tensors) for key, item in value.items()}
-        case list():
-            return [_join(item, tensors) for item in value]
-    return value
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
+def _compact(array: torch.Tensor | np.ndarray) -> torch.Tensor:
     """safetensors refuses views and shared storage."""
-    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array.copy())
+    return array.detach().cpu().clone(memory_format=torch.contiguous_format)
 
 
 def _sha256(payload: bytes) -> str:

@@ -16,6 +16,10 @@ class WiringError(TreadleError):
     """Stages that do not fit together."""
 
 
+class WorkerError(RuntimeError):
+    """Another process of the run failed for good. The message names it, and holds its traceback if it left one."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known name is close."""
     close = get_close_matches(name.lower(), list(known), n=1)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,15 @@ def name_of(thing: Any) -> str:
     while _handed_over.setdefault(name, thing) is not thing:
         name += "'"
     return name
+
+
+def handed_over(names: Iterable[Any]) -> dict[str, Any]:
+    """The objects behind those of `names` that `name_of` gave, for `hand_over` in another process."""
+    return {name: _handed_over[name] for name in names if isinstance(name, str) and name in _handed_over}
+
+
+def hand_over(objects: Mapping[str, Any]) -> None:
+    _handed_over.update(objects)
 
 
 def resolve(name: str, setting: str) -> Any:

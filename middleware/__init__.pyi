@@ -1,9 +1,12 @@
 from .collectors import EpisodeCollector as EpisodeCollector
 from .collectors import StepCollector as StepCollector
+from .collectors import epsilon_ladder as epsilon_ladder
 from .collectors import exploration_schedule as exploration_schedule
 from .evaluator import interaction_evaluator as interaction_evaluator
 from .exchangers import ContextExchanger as ContextExchanger
 from .exchangers import ModelExchanger as ModelExchanger
+from .gradients import gradient_applier as gradient_applier
+from .gradients import gradient_worker as gradient_worker
 from .her import HerRewardModel as HerRewardModel
 from .her import her_data_enhancer as her_data_enhancer
 from .learners import postprocessor as postprocessor

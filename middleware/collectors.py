@@ -15,10 +15,12 @@ from engine.data.columns import Columns, concatenate, row_count, select
 from engine.data.layouts import pad_episodes
 from engine.envs.make import Envs
 from engine.errors import ConfigError
+from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
+from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
@@ -39,12 +41,9 @@ def _wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> 
     if "collect_kwargs" in wiring.fields:
         wiring.read("collect_kwargs")
     wiring.write(name, *[flow.FRAGMENTS] if name == "trajectories" else [])
-
-    def gets_weights() -> None:
-        if wiring.split and flow.SHARES_WEIGHTS not in wiring.notes:
-            wiring.refuse("would never get the learner's weights", "Put a ModelExchanger(policy) before it.")
-
-    wiring.at_end(gets_weights)
+    flow.needs_weights(wiring)
+    if setting(arguments.get("cfg", {}), "policy.epsilon_ladder", None) and flow.HAS_LADDER not in wiring.notes:
+        log.warning("The config sets policy.epsilon_ladder, but no epsilon_ladder stage comes before the collector.")
 
 
 class _Collector:
@@ -143,6 +142,13 @@ class EpisodeCollector(_Collector):
             add_piece(env, row_count(fragment))
 
 
+def _wire_ladder(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    _wire_exploration(wiring, arguments)
+    wiring.notes[flow.HAS_LADDER] = wiring.slot.name
+    if wiring.run.collectors < 2:
+        log.warning("The epsilon ladder has one rung. Set run.collectors to 2 or more.")
+
+
 def _wire_exploration(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     if collector := wiring.notes.get(flow.COUNTS_STEPS):
         wiring.refuse(f"writes ctx.collect_kwargs after {collector} has acted", f"Put it before {collector}.")
@@ -157,5 +163,21 @@ def exploration_schedule(**schedules: Any) -> Middleware:
     def explore(ctx: Context) -> None:
         values = {name: value_at(schedule, ctx.env_step) for name, schedule in checked.items()}
         ctx.collect_kwargs = {**(ctx.collect_kwargs or {}), **values}
+
+    return explore
+
+
+@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=_wire_ladder)
+def epsilon_ladder(policy: Policy, steepness: float) -> Middleware:
+    """Give each collector its own epsilon (Horgan 2018), from the policy's down to that ** (1 + steepness)."""
+    collectors, index = task.settings.run.collectors, task.router.index
+    exponent = 1 + steepness * index / max(collectors - 1, 1)
+
+    def explore(ctx: Context) -> None:
+        values = {**policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
+        if "epsilon" not in values:
+            raise ConfigError(f"epsilon_ladder needs an epsilon, and {type(policy).__name__} has none. Take it out.")
+        ctx.collect_kwargs = {**values, "epsilon": values["epsilon"] ** exponent}
+        ctx.log(f"roles/collector-{index}/epsilon", ctx.collect_kwargs["epsilon"])
 
     return explore

@@ -86,6 +86,7 @@ class _Evaluator:
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     flow.needs_own_envs(wiring, arguments["envs"])
+    flow.needs_weights(wiring)
 
 
 @stage(roles=[Role.EVALUATOR], writes=["eval_value"], wire=_wire)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from engine.envs.make import Envs
+from engine.launch.assignment import lead_roles
 from engine.runner.context import Context
 from engine.runner.wiring import Wiring
 
@@ -20,7 +21,9 @@ PUSHED = "pushed to replay"
 COUNTS_STEPS = "counts environment steps"
 AWAITS_ERRORS = "awaits the errors of its batch"
 RELABELS = "relabels goals"
+HAS_LADDER = "gives each collector its epsilon"
 SHARES_WEIGHTS = "shares weights"
+NEEDS_LOCKSTEP = "needs data from its present weights"  # the note names the policy
 
 # The fields that collectors write, and the time axis of each.
 TIME_AXIS = {"trajectories": 0, "episodes": 1}
@@ -34,6 +37,11 @@ def note_on(thing: Any, fact: str) -> str:
 def collected(ctx: Context) -> tuple[str, Any]:
     """The name and value of the field that holds this iteration's fresh data. The value may be None."""
     return ("trajectories", ctx.trajectories) if ctx.episodes is None else ("episodes", ctx.episodes)
+
+
+def first_stream(fragment: Any) -> int:
+    """Which environment a fragment's first column is. It tells apart the collectors whose fragments take turns."""
+    return int(fragment["stream"][0, 0]) if "stream" in fragment else 0
 
 
 def collected_field(wiring: Wiring) -> str:
@@ -73,6 +81,17 @@ def needs_env_steps(wiring: Wiring, why: str) -> None:
         counted = COUNTS_STEPS in wiring.notes or "env_step" in wiring.fields or wiring.after_undeclared
         if not counted:
             wiring.refuse(f"{why}, but no stage counts them in ctx.env_step", "Add a collector.")
+
+    wiring.at_end(check)
+
+
+def needs_weights(wiring: Wiring) -> None:
+    """Refuse a stage that acts away from the learner, with no exchanger for the weights."""
+
+    def check() -> None:
+        elsewhere = wiring.run.processes == 1 or wiring.slot.roles.isdisjoint(lead_roles(wiring.run))
+        if wiring.split and elsewhere and SHARES_WEIGHTS not in wiring.notes:
+            wiring.refuse("would never get the learner's weights", "Put a ModelExchanger(policy) before it.")
 
     wiring.at_end(check)
 

@@ -19,9 +19,9 @@ from middleware import flow
 from policies.contract import Policy
 
 
-def _wire_postprocessor(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+def wire_postprocessing(wiring: Wiring, policy: Policy, result: str) -> None:
     name = flow.collected_field(wiring)
-    source, policy = wiring.read(name), arguments["policy"]
+    source = wiring.read(name)
     if policy.trains_on != "replay" and flow.FOLDED in source.marks:
         wiring.refuse(
             f"sums over ctx.{name}, whose rewards {source.marks[flow.FOLDED]} has summed already",
@@ -32,10 +32,22 @@ def _wire_postprocessor(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             f"gets fragments in ctx.{name}, but {type(policy).__name__} needs whole episodes",
             f"Use EpisodeCollector in place of {source.marks[flow.FRAGMENTS]}.",
         )
-    wiring.write("train_data", flow.POSTPROCESSED, source=source)
+    wiring.write(result, flow.POSTPROCESSED, source=source)
 
 
-@stage(roles=[Role.LEARNER], wire=_wire_postprocessor)
+def postprocessed(ctx: Context, policy: Policy) -> Any:
+    """This iteration's fresh data as rows with the policy's columns; None if there is none."""
+    name, batch = flow.collected(ctx)
+    if batch is None:
+        return None
+    rows, stream = stream_rows(to_arrays(batch), flow.TIME_AXIS[name])
+    if not len(stream):
+        return None
+    rows["cut"] = last_of_stream(stream)
+    return policy.postprocess_trajectory(make_batch(rows))
+
+
+@stage(roles=[Role.LEARNER], wire=lambda wiring, given: wire_postprocessing(wiring, given["policy"], "train_data"))
 def postprocessor(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
     """Make fresh data into the rows of `ctx.train_data`, with the columns that the policy adds (GAE, returns).
 
@@ -43,13 +55,8 @@ def postprocessor(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
     """
 
     def postprocess(ctx: Context) -> None:
-        name, batch = flow.collected(ctx)
-        if batch is None:
-            return
-        rows, stream = stream_rows(to_arrays(batch), flow.TIME_AXIS[name])
-        if len(stream):
-            rows["cut"] = last_of_stream(stream)
-            ctx.train_data = policy.postprocess_trajectory(make_batch(rows))
+        if (rows := postprocessed(ctx, policy)) is not None:
+            ctx.train_data = rows
 
     return postprocess
 

@@ -84,4 +84,4 @@ def metrics_logger(cfg: Mapping[str, Any], *sinks: Callable[[Row], Any]) -> Midd
 
     Each row goes to `metrics.jsonl`, to TensorBoard, and as a dict to each of `sinks`.
     """
-    return _MetricsLogger(cfg, sinks)
+    return _MetricsLogger(cfg, sinks) if task.router.node_id == 0 else task.void()

@@ -25,7 +25,8 @@ class _NStep:
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         self._n, self._gamma = setting(cfg, "policy.nstep"), setting(cfg, "policy.discount_factor")
         self._field: str | None = None
-        self._waiting: Columns | None = None  # the last n - 1 steps, whose windows reach into the next fragment
+        # The last n - 1 steps, whose windows reach into the next fragment, by the first stream that they hold.
+        self._waiting: dict[int, Columns] = {}
 
     def on_wired(self, slot: Slot) -> None:
         self._field = slot.writes[0] if slot.writes else None
@@ -55,10 +56,13 @@ class _NStep:
         return fold_windows(windows, self._gamma)
 
     def _fold_fragment(self, fragment: Columns) -> Columns | None:
-        if self._waiting is not None:
-            fragment = concatenate([self._waiting, fragment])
+        first = flow.first_stream(fragment)
+        if (waiting := self._waiting.get(first)) is not None:
+            if "restarted" in fragment:
+                waiting["truncated"][-1:] |= fragment["restarted"][0]
+            fragment = concatenate([waiting, fragment])
         complete = max(row_count(fragment) - (self._n - 1), 0)
-        self._waiting = map_columns(lambda column: column[complete:].copy(), fragment)
+        self._waiting[first] = map_columns(lambda column: column[complete:].copy(), fragment)
         return self._fold_steps(fragment, complete) if complete else None
 
     def _fold_episodes(self, episodes: Columns) -> Columns:

@@ -1,15 +1,16 @@
 """Showing a run's progress on stderr: a live bar in a terminal, and plain lines elsewhere."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from time import perf_counter
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from engine.config.schema import RunSettings, group
+from engine.launch.team import Team
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
@@ -20,44 +21,57 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 _PLAIN_LINES = 10
 
 
+class _Bar(Progress):
+    footer: Sequence[str] = ()
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        yield from self.footer
+
+
 class _ProgressBar:
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         self._total = group(cfg, "run", RunSettings).env_steps
         self._console = Console(stderr=True, markup=False, highlight=False)
         columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
         # Drawn from the training thread: a refresh thread would compete with it for the interpreter.
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False, redirect_stdout=False)
+        self._bar = _Bar(*columns, console=self._console, auto_refresh=False, redirect_stdout=False)
         self._live = self._console.is_interactive
         self._returns: deque[float] = deque(maxlen=50)
+        self._lags: deque[float] = deque(maxlen=50)
         self._eval_value: float | None = None
         self._drawn_at, self._lines = 0.0, 0
 
     def on_start(self, ctx: Context) -> None:
         # The rate is over the last few draws, so that a wait for the compiler does not drag it down for good.
-        self._marks = deque([(perf_counter(), ctx.env_step)], maxlen=10 if self._live else 1)
+        self._marks: deque[tuple[float, int]] = deque(maxlen=10 if self._live else 1)
         if self._live:
             self._row = self._bar.add_task("", total=self._total)
             self._bar.start()
             task.defer(self._stop)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
+        if not self._marks:
+            self._marks.append((perf_counter(), ctx.env_step))
         yield
         self._returns.extend(ctx.metrics.get("collect/return", ()))
+        self._lags.extend(ctx.metrics.get("policy_lag", ()))
         if ctx.eval_value is not None:
             self._eval_value = ctx.eval_value
         if self._live and perf_counter() - self._drawn_at > _SECONDS_BETWEEN_DRAWS:
             self._draw(ctx)
         elif not self._live and ctx.env_step * _PLAIN_LINES // self._total > self._lines:
             self._lines = ctx.env_step * _PLAIN_LINES // self._total
-            self._console.print(self._status(ctx), soft_wrap=True)
+            self._console.print("  |  ".join([self._status(ctx), *self._roles()]), soft_wrap=True)
 
     def on_report(self, ctx: Context) -> None:
         self._eval_value = ctx.eval_value
-        if self._live:
+        if self._live and self._marks:
             self._draw(ctx)
-            self._stop()
+        self._stop()
 
     def _draw(self, ctx: Context) -> None:
+        self._bar.footer = self._roles()
         self._bar.update(self._row, completed=ctx.env_step, description=self._status(ctx), refresh=True)
         self._drawn_at = perf_counter()
 
@@ -73,10 +87,24 @@ class _ProgressBar:
             parts.append(f"return {fmean(self._returns):.4g}")
         if self._eval_value is not None:
             parts.append(f"eval {self._eval_value:.4g}")
+        if self._lags:
+            parts.append(f"lag {fmean(self._lags):.3g}")
         return "  ".join(parts)
+
+    def _roles(self) -> list[str]:
+        """A line for each role: its processes' steps a second together, and the share of the time that they wait."""
+        latest, lines = task.crew.rates if isinstance(task.crew, Team) else {}, []
+        for role in Role:
+            if rates := [each for name, each in latest.items() if name.startswith(role)]:
+                together = max if role is Role.LEARNER else sum  # every learner takes in every step
+                steps = together(each["steps_per_second"] for each in rates)
+                updates = f", {rate:,.0f} updates/s" if (rate := rates[0].get("updates_per_second")) else ""
+                name = role if len(rates) == 1 else f"{len(rates)} {role}s"
+                lines.append(f"{name} {steps:,.0f} steps/s{updates}, waits {fmean(r['waiting'] for r in rates):.0%}")
+        return lines
 
 
 @stage(roles=[Role.LEARNER])
 def progress_bar(cfg: Mapping[str, Any]) -> Middleware:
     """Show the steps taken out of `run.env_steps`, their rate, and the latest returns."""
-    return _ProgressBar(cfg)
+    return _ProgressBar(cfg) if task.router.node_id == 0 else task.void()

@@ -11,6 +11,7 @@ from engine.data.columns import Columns, map_columns, stack
 from engine.data.returns import discount_of
 from engine.envs.make import Envs
 from engine.envs.steppers import Step
+from engine.runner.task import task
 from policies.contract import Policy
 
 
@@ -36,6 +37,7 @@ class Rollout:
         self.returns = [0.0] * envs.num_envs
         self.lengths = [0] * envs.num_envs
         self._policy, self._envs = policy, envs
+        self._crew = task.crew
         self._obs = envs.reset()
         self._memory = self._initial_memory = initial_memory(policy, envs.action_space, envs.num_envs)
 
@@ -44,6 +46,8 @@ class Rollout:
         action, state, extras = self._policy.compute_actions(obs, **memory, explore=explore, **exploration)
         step = self._envs.step(action)
         self._obs = step.obs
+        if self._crew is not None:
+            self._crew.stepped(sum(step.valid))
         for index, reward in enumerate(step.reward):
             self.returns[index] += reward
             self.lengths[index] += step.valid[index]

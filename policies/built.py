@@ -129,6 +129,11 @@ class BuiltPolicy(Policy):
     def updates(self) -> int:
         return self._updater.count
 
+    @property
+    def optimizers(self) -> Mapping[str, Any]:
+        """By phase."""
+        return self._updater.optimizers
+
     def add_target(self, network: nn.Module | None = None) -> nn.Module:
         """A copy of `network` (by default the model) that follows it as `policy.learn.target_*` says."""
         learn = self.cfg.learn

@@ -39,6 +39,9 @@ class Coefficients:
         for name, schedule in self._schedules.items():
             self._tensors[name].fill_(value_at(schedule, env_step))
 
+    def tensors(self) -> list[Tensor]:
+        return list(self._tensors.values())
+
     def state_dict(self) -> dict[str, float]:
         return {name: tensor.item() for name, tensor in self._tensors.items()}
 

@@ -148,6 +148,7 @@ class SimpleQSettings(ReplayPolicySettings):
 
     model: Model = Model()
     explore: Explore = Explore()
+    epsilon_ladder: Positive | None = None
 
 
 class DQNSettings(SimpleQSettings):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.errors import TreadleError
+from engine.errors import TreadleError, WorkerError
 from treadle.presets import presets, summary
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ Preset = Annotated[str, typer.Argument(metavar="PRESET_OR_FILE", help="A name fr
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1.")
 ]
+Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 
 
@@ -47,7 +48,7 @@ def options(
 def train(
     preset: Preset,
     overrides: Overrides = None,
-    out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")] = None,
+    out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Train an agent."""
@@ -62,7 +63,26 @@ def train(
     if not console.options.ascii_only:
         console.print(display.learning_curve(Path(result.run_dir), console.width), soft_wrap=True)
     console.print(display.timing_table(task.pipeline))
+    if task.crew is not None:
+        console.print(display.roles_table(task.crew))
     _report(asdict(result), as_json)
+
+
+@app.command()
+def run(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file with a main().")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="For the script.")] = None,
+    collectors: Annotated[int | None, typer.Option(help="Processes that collect.")] = None,
+    evaluators: Annotated[int | None, typer.Option(help="1 gives evaluation a process of its own.")] = None,
+    learners: Annotated[int | None, typer.Option(help="Processes that share each update.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster, auto or local.")] = None,
+    out: Out = None,
+) -> None:
+    """Run a script's main() as learners and collectors. Unset options come from its config."""
+    from treadle import launching
+
+    roles: dict[str, Any] = {"collectors": collectors, "evaluators": evaluators, "learners": learners}
+    launching.run(script, *arguments or (), **roles, cluster=cluster, out=out)
 
 
 @app.command("eval")
@@ -137,6 +157,6 @@ def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="treadle")
-    except TreadleError as error:
+    except (TreadleError, WorkerError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        raise SystemExit(2 if isinstance(error, TreadleError) else 1) from None

@@ -1,8 +1,10 @@
 """What the command line draws: a pipeline, its timings and a learning curve. Users' text is never read as markup."""
 
 import json
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import plotille
 from rich import box
@@ -36,11 +38,27 @@ def timing_table(pipeline: Pipeline) -> Table:
     table = Table("stage", box=box.SIMPLE_HEAD)
     for heading in ("calls", "seconds", "share", "µs a call"):
         table.add_column(heading, justify="right")
-    total = sum(slot.seconds for slot in pipeline.slots)
+    totals: dict[Any, float] = defaultdict(float)  # by process: None for this one, else its role
+    for slot in pipeline.slots:
+        totals[None if slot.active else slot.roles] += slot.seconds
     for depth, slot in pipeline.walk():
         if slot.calls:
+            total = totals[None if slot.active else slot.roles] or slot.seconds
+            name = slot.name if slot.active else f"{slot.name} (in each {' or '.join(sorted(slot.roles))})"
             figures = (f"{slot.seconds:.2f}", f"{slot.seconds / total:.0%}", f"{slot.seconds / slot.calls * 1e6:,.0f}")
-            table.add_row("  " * depth + slot.name, f"{slot.calls:,}", *figures)
+            table.add_row("  " * depth + name, f"{slot.calls:,}", *figures)
+    return table
+
+
+def roles_table(team: Any) -> Table:
+    table = Table("process", box=box.SIMPLE_HEAD)
+    for heading in ("steps", "steps/s", "updates/s", "waiting", "restarts"):
+        table.add_column(heading, justify="right")
+    for name, (activity, restarts) in team.activity().items():
+        rates = defaultdict(float, activity.rates())
+        updates = f"{rates['updates_per_second']:,.0f}" if activity.updates else ""
+        figures = (f"{activity.steps:,}", f"{rates['steps_per_second']:,.0f}", updates, f"{rates['waiting']:.0%}")
+        table.add_row(name, *figures, str(restarts))
     return table
 
 

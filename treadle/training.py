@@ -1,13 +1,17 @@
 """Running a config from start to end."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any
 
 from engine import Task, make_envs, task
 from engine.checkpoint import weights_sha256
+from engine.config.documents import to_easydict
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
 from treadle.config import load_config, policy_class
+from treadle.launching import roles_calling
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
@@ -35,7 +39,8 @@ def train(
 
 
 def run(cfg: Any, out: str | PathLike[str] | None, progress: bool) -> tuple[Result, Task]:
-    with task.start(cfg, out=out) as running:
+    settings = {**cfg, "env": dict(cfg.env)}  # unpickling an EasyDict would make one of env.kwargs
+    with roles_calling(partial(_run_role, settings)), task.start(cfg, out=out) as running:
         policy = use_recipe(cfg, progress)
         running.run()
     ctx = running.ctx
@@ -49,6 +54,13 @@ def run(cfg: Any, out: str | PathLike[str] | None, progress: bool) -> tuple[Resu
         run_dir=str(running.run_dir),
     )
     return result, running
+
+
+def _run_role(settings: Mapping[str, Any]) -> None:
+    cfg = to_easydict(settings)
+    with task.start(cfg):
+        use_recipe(cfg)
+        task.run()
 
 
 def use_recipe(cfg: Any, progress: bool = True) -> Any:

@@ -1,11 +1,11 @@
 """The settings that the engine itself reads. Policies and stages define their own groups."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from engine.config.types import Count, Fraction, Natural, Number, ScheduledFraction, Settings
+from engine.config.types import Count, Fraction, Natural, Number, Positive, ScheduledFraction, Settings
 from engine.errors import ConfigError
 
 Group = TypeVar("Group", bound=Settings)
@@ -27,6 +27,24 @@ class RunSettings(Settings):
     threads: Count = 1
     checkpoint_every: Count | None = None
     log_every: Count = 1_000
+    collectors: Natural = 0  # processes of their own; with none, the learner collects
+    evaluators: Annotated[Natural, Field(le=1)] = 0
+    learners: Count = 1
+    cluster: str | None = None
+    lockstep: bool | None = None  # by default, only if the policy cannot train on data from older weights
+    queue: Count = 2
+    timeout: Positive = 120.0
+    restarts: Natural = 3
+
+    @property
+    def processes(self) -> int:
+        return self.learners + self.evaluators + self.collectors
+
+    def idle_role_settings(self) -> list[str]:
+        """The settings that were changed, though there is no process for them to act on."""
+        idle = ["lockstep", "queue"] if not self.collectors else []
+        idle += ["cluster", "timeout", "restarts"] if self.processes == 1 else []
+        return [name for name in idle if getattr(self, name) != type(self).model_fields[name].default]
 
     @field_validator("compile")
     @classmethod

@@ -60,12 +60,19 @@ class ReplayBuffer:
     def push(self, trajectories: Any) -> None:
         """Store the valid rows of a [T, envs] fragment, or [T] rows of one environment.
 
-        A `priority` column sets the rows' priorities; without one they take the highest in the buffer.
+        A `priority` column sets the rows' priorities; without one they take the highest in the buffer. A fragment
+        that holds only some of the environments numbers its own in `stream`, and gives their total in `streams`.
         """
         columns = _complete(to_arrays(trajectories))
         if columns["reward"].ndim == 1:
             columns = select(columns, np.s_[:, None])
-        self._store(*stream_rows(columns, time_axis=0), streams=columns["reward"].shape[1])
+        numbers, total = columns.pop("stream", None), columns.pop("streams", None)
+        columns.pop("restarted", None)  # an episode is cut wherever an observation does not follow on
+        rows, stream = stream_rows(columns, time_axis=0)
+        if numbers is None or not len(stream):
+            self._store(rows, stream, streams=columns["reward"].shape[1])
+        else:
+            self._store(rows, numbers[0][stream], streams=int(total[0, 0]))
 
     def push_episodes(self, episodes: Any) -> None:
         """Store padded [episodes, T] episodes, one after another in a single ring."""

@@ -81,8 +81,9 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
         factory: EnvFactory = lambda: env  # noqa: E731
     else:
         factory = env_factory(settings.env.id if env is None else env, settings.env.kwargs, count)
-    first_index = task.router.node_id * count
-    seed = derive_seed(settings.seed, "evaluation" if evaluation else "training") + first_index
+    router = task.router
+    again = [f"restart {router.restarts}"] if router.restarts else []  # or it would repeat what it failed on
+    seed = derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count
     envs = Envs(factory, count, seed, settings.env.subprocess)
     task.defer(envs.close)
     if not evaluation and envs.num_envs != count:

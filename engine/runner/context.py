@@ -22,6 +22,7 @@ class Context:
     train_iter: int = 0  # updates made
     trajectories: Any = None
     episodes: Any = None
+    gradients: Any = None
     train_data: Any = None
     train_output: Any = None
     eval_value: float | None = None

@@ -15,4 +15,6 @@ class Router:
     """`is_active` is true when other processes take part in the task."""
 
     is_active: bool = False
-    node_id: int = 0
+    node_id: int = 0  # among all processes: the learners, then the evaluator, then the collectors
+    index: int = 0  # among those of its role
+    restarts: int = 0

@@ -13,8 +13,14 @@ import numpy as np
 import torch
 
 from engine import checkpoint
+from engine.config.documents import merge
 from engine.config.schema import EngineSettings
-from engine.errors import TreadleError
+from engine.errors import ConfigError, TreadleError
+from engine.launch.assignment import lead_roles
+from engine.launch.crew import Crew
+from engine.launch.launch import Launch, current_launch
+from engine.launch.learners import learner_device
+from engine.launch.team import Team
 from engine.runner.context import COUNTERS, Context, fresh, own_fields, renew
 from engine.runner.declaration import Middleware, Void
 from engine.runner.pipeline import Pipeline
@@ -39,10 +45,12 @@ class Task:
         self.pipeline = Pipeline()
         self.router = Router()
         self.roles: set[Role] = set()
+        self.crew: Crew | None = None  # the other processes, if there are any
         self.finish = False
         self.run_dir: Path | None = None
         self.train_seconds = 0.0  # first step to last, without evaluation
         self._out: Path | None = None
+        self._launch = Launch()
         self._started = False
         self._initial: dict[str, Any] | None = None
         self._streams: Counter[str] = Counter()
@@ -57,14 +65,25 @@ class Task:
         """
         if self._started:
             raise TreadleError("This Task has been started before. Make a new Task(), or use engine.task.start().")
-        self.settings = EngineSettings.of(cfg)
-        self.cfg, self._out, self._started = cfg, None if out is None else Path(out), True
+        launch = current_launch()
+        if launch.importing:
+            raise ConfigError(
+                f"{launch.importing} starts a task as it is imported. Start it in main(), and call that only under "
+                '`if __name__ == "__main__":`.'
+            )
+        launched = merge(cfg or {}, {"run": launch.run}) if launch.run else cfg
+        self.settings = EngineSettings.of(launched)
+        self.cfg, self._started = None if cfg is None else launched, True
+        self._out = launch.out or (None if out is None else Path(out))
         self.ctx = self.ctx if ctx is None else ctx
+        self._launch = launch
+        self._take_place()
+        self._cleanup.enter_context(launch.held())
         outer = _current.get()
         self.defer(_current.set, None if outer is self else outer)
         _current.set(self)
         if cfg is not None:
-            seed_globals(derive_seed(self.settings.seed, "globals", self.router.node_id))
+            seed_globals(derive_seed(self.settings.seed, "globals", self._seeding_node()))
             self.defer(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.settings.run.threads)
         return self
@@ -86,6 +105,11 @@ class Task:
         return Void()
 
     def add_role(self, role: Role | str) -> None:
+        if self.crew is not None and role not in self.roles:
+            raise TreadleError(
+                f"Node {self.router.node_id} was started as {' and '.join(sorted(self.roles))}, so it cannot be a "
+                f"{Role(role)}. `treadle run` gives out the roles: take add_role out."
+            )
         self.roles.add(Role(role))
 
     def has_role(self, role: Role | str) -> bool:
@@ -93,9 +117,9 @@ class Task:
         return not self.roles or role in self.roles
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """A new generator that depends on the seed, this process's roles and node, and what it is for."""
+        """A new generator that depends on the seed, this process and what it is for. All learners get the same."""
         self._streams[purpose] += 1
-        where = f"{'+'.join(sorted(self.roles))}@{self.router.node_id}"
+        where = f"@{self._seeding_node()}"
         return np.random.default_rng(derive_seed(self.settings.seed, where, purpose, self._streams[purpose]))
 
     def defer(self, cleanup: Callable[..., Any], *args: Any) -> None:
@@ -105,10 +129,10 @@ class Task:
     def check(self) -> None:
         """Raise a WiringError if the stages do not fit together. `run` does this first."""
         given = {*own_fields(self.ctx), *vars(self.ctx), *self.ctx.kept}
-        Wiring(given, self.roles, self.router.is_active).check(self.pipeline)
+        Wiring(given, self.roles, self.router.is_active, self.settings.run).check(self.pipeline)
 
     def run(self, max_step: int | None = None) -> None:
-        """Iterate until a stage sets `finish`, or `max_step` times."""
+        """Iterate until a stage sets `finish`, or `max_step` times. In roles, only the lead learner returns from it."""
         if not self._started:
             raise TreadleError("The task is not started. Build and run it inside `with task.start(cfg):`.")
         if not self.pipeline.slots:
@@ -117,8 +141,12 @@ class Task:
         try:
             if self._initial is None:
                 self._prepare()
+            while self._launch.worker is not None:
+                self._iteration()
             self._iterate(max_step)
             self._save()
+            if self.crew is not None:
+                self.crew.finish(self)
             self.pipeline.notify("on_finish", self.ctx)
             self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
         finally:
@@ -139,21 +167,51 @@ class Task:
         for name, part in parts.items():
             part.load_state_dict(state["parts"][name])
 
+    def _take_place(self) -> None:
+        """Take this process's roles, if the run has several."""
+        run, worker, chosen = self.settings.run, self._launch.worker, self.roles
+        if worker is not None:
+            place = worker.assignment
+            self.crew, self.roles, self.router, self.run_dir = worker, {place.role}, place.router, place.run_dir
+            run = place.run
+        elif run.processes > 1:
+            self.crew, self.roles, self.router = Team(run, self._launch), lead_roles(run), Router(is_active=True)
+        else:
+            return
+        for role in chosen:
+            self.add_role(role)
+        device = learner_device(run, self.router.index) if Role.LEARNER in self.roles else "cpu"
+        self.settings.run = run.model_copy(update={"device": device})
+
+    def _seeding_node(self) -> int | str:
+        if self.has_role(Role.LEARNER):
+            return 0
+        return f"{'+'.join(sorted(self.roles))}-{self.router.index}/{self.router.restarts}"
+
     def _prepare(self) -> None:
         self.check()
-        if (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
+        for name in self.settings.run.idle_role_settings():
+            raise ConfigError(f"run.{name} has no effect without processes to act on. Set run.collectors, or unset it.")
+        if self.crew is not None:
+            self.crew.connect(self)
+        is_lead = self.has_role(Role.LEARNER) and self._launch.worker is None
+        if (self.cfg is not None or self._out is not None) and is_lead:
             checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
             self.run_dir = create_run_folder(self._out, self.settings.run.name, self.cfg)
         self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
+        if self.crew is not None:
+            self.crew.start(self)
+        self._launch.used = True
         self.pipeline.notify("on_start", self.ctx)
+        if self.crew is not None:
+            self.crew.meet(self)
         for _, slot in self.pipeline.walk():
             slot.seconds = 0.0
 
     def _iterate(self, max_step: int | None) -> None:
-        assert self._initial is not None
         ctx, every = self.ctx, self.settings.run.checkpoint_every
         last = None if max_step is None else ctx.total_step + max_step
-        evaluators = [slot for _, slot in self.pipeline.walk() if slot.roles == {Role.EVALUATOR}]
+        evaluators = [slot for _, slot in self.pipeline.walk() if slot.active and slot.roles == {Role.EVALUATOR}]
 
         def clock() -> float:
             return perf_counter() - sum(slot.seconds for slot in evaluators)
@@ -161,12 +219,20 @@ class Task:
         start = clock() - self.train_seconds
         while not self.finish and (last is None or ctx.total_step < last):
             before = ctx.env_step
-            renew(ctx, self._initial)
-            self.pipeline(ctx)
-            ctx.total_step += 1
+            self._iteration()
             self.train_seconds = clock() - start
             if every and ctx.env_step // every > before // every:
                 self._save()
+
+    def _iteration(self) -> None:
+        assert self._initial is not None
+        renew(self.ctx, self._initial)
+        if self.crew is not None:
+            self.crew.begin_iteration(self)
+        self.pipeline(self.ctx)
+        self.ctx.total_step += 1
+        if self.crew is not None:
+            self.crew.end_iteration(self)
 
     def _save(self) -> None:
         if self.run_dir is not None:

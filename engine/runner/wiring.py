@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from engine.config.schema import RunSettings
 from engine.errors import WiringError, did_you_mean
+from engine.launch.assignment import lead_roles
 from engine.runner.context import COUNTERS
 from engine.runner.declaration import Middleware, Void, declaration_of
 from engine.runner.pipeline import Pipeline, Slot, uncalled_factory
@@ -22,17 +24,20 @@ class Field:
     certain: bool = True  # false once an undeclared stage may have changed it
     exchanged: bool = False
     used: bool = False  # a later stage has read it, or may have
+    readers: set[Role] = field(default_factory=set)  # the roles of those stages
 
 
 class Wiring:
     """Follows the fields through a pipeline. A stage's `wire` function adds its own rules through these methods."""
 
-    def __init__(self, given: Iterable[str], roles: Collection[Role], connected: bool) -> None:
+    def __init__(self, given: Iterable[str], roles: Collection[Role], connected: bool, run: RunSettings) -> None:
         self.fields: dict[str, Field] = {}
         self.notes: dict[str, str] = {}  # facts about the pipeline so far, and the stage behind each
         self.after_undeclared = False
         self.connected = connected
         self.split = connected or (bool(roles) and set(roles) != set(Role))
+        self.run = run
+        self.exchanges: list[Any] = []  # what each exchanger so far has found
         self.slot: Slot
         self._given = {*given, *COUNTERS}
         self._roles = roles
@@ -42,6 +47,8 @@ class Wiring:
         self.visit(pipeline)
         for self.slot, last_check in self._last_checks:  # noqa: B020 (`refuse` names the current slot)
             last_check()
+        if self.run.collectors and not self.exchanges:
+            raise WiringError("Nothing would reach the learner. Put a ContextExchanger() after the collector.")
 
     def visit(self, pipeline: Pipeline) -> None:
         for slot in pipeline.slots:
@@ -59,6 +66,7 @@ class Wiring:
             self.after_undeclared = True
             for known in self.fields.values():
                 known.certain, known.used = False, True
+                known.readers.add(Role.LEARNER)
             return
         slot.declared, slot.roles, slot.reads, slot.writes = True, declaration.roles, [], []
         for name in declaration.reads:
@@ -70,6 +78,15 @@ class Wiring:
                 self.write(name).certain = declaration.wire is not None
         if declaration.wire is not None:
             declaration.wire(self, declaration.arguments)
+
+    def apart(self, some: Collection[Role], others: Collection[Role]) -> bool:
+        """Whether no process has one of `some` roles and one of the `others`."""
+        if not (self.split and some and others):
+            return False
+        with_learner = lead_roles(self.run) if self.run.processes > 1 else set()
+        if self.run.learners > 1:
+            with_learner.discard(Role.COLLECTOR)  # only the lead collects
+        return set(some).isdisjoint(others) and (with_learner.isdisjoint(some) or with_learner.isdisjoint(others))
 
     def is_given(self, name: str) -> bool:
         """Whether the context had this field before any stage ran."""
@@ -85,8 +102,10 @@ class Wiring:
                 self.refuse(f"reads ctx.{name}, which no earlier stage writes", fix)
             return Field("an earlier stage", frozenset(), certain=False)
         known.used = True
-        apart = known.roles and self.slot.roles and known.roles.isdisjoint(self.slot.roles)
-        if self.split and apart and not known.exchanged and name not in COUNTERS:
+        known.readers.update(self.slot.roles or [Role.LEARNER])
+        arrives = known.exchanged or name in COUNTERS
+        arrives |= known.roles == {Role.EVALUATOR} and Role.LEARNER in self.slot.roles  # it comes with the reports
+        if self.apart(known.roles, self.slot.roles) and not arrives:
             self.refuse(
                 f"runs as {_either(self.slot.roles)} and reads ctx.{name}, which {known.writer} writes as "
                 f"{_either(known.roles)}",

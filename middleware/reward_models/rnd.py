@@ -1,6 +1,7 @@
 """Random network distillation (Burda 2019): a bonus for observations that a predictor has not yet learned."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from engine.data.columns import select
 from engine.data.moments import RunningMoments
 from engine.runner.task import task
 from engine.seeding import seeded_weights
+from middleware import flow
 from middleware.settings import RndSettings
 from policies.execution.optimizers import Adam
 from policies.networks.encoding import FlatEncoder
@@ -35,7 +37,7 @@ class RndRewardModel:
         self._seed, self._rng = EngineSettings.of(cfg).seed, task.rng("rnd")
         self._encoder = FlatEncoder(observation_space)
         self._observations, self._returns = RunningMoments((self._encoder.size,)), RunningMoments()
-        self._running_returns = np.zeros(0)
+        self._running_returns: dict[int, np.ndarray] = {}  # by a fragment's first stream
 
     @cached_property
     def networks(self) -> nn.ModuleDict:
@@ -58,11 +60,13 @@ class RndRewardModel:
         self._observations.update(features.numpy())
         returns = np.zeros(valid.shape)
         returns[valid.numpy()] = self._error(self._standardized(features)).numpy()
-        if len(self._running_returns) != valid.shape[1]:
-            self._running_returns = np.zeros(valid.shape[1])
+        running = self._running_returns.get(flow.first_stream(fragment), np.zeros(0))
+        if len(running) != valid.shape[1]:
+            running = np.zeros(valid.shape[1])
         for errors, stepped in zip(returns, valid.numpy(), strict=True):
-            errors += self._running_returns * np.where(stepped, self._settings.discount_factor, 1)
-            self._running_returns = errors
+            errors += running * np.where(stepped, self._settings.discount_factor, 1)
+            running = errors
+        self._running_returns[flow.first_stream(fragment)] = running
         self._returns.update(returns[valid.numpy()])
 
     @torch.no_grad()
@@ -85,7 +89,7 @@ class RndRewardModel:
             "optimizer": self._optimizer.state_dict(),
             "observations": self._observations.state_dict(),
             "returns": self._returns.state_dict(),
-            "running_returns": self._running_returns.copy(),
+            "running_returns": deepcopy(self._running_returns),
             "rng": self._rng.bit_generator.state,
         }
 
@@ -94,7 +98,7 @@ class RndRewardModel:
         self._optimizer.load_state_dict(state["optimizer"])
         self._observations.load_state_dict(state["observations"])
         self._returns.load_state_dict(state["returns"])
-        self._running_returns = state["running_returns"].copy()
+        self._running_returns = deepcopy(state["running_returns"])
         self._rng.bit_generator.state = state["rng"]
 
     def _inputs(self, batch: Batch) -> Tensor:

@@ -44,6 +44,10 @@ class Adam:
             for own, saved in zip(tensors, state[name], strict=True):
                 own.copy_(saved)  # in place: a compiled update holds these very tensors
 
+    def tensors(self) -> list[Tensor]:
+        """The live state."""
+        return [tensor for tensors in self._state().values() for tensor in tensors]
+
     def _state(self) -> dict[str, list[Tensor]]:
         return {"means": self._means, "squares": self._squares, "decays": self._decays}
 

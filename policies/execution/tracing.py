@@ -70,6 +70,11 @@ def trace(function: Callable[[Columns], Mapping[str, Any]], example: Columns) ->
     return Trace(fx.GraphModule(torch.nn.Module(), graph.graph), inputs, state, outputs)
 
 
+def load_tracer() -> None:
+    """Make the imports that the first trace would, which take seconds."""
+    trace(lambda columns: {"doubled": columns["value"] * 2}, Columns(value=torch.zeros(1)))
+
+
 class _Undo(TorchDispatchMode):
     """Puts back the real tensors that tracing changes: it does carry out in-place arithmetic with a Python number."""
 

@@ -14,6 +14,7 @@ from engine.notices import Notices
 from engine.runner.roles import Role
 from engine.runner.task import task
 from policies.execution.compiled import load_compiler, missing_compiler
+from policies.execution.tracing import load_tracer
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 
 # Loading the tracer and compiler takes seconds even with a warm cache. Shorter runs would not win that back.
@@ -44,7 +45,7 @@ class Tuning:
         self._why_eager: str | None = None
         on_cpu = policy.device.type == "cpu"
         worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
-        acts_often = steps / settings.env.num_envs >= WORTHWHILE_ACTING_CALLS
+        acts_often = steps / settings.env.num_envs / max(settings.run.collectors, 1) >= WORTHWHILE_ACTING_CALLS
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
         self.lean = bool(mode) and on_cpu and traceable and (worthwhile or acts_often)
         self.compiles = bool(mode) and task.has_role(Role.LEARNER)
@@ -81,6 +82,8 @@ class Tuning:
         if self._why_eager is not None:
             self.say(f"runs eagerly: {self._why_eager}")
         load_numba()
+        if self.lean:
+            load_tracer()
         if self.compiles:
             with self.compiling():
                 load_compiler()

@@ -11,9 +11,12 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.errors import ConfigError, TreadleError
+from engine.runner.roles import Role
+from engine.runner.task import task
 from policies.contract import Gradients
 from policies.execution.compiled_updates import CompiledUpdates
 from policies.execution.optimizers import Adam, TorchOptimizer
+from policies.execution.sharing import Share, follow_lead
 from policies.hooks import Loss, Phase
 from policies.networks.encoding import single_precision
 
@@ -29,9 +32,15 @@ class Updater:
             raise ConfigError(f"{self._name}: two phases have one name. Give each its own.")
         if bool(phases) == bool(self._hooks.update_fn) or (self._hooks.update_fn and self._hooks.loss_fn):
             raise ConfigError(f"{self._name} needs either a loss_fn (or phases from optimizer_fn), or an update_fn.")
-        self._optimizers = {phase.name: self._optimizer(phase) for phase in phases}
+        self.optimizers = {phase.name: self._optimizer(phase) for phase in phases}
         if not phases or any(phase.optimizer for phase in phases):
             policy.tuning.stay_eager("only updates by Treadle's own Adam are compiled")
+        self._learners = task.crew.learners if task.crew is not None and task.has_role(Role.LEARNER) else None
+        self._in_step = False  # with the other learners
+        if self._learners is not None and task.settings.run.learners > 1:
+            if not phases:
+                raise ConfigError(f"{self._name} has no gradients for several learners to share. Set run.learners=1.")
+            policy.tuning.stay_eager("several learners share its update")
         self._compiled = CompiledUpdates(self._update, policy.tuning, policy.cfg.learn.batch_size)
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
 
@@ -45,7 +54,7 @@ class Updater:
             # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
             torch.set_flush_denormal(True)
             try:
-                outputs = self._update(due, batch) if function is None else function(batch)
+                outputs = self._update(due, batch, self._share(batch)) if function is None else function(batch)
             finally:
                 torch.set_flush_denormal(False)
             stats = self._readable(due, outputs)
@@ -86,23 +95,35 @@ class Updater:
         raise TreadleError(f"{self._name}'s loss gives no error per row. Return Loss(value, priorities=...).")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()}}
+        return {"count": self.count, "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count = state["count"]
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
 
-    def _update(self, due: tuple[str, ...], batch: Columns) -> dict[str, Tensor]:
+    def _update(self, due: tuple[str, ...], batch: Columns, share: Share | None = None) -> dict[str, Tensor]:
         """The whole update: what is traced and compiled."""
-        outputs = self._run_phases(due, batch, self._step)
+        outputs = self._run_phases(due, batch, self._step, share)
         self._move_continuous_targets()
+        if share is not None:
+            share.complete(outputs)
         return outputs
 
-    def _run_phases(self, due: tuple[str, ...], batch: Columns, use_gradients: Callable[..., None]) -> dict[str, Any]:
+    def _share(self, batch: Columns) -> Share | None:
+        if self._learners is None or self._learners.size == 1:
+            return None
+        if not self._in_step:
+            self._in_step = True
+            follow_lead(self._policy, self._learners)
+        return Share(self._policy, self._learners, batch)
+
+    def _run_phases(
+        self, due: tuple[str, ...], batch: Columns, use_gradients: Callable[..., None], share: Share | None = None
+    ) -> dict[str, Any]:
         policy, hooks = self._policy, self._hooks
         policy.set_training(True)
-        batch = self._prepared(batch)
+        batch = self._prepared(batch) if share is None else share.rows_of(self._prepared(batch))
         stats: dict[str, Any] = {}
         outputs: dict[str, Tensor] = {}
         if hooks.stats_fn:
@@ -112,7 +133,9 @@ class Updater:
             with torch.enable_grad():
                 loss = self._loss(self._phases[name], batch)
             gradients = self._gradients(name, loss.value)
-            own = {"loss": loss.value, **loss.stats, "learning_rate": self._optimizers[name].learning_rate}
+            if share is not None:  # before clipping, which is of the whole batch's gradient
+                gradients = share.average(gradients, self.optimizers[name].parameters)
+            own = {"loss": loss.value, **loss.stats, "learning_rate": self.optimizers[name].learning_rate}
             if hooks.grad_stats_fn:
                 own.update(hooks.grad_stats_fn(policy, gradients))
             prefix = f"{name}/" if len(self._phases) > 1 else ""
@@ -141,7 +164,7 @@ class Updater:
         return loss
 
     def _gradients(self, phase: str, loss: Tensor) -> Sequence[Tensor | None]:
-        parameters = self._optimizers[phase].parameters
+        parameters = self.optimizers[phase].parameters
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
         if all(gradient is None for gradient in gradients):
             raise TreadleError(
@@ -153,9 +176,9 @@ class Updater:
     def _step(self, phase: str, gradients: Sequence[Tensor | None]) -> None:
         if self._hooks.apply_gradients_fn:
             with torch.no_grad():
-                self._hooks.apply_gradients_fn(self._policy, self._optimizers[phase], gradients)
+                self._hooks.apply_gradients_fn(self._policy, self.optimizers[phase], gradients)
         else:
-            self._optimizers[phase].step(gradients)
+            self.optimizers[phase].step(gradients)
 
     def _readable(self, due: tuple[str, ...], outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         stats = dict(zip(self._stat_names[due], outputs["stats"].tolist(), strict=True)) if "stats" in outputs else {}

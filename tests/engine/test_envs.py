@@ -54,7 +54,7 @@ def test_only_termination_removes_the_bootstrap(kind, end, target):
 
 def first_observations(*assignments, evaluation=False, node=0):
     with task.start():
-        task.router.node_id = node
+        task.router.index = node
         envs = make_envs(config("dqn", "env.num_envs=2", "eval.num_envs=2", *assignments), evaluation)
         return envs.reset()[:, 0].tolist() + envs.reset()[:, 0].tolist()
 

@@ -158,15 +158,16 @@ def test_tasks_in_two_threads_share_nothing():
     assert steps == {3: 3, 7: 7}
 
 
-def test_generators_depend_on_seed_role_node_and_purpose():
-    def draw(seed=0, role=Role.LEARNER, node=0, purpose="a"):
+def test_generators_depend_on_seed_role_process_and_purpose():
+    def draw(seed=0, role=Role.COLLECTOR, index=0, restarts=0, purpose="a"):
         with Task().start({"seed": seed}) as started:
             started.add_role(role)
-            started.router.node_id = node
+            started.router.index, started.router.restarts = index, restarts
             return started.rng(purpose).random()
 
     assert draw() == draw()
-    assert len({draw(), draw(seed=1), draw(role=Role.COLLECTOR), draw(node=1), draw(purpose="b")}) == 5
+    assert len({draw(), draw(seed=1), draw(role=Role.LEARNER), draw(index=1), draw(restarts=1), draw(purpose="b")}) == 6
+    assert draw(role=Role.LEARNER, index=1) == draw(role=Role.LEARNER)  # so that learners draw the same batches
 
 
 def test_each_stage_is_timed_without_the_stages_after_it_and_evaluation_is_not_training():

@@ -16,7 +16,7 @@ from tests.helpers import Counter
 from treadle.agent import evaluate_run
 from treadle.presets import presets
 
-SHORT = ("run.env_steps=1200", "run.compile=false", "eval.episodes=3")
+SHORT = ("run.env_steps=1200", "run.compile=false", "eval.episodes=3", "run.collectors=0")
 
 
 def train(preset, *assignments, **overrides):

@@ -10,6 +10,7 @@ from middleware import (
     ModelExchanger,
     StepCollector,
     data_pusher,
+    epsilon_ladder,
     her_data_enhancer,
     make_reward_model,
     nstep_reward_enhancer,
@@ -29,6 +30,8 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     if cfg.policy.nstep > 1:
         update.append(nstep_reward_enhancer(cfg))
     task.use(ModelExchanger(policy))
+    if steepness := cfg.policy.get("epsilon_ladder"):
+        task.use(epsilon_ladder(policy, steepness))
     task.use((EpisodeCollector if cfg.policy.collect.episodes else StepCollector)(cfg, policy, envs))
     task.use(ContextExchanger())
     task.use(data_pusher(cfg, buffer_))

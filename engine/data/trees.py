@@ -1,0 +1,67 @@
+"""Nested values as JSON and flat arrays, for checkpoints and for messages between processes. There is no pickle."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from engine.data.batch import Batch, as_array, make_batch, to_arrays
+from engine.errors import TreadleError
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
+
+def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
+    """A structure that JSON can hold, and the arrays and tensors it refers to, uncopied.
+
+    What JSON lacks is tagged with a `$` key. `root` starts each array's name, and `verb` is for messages.
+    """
+    arrays: dict[str, Any] = {}
+
+    def encode(value: Any, path: str) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+            name = path if path not in arrays else f"{path}#{len(arrays)}"
+            arrays[name] = value
+            return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
+        if isinstance(value, list | tuple):
+            items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"$tuple": items}
+        if isinstance(value, Batch):
+            return {"$batch": encode(to_arrays(value), path)}
+        if isinstance(value, dict | Mapping):
+            pairs = [[encode(key, path), encode(value[key], f"{path}/{key}")] for key in value]
+            return dict(pairs) if all(isinstance(k, str) and k[:1] != "$" for k in value) else {"$pairs": pairs}
+        if isinstance(value, np.generic):
+            return encode(value.item(), path)
+        if isinstance(value, int | float | str):
+            return value
+        raise TreadleError(
+            f"Cannot {verb} {path}, a {type(value).__name__}. Use numbers, text, None, numeric arrays, tensors, "
+            "batches, and lists, tuples and dicts of those."
+        )
+
+    return encode(tree, root), arrays
+
+
+def join_tree(structure: Any, arrays: Mapping[str, Any]) -> Any:
+    """The tree that `split_tree` took apart. It shares the memory of `arrays`."""
+    if type(structure) is list:
+        return [join_tree(item, arrays) for item in structure]
+    if type(structure) is not dict:
+        return structure
+    if len(structure) == 1:
+        match next(iter(structure.items())):
+            case "$array", name:
+                return as_array(arrays[name])
+            case "$tensor", name:
+                return torch.as_tensor(arrays[name])
+            case "$tuple", items:
+                return tuple(join_tree(items, arrays))
+            case "$batch", columns:
+                return make_batch(join_tree(columns, arrays))
+            case "$pairs", pairs:
+                return dict(join_tree(pairs, arrays))
+    return {key: join_tree(item, arrays) for key, item in structure.items()}

@@ -1,0 +1,72 @@
+"""What a task and its exchangers ask of the other processes, whether this one leads them or is one of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from engine.config.schema import RunSettings
+from engine.launch.activity import Meter
+from engine.launch.learners import LearnerGroup
+from engine.launch.shared_memory import Memory
+from engine.runner.context import COUNTERS, Context
+from engine.runner.roles import Role
+
+if TYPE_CHECKING:
+    from engine.runner.task import Task
+
+
+class Shared(NamedTuple):
+    """Something that goes down with each order: the lead calls `get`, and workers of these roles call `put`."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], None]
+    roles: Collection[Role] = (Role.COLLECTOR, Role.EVALUATOR)
+
+
+class Crew(ABC):
+    def __init__(self, run: RunSettings, learner_rank: int) -> None:
+        self.run = run
+        self.shared: dict[str, Shared] = {}
+        self.fields_down: dict[Role, set[str]] = {role: set() for role in Role}  # of the context, with each order
+        self.commons: Memory | None = None  # memory that every process maps, if they are on one machine
+        self.meter = Meter()
+        self.learners = LearnerGroup(learner_rank, run, self.meter, self._explain_lost_learner)
+
+    def connect(self, task: "Task") -> None:  # noqa: B027 (optional)
+        """The pipeline is checked, and no run folder is made yet."""
+
+    def start(self, task: "Task") -> None:  # noqa: B027 (optional)
+        """The stages are about to start."""
+
+    @abstractmethod
+    def meet(self, task: "Task") -> None:
+        """The stages have started. Returns once those of all other processes have."""
+
+    @abstractmethod
+    def begin_iteration(self, task: "Task") -> None: ...
+
+    @abstractmethod
+    def end_iteration(self, task: "Task") -> None: ...
+
+    def finish(self, task: "Task") -> None:  # noqa: B027 (optional)
+        """The last iteration is over."""
+
+    def stepped(self, count: int) -> None:  # noqa: B027 (optional)
+        """This process has stepped `count` environments, so it is not hanging."""
+
+    def _explain_lost_learner(self) -> None:  # noqa: B027 (optional)
+        """Raise an error that says why another learner stopped answering, if that can be found out."""
+
+
+def counters_of(ctx: Context) -> dict[str, int]:
+    return {name: getattr(ctx, name) for name in COUNTERS}
+
+
+def fields_of(ctx: Context, names: Collection[str]) -> dict[str, Any]:
+    """Those of the fields that hold something."""
+    return {name: value for name in names if (value := getattr(ctx, name, None)) is not None}
+
+
+def add_metrics(ctx: Context, metrics: Mapping[str, list[float]]) -> None:
+    for name, values in metrics.items():
+        ctx.metrics.setdefault(name, []).extend(values)

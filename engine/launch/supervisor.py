@@ -1,0 +1,151 @@
+"""Starting workers, hearing from them, and restarting those that die, raise or hang."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import Any
+
+from engine.config.schema import RunSettings
+from engine.errors import ConfigError, WorkerError
+from engine.launch.activity import Activity
+from engine.launch.assignment import Assignment
+from engine.launch.transport import Cluster, Packet, WorkerLink, WorkerLostError
+from engine.notices import Notices, log
+from engine.runner.roles import Role
+
+STARTUP_SECONDS = 180.0  # beside run.timeout, for imports and the first step
+FAILURES_COUNT_FOR = 600.0  # seconds
+_SECONDS_TO_STOP = 2.0
+
+
+@dataclass(eq=False)
+class Member:
+    """The lead's record of a worker. It outlasts the worker's restarts."""
+
+    assignment: Assignment
+    link: WorkerLink | None = None
+    ready: bool = False  # its stages have started
+    running: bool = False  # it has made a step or an iteration
+    owed: int = 0  # orders that it has not answered
+    heard: float = 0.0
+    failures: deque[float] = field(default_factory=deque)
+    total: Activity = field(default_factory=Activity)
+    recent: Activity = field(default_factory=Activity)
+
+    @property
+    def role(self) -> Role:
+        return self.assignment.role
+
+    def send(self, packet: Packet) -> None:
+        assert self.link is not None
+        self.link.send(packet)
+
+    def ask(self, packet: Packet) -> None:
+        """Send something that it must answer in time."""
+        if not self.owed:
+            self.heard = monotonic()
+        self.owed += 1
+        self.send(packet)
+
+
+class Supervisor:
+    """`on_report(member, packet)` gets each answer to an order."""
+
+    def __init__(self, cluster: Cluster, run: RunSettings, on_report: Callable[[Member, Packet], None]) -> None:
+        self.members: list[Member] = []
+        self._cluster, self._run, self._on_report = cluster, run, on_report
+        self._all_started = False
+        self._notices = Notices()
+
+    def start(self, assignments: Iterable[Assignment]) -> None:
+        for assignment in assignments:
+            self.members.append(Member(assignment))
+            self._start(self.members[-1])
+
+    def await_start(self) -> None:
+        while not all(member.ready for member in self.members):
+            self.poll(wait=True)
+        self._all_started = True
+
+    def poll(self, wait: bool) -> None:
+        """Take in what has arrived, after a short wait for it if asked. Deal with any worker that has failed."""
+        by_link = {member.link: member for member in self.members}
+        for link in self._cluster.wait(list(by_link), 0.2 if wait else 0):
+            self._read(by_link[link], link)
+        for member in self.members:
+            limit = self._run.timeout + (0 if member.running else STARTUP_SECONDS)
+            # A further learner may be waiting for the lead; torch.distributed times out one that hangs.
+            is_due = not member.ready or (member.owed and member.role is not Role.LEARNER)
+            if is_due and monotonic() - member.heard > limit:
+                self._fail(member, f"made no step for {limit:g} s (see run.timeout)")
+
+    def close(self) -> None:
+        links = [(member.link, member.ready) for member in self.members if member.link is not None]
+        self.members = [replace(member, link=None) for member in self.members]
+        deadline = monotonic() + _SECONDS_TO_STOP
+        try:
+            for link, _ in links:
+                link.send(Packet.of("stop"))
+            while links:
+                link, ready = links.pop()
+                link.close(max(deadline - monotonic(), 0) if ready else 0)
+        finally:
+            for link, _ in links:  # a second Ctrl-C
+                link.close(0)
+
+    def _start(self, member: Member) -> None:
+        member.link = self._cluster.start(member.assignment)
+        member.ready = member.running = False
+        member.owed, member.heard = 0, monotonic()
+
+    def _read(self, member: Member, link: WorkerLink) -> None:
+        while member.link is link:
+            try:
+                packet = link.receive(wait=False)
+            except WorkerLostError as loss:
+                self._fail(member, str(loss))
+                return
+            if packet is None:
+                return
+            member.heard = monotonic()
+            self._handle(member, packet)
+
+    def _handle(self, member: Member, packet: Packet) -> None:
+        match packet.channel:
+            case "ready":
+                member.ready = True
+            case "pulse":
+                member.running = True
+            case "log":
+                self._notices.say(*packet.open())
+            case "failure":
+                self._raised(member, packet.open())
+            case _:
+                member.running = True
+                member.owed = 0 if packet.channel == "finished" else member.owed - 1
+                self._on_report(member, packet)
+
+    def _raised(self, member: Member, failure: dict[str, Any]) -> None:
+        name = member.assignment.name
+        if failure["mistake"]:
+            raise ConfigError(f"In {name}: {failure['mistake']}")
+        if not self._all_started:  # it would fail in the same way again
+            raise WorkerError(f"{name} failed as it started:\n{failure['traceback']}")
+        self._fail(member, f"raised {failure['summary']}", f"\n{failure['traceback']}")
+
+    def _fail(self, member: Member, what: str, trace: str = "") -> None:
+        assert member.link is not None
+        link, member.link, now = member.link, None, monotonic()
+        link.close(0)
+        what = f"{member.assignment.name} ({link.where}) {what.rstrip('.')}"
+        if member.role is Role.LEARNER:
+            raise WorkerError(f"{what}. The run cannot go on without a learner.{trace}")
+        member.failures = deque([*(then for then in member.failures if now - then < FAILURES_COUNT_FOR), now])
+        count, allowed = len(member.failures), self._run.restarts
+        if count > allowed:
+            raise WorkerError(f"{what}. It has had its {allowed} restarts (run.restarts), so the run ends.{trace}")
+        log.warning(f"{what}. Restarting it ({count} of {allowed}).")
+        router = member.assignment.router
+        member.assignment = replace(member.assignment, router=replace(router, restarts=router.restarts + 1))
+        self._start(member)

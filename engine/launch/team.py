@@ -1,0 +1,236 @@
+"""The lead learner's side of a run in roles: it gives the orders, and owns the counters."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from engine.config.schema import RunSettings
+from engine.errors import ConfigError
+from engine.launch.activity import Activity
+from engine.launch.assignment import Assignment, places
+from engine.launch.crew import Crew, add_metrics, counters_of, fields_of
+from engine.launch.launch import Launch
+from engine.launch.local import LocalCluster
+from engine.launch.supervisor import Member, Supervisor
+from engine.launch.transport import Cluster, Packet
+from engine.runner.context import Context
+from engine.runner.roles import Role
+
+if TYPE_CHECKING:
+    from engine.runner.task import Task
+
+LEAD = "learner-0"
+_SECONDS_BETWEEN_EVALUATOR_ORDERS = 0.1
+_SECONDS_BETWEEN_REPORTS = 1.0
+
+
+class Report(NamedTuple):
+    """A worker's answer to an order."""
+
+    member: Member
+    restarts: int  # of the worker, when it made this
+    version: int
+    content: dict[str, Any]
+
+
+class Team(Crew):
+    def __init__(self, run: RunSettings, launch: Launch) -> None:
+        super().__init__(run, learner_rank=0)
+        self.rates: dict[str, dict[str, float]] = {}  # each process's latest
+        self._launch = launch
+        self._reports: dict[Role, deque[Report]] = {role: deque() for role in Role}
+        self._finished: list[Report] = []
+        self._total = Activity()
+        self._before: dict[str, int] = {}
+        self._reported_at = self._evaluator_ordered_at = 0.0
+
+    def connect(self, task: "Task") -> None:
+        if self._launch.program is None:
+            raise ConfigError(
+                f"The config asks for {self.run.processes} processes, but this script was started alone. Start it with "
+                "`treadle run SCRIPT` or treadle.run(main), or set run.collectors=0, run.evaluators=0, run.learners=1."
+            )
+        if self._launch.used:
+            raise ConfigError("A script that runs in roles can run one task, and this is its second. Split it in two.")
+        self._program = self._launch.program(task.cfg)
+        self._cluster = self._open_cluster()
+        task.defer(self._cluster.close)
+        self._supervisor = Supervisor(self._cluster, self.run, self._take_report)
+        task.defer(self._supervisor.close)
+        task.defer(self.learners.close)
+
+    def start(self, task: "Task") -> None:
+        self._supervisor.start(
+            Assignment(role, router, self.run, task.run_dir, self._launch.script, self._program)
+            for role, router in places(self.run)[1:]
+        )
+
+    def meet(self, task: "Task") -> None:
+        self._supervisor.await_start()
+        if others := self._members(Role.LEARNER):
+            address = self.learners.listen(self._cluster.address)
+            for member in others:
+                member.send(Packet.of("join", address))
+            self.learners.join(*address, task.settings.run.device)
+        self.meter.read()
+        self._reported_at = monotonic()
+
+    def begin_iteration(self, task: "Task") -> None:
+        if self.run.evaluators or self.run.learners > 1:
+            self._supervisor.poll(wait=False)
+            self._apply_evaluations(task)
+        if others := self._members(Role.LEARNER):
+            self._wait_until(lambda: all(member.owed < 2 for member in others))
+            self._order(others, task.ctx)
+        self._before = counters_of(task.ctx)
+
+    def end_iteration(self, task: "Task") -> None:
+        ctx, now = task.ctx, monotonic()
+        self.meter.steps += ctx.env_step - self._before["env_step"]
+        self.meter.updates += ctx.train_iter - self._before["train_iter"]
+        if now - self._evaluator_ordered_at > _SECONDS_BETWEEN_EVALUATOR_ORDERS:
+            self._evaluator_ordered_at = now
+            self._order([each for each in self._members(Role.EVALUATOR) if each.ready and not each.owed], ctx)
+        if now - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self._log_activity(ctx)
+
+    def gather(self, task: "Task", lockstep: bool) -> list[Report]:
+        """In lockstep, a rollout from each collector on the present weights. Otherwise the oldest that has come.
+
+        A collector gets its next order only when the learner takes a rollout, so at most `run.queue` of its rollouts
+        are ever under way or waiting.
+        """
+        ctx, waiting, collectors = task.ctx, self._reports[Role.COLLECTOR], self._members(Role.COLLECTOR)
+        wanted, ahead = (len(collectors), 1) if lockstep else (1, self.run.queue)
+
+        def order_more() -> None:
+            untaken = [report.member for report in waiting]
+            ready = [member for member in collectors if member.ready]
+            self._order([each for each in ready for _ in range(ahead - each.owed - untaken.count(each))], ctx)
+
+        def enough() -> bool:
+            if len(waiting) < wanted:
+                order_more()
+            return len(waiting) >= wanted
+
+        self._supervisor.poll(wait=False)
+        self._wait_until(enough)
+        reports = sorted([waiting.popleft() for _ in range(wanted)], key=lambda report: collectors.index(report.member))
+        for report in reports:
+            self._apply(task, report)
+            for name, count in report.content["counted"].items():
+                setattr(ctx, name, getattr(ctx, name) + count)
+            ctx.log("policy_lag", ctx.train_iter - report.version)
+        if not lockstep:
+            order_more()
+        return reports
+
+    def forward(self, data: Mapping[str, Any]) -> None:
+        """Give the further learners this iteration's fresh data."""
+        if others := self._members(Role.LEARNER):
+            packet = Packet.of("data", data)
+            for member in others:
+                member.send(packet)
+
+    def finish(self, task: "Task") -> None:
+        """Have every worker's stages finish. Only an evaluator is waited for through a restart."""
+        self._log_activity(task.ctx)
+        self._finished.clear()
+        asked: dict[Member, int] = {}
+
+        def all_done() -> bool:
+            done = [report.member for report in self._finished]
+            needed = [each for each in self._supervisor.members if each.ready or each.role is Role.EVALUATOR]
+            for member in needed:
+                restarts = member.assignment.router.restarts
+                if member.ready and member not in done and asked.get(member) != restarts:
+                    asked[member] = restarts
+                    self._order([member], task.ctx, "finish")
+            return all(member in done for member in needed)
+
+        self._wait_until(all_done)
+        self._apply_evaluations(task)
+        for report in self._finished:
+            self._apply(task, report)
+            vars(task.ctx).update(report.content["fields"])
+        self._add_stage_times(task)
+
+    def activity(self) -> dict[str, tuple[Activity, int]]:
+        """Each process's work over the whole run, and its restarts."""
+        members = self._supervisor.members
+        others = {each.assignment.name: (each.total, each.assignment.router.restarts) for each in members}
+        return {LEAD: (self._total, 0), **others}
+
+    def _open_cluster(self) -> Cluster:
+        if self.run.cluster is None:
+            cluster = LocalCluster()
+            self.commons = cluster.commons
+            return cluster
+        try:
+            from engine.launch.ray_cluster import RayCluster
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"run.cluster needs Ray ({error}). Run: pip install 'ray>=2.52'") from None
+        return RayCluster(self.run, self._launch.script)
+
+    def _members(self, role: Role) -> list[Member]:
+        return [member for member in self._supervisor.members if member.role is role]
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            with self.meter.waiting():
+                self._supervisor.poll(wait=True)
+
+    def _order(self, members: Sequence[Member], ctx: Context, channel: str = "order") -> None:
+        if not members:
+            return
+        role = members[0].role
+        shared = {name: each.get() for name, each in self.shared.items() if role in each.roles}
+        order = {"counters": counters_of(ctx), "fields": fields_of(ctx, self.fields_down[role]), "shared": shared}
+        packet = Packet.of(channel, order, version=ctx.train_iter)
+        for member in members:
+            member.ask(packet)
+
+    def _take_report(self, member: Member, packet: Packet) -> None:
+        report = Report(member, member.assignment.router.restarts, packet.version, packet.open())
+        if packet.channel == "finished":
+            self._finished.append(report)
+        elif member.role is not Role.LEARNER:
+            self._reports[member.role].append(report)
+        if packet.channel == "result" or member.role is Role.EVALUATOR:
+            activity = Activity(**report.content["activity"])
+            member.total, member.recent = member.total + activity, member.recent + activity
+
+    def _apply(self, task: "Task", report: Report) -> None:
+        add_metrics(task.ctx, report.content.get("metrics", {}))
+        task.finish = task.finish or report.content.get("finish", False)
+
+    def _apply_evaluations(self, task: "Task") -> None:
+        while self._reports[Role.EVALUATOR]:
+            report = self._reports[Role.EVALUATOR].popleft()
+            self._apply(task, report)
+            vars(task.ctx).update(report.content["fields"])
+
+    def _log_activity(self, ctx: Context) -> None:
+        self._reported_at = monotonic()
+        recent = {LEAD: self.meter.read()}
+        self._total += recent[LEAD]
+        for member in self._supervisor.members:
+            recent[member.assignment.name], member.recent = member.recent, Activity()
+        for name, activity in recent.items():
+            if activity.seconds:
+                self.rates[name] = activity.rates()
+                for figure, value in self.rates[name].items():
+                    ctx.log(f"roles/{name}/{figure}", value)
+
+    def _add_stage_times(self, task: "Task") -> None:
+        """Give each stage that runs elsewhere the mean of its calls and seconds there."""
+        for _, slot in task.pipeline.walk():
+            times = [each[1:] for report in self._finished for each in report.content["times"] if each[0] == slot.name]
+            if times and not slot.active:
+                slot.calls = sum(calls for calls, _ in times) // len(times)
+                slot.seconds = sum(seconds for _, seconds in times) / len(times)
+
+    def _explain_lost_learner(self) -> None:
+        deadline = monotonic() + 2
+        self._wait_until(lambda: monotonic() > deadline)

@@ -1,0 +1,154 @@
+"""A process that the lead started. It runs the lead's program, and makes one iteration for each order."""
+
+import logging
+import pickle
+import threading
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from engine.errors import ConfigError, WiringError
+from engine.launch.assignment import Assignment
+from engine.launch.crew import Crew, counters_of, fields_of
+from engine.launch.launch import Launch
+from engine.launch.shared_memory import Memory
+from engine.launch.transport import Link, Packet, WorkerLostError
+from engine.notices import log
+from engine.runner.roles import Role
+
+if TYPE_CHECKING:
+    from engine.runner.task import Task
+
+
+class Dismissed(BaseException):
+    """Ends a worker's program at `task.run()`, so that what follows that call happens in the lead alone."""
+
+
+class Worker(Crew):
+    def __init__(self, link: Link, assignment: Assignment, commons: Memory | None) -> None:
+        super().__init__(assignment.run, assignment.router.index)
+        self.assignment, self.commons = assignment, commons
+        self.fields_up: dict[str, Any] = {}  # what this iteration's result will carry
+        self.relays_notices = False
+        self._link, self._sending = link, threading.RLock()
+        self._credit = self._version = 0
+        self._fields: Mapping[str, Any] = {}
+        self._counters: dict[str, int] = {}
+        self._pulse_period, self._next_pulse = min(1.0, self.run.timeout / 4), 0.0
+
+    def start(self, task: "Task") -> None:
+        # The lead gives the notices about building the pipeline, and those of the learners' stages.
+        self.relays_notices = self.assignment.role is not Role.LEARNER
+
+    def meet(self, task: "Task") -> None:
+        task.defer(self.learners.close)
+        self.send("ready")
+
+    def begin_iteration(self, task: "Task") -> None:
+        """Wait for an order. A collector that has several acts on the latest weights among them."""
+        latest, ctx = None, task.ctx
+        drains = self.assignment.role is Role.COLLECTOR
+        while (drains or not self._credit) and (packet := self._receive(wait=not self._credit)):
+            if packet.channel == "order":
+                latest, self._credit = packet, self._credit + 1
+            elif packet.channel == "join":
+                host, port = packet.open()
+                self.learners.join(host, port, task.settings.run.device)
+            else:
+                latest, self._credit = None, 0
+                self._finish(task, packet)
+        if latest is not None:
+            self._obey(task, latest)
+        if not self._counters:
+            self.meter.read()  # the wait for the first order is start-up
+        self._credit -= 1
+        self._counters = counters_of(ctx)
+        vars(ctx).update(self._fields)
+
+    def end_iteration(self, task: "Task") -> None:
+        counted = {name: getattr(task.ctx, name) - self._counters[name] for name in ("env_step", "env_episode")}
+        if self.assignment.role is Role.LEARNER:
+            self.meter.steps += counted["env_step"]
+            self.meter.updates += task.ctx.train_iter - self._counters["train_iter"]
+        self._report("result", task, counted=counted)
+
+    def stepped(self, count: int) -> None:
+        self.meter.steps += count
+        if (now := monotonic()) > self._next_pulse:
+            self._next_pulse = now + self._pulse_period
+            self.send("pulse")
+
+    def take_forwarded(self) -> Any:
+        """In a further learner: the fresh data that the lead's exchanger has for this iteration."""
+        packet = self._receive(wait=True)
+        assert packet is not None
+        assert packet.channel == "data"
+        return packet.open()
+
+    def send(self, channel: str, tree: Any = None) -> None:
+        packet = Packet.of(channel, tree, self._version)
+        with self._sending:
+            self._link.send(packet)
+
+    def _receive(self, wait: bool) -> Packet | None:
+        with self.meter.waiting():
+            packet = self._link.receive(wait)
+        if packet is not None and packet.channel == "stop":
+            raise Dismissed
+        return packet
+
+    def _obey(self, task: "Task", packet: Packet) -> None:
+        order = packet.open()
+        self._version, self._fields = packet.version, order["fields"]
+        vars(task.ctx).update(order["counters"])
+        for name, value in order["shared"].items():
+            if name not in self.shared:
+                raise WiringError(f"The learner shares {name}, but this process has no stage for it. Add it in all.")
+            self.shared[name].put(value)
+
+    def _finish(self, task: "Task", packet: Packet) -> None:
+        self._obey(task, packet)
+        task.pipeline.notify("on_finish", task.ctx)
+        times = [(slot.name, slot.calls, slot.seconds) for _, slot in task.pipeline.walk() if slot.active]
+        self._report("finished", task, times=times)
+
+    def _report(self, channel: str, task: "Task", **details: Any) -> None:
+        ctx, role = task.ctx, self.assignment.role
+        if role is Role.EVALUATOR:
+            written = [name for _, slot in task.pipeline.walk() if slot.roles == {role} for name in slot.writes]
+            self.fields_up = fields_of(ctx, {"eval_value", *written})
+            if ctx.eval_value is not None and channel == "result":
+                ctx.log("eval/env_step", ctx.env_step)
+        report = {"fields": self.fields_up, "activity": vars(self.meter.read()), **details}
+        if role is not Role.LEARNER:  # a further learner would repeat what the lead logs and decides
+            report.update(metrics=ctx.metrics, finish=task.finish)
+        self.send(channel, report)
+        ctx.metrics.clear()
+        self.fields_up, task.finish = {}, False
+
+
+class _ToLead(logging.Handler):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__()
+        self._worker = worker
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._worker.relays_notices:
+            self._worker.send("log", [record.getMessage(), record.levelno])
+
+
+def work(link: Link, assignment: Assignment, commons: Memory | None = None) -> None:
+    """A worker's whole life. However it fails, the lead is told."""
+    worker = Worker(link, assignment, commons)
+    log.handlers, log.propagate = [_ToLead(worker)], False
+    log.setLevel(logging.INFO)
+    try:
+        with suppress(Dismissed, WorkerLostError), Launch(script=assignment.script, worker=worker).active():
+            pickle.loads(assignment.program)()
+            raise ConfigError("The script ended without calling task.run(). Every process must reach that call.")
+    except BaseException as error:
+        mistake = str(error) if isinstance(error, ConfigError | WiringError) else None
+        summary = traceback.format_exception_only(error)[0].strip()
+        worker.send("failure", {"mistake": mistake, "summary": summary, "traceback": traceback.format_exc()})

@@ -1,3 +1,4 @@
+from .accumulator import batch_accumulator as batch_accumulator
 from .collectors import EpisodeCollector as EpisodeCollector
 from .collectors import StepCollector as StepCollector
 from .collectors import exploration_schedule as exploration_schedule

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
-from engine.data.columns import row_count, take
+from engine.data.columns import Columns, row_count, take
 from engine.data.layouts import last_of_stream, stream_rows
 from engine.notices import log
 from engine.runner.context import Context
@@ -97,8 +99,18 @@ class _Trainer:
         if self._batch_size is None or self._batch_size >= len(batch["reward"]):
             return [batch]
         rows = to_arrays(batch)
-        order = self._rng.permutation(row_count(rows))
-        return [take(rows, order[start : start + self._batch_size]) for start in range(0, len(order), self._batch_size)]
+        in_order = self._policy.needs_order
+        order = self._shuffled_streams(rows) if in_order else self._rng.permutation(row_count(rows))
+        parts = [take(rows, order[at : at + self._batch_size]) for at in range(0, len(order), self._batch_size)]
+        if in_order:
+            for part in parts:
+                part["cut"][-1] = True
+        return parts
+
+    def _shuffled_streams(self, rows: Columns) -> np.ndarray:
+        """The numbers of all rows, with each stream's together and in time order."""
+        streams = np.split(np.arange(row_count(rows)), np.flatnonzero(rows["cut"][:-1]) + 1)
+        return np.concatenate([streams[index] for index in self._rng.permutation(len(streams))])
 
 
 def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -156,5 +168,8 @@ def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
 
 @stage(roles=[Role.LEARNER], writes=["train_output"], wire=_wire_trainer)
 def trainer(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
-    """Train on `ctx.train_data`: one update, or `policy.learn.epochs` passes in shuffled minibatches."""
+    """Train on `ctx.train_data`: one update, or `policy.learn.epochs` passes in shuffled minibatches.
+
+    For a policy that `needs_order` it shuffles whole streams, and marks `cut` where a minibatch ends.
+    """
     return _Trainer(cfg, policy)

@@ -1,3 +1,6 @@
+from .a2c import A2CPolicy as A2CPolicy
+from .a3c import A3CPolicy as A3CPolicy
+from .appo import APPOPolicy as APPOPolicy
 from .builder import build_policy as build_policy
 from .coefficients import adapt_kl_weight as adapt_kl_weight
 from .contract import Policy as Policy
@@ -5,10 +8,12 @@ from .dqn import DQNPolicy as DQNPolicy
 from .hooks import Loss as Loss
 from .hooks import Phase as Phase
 from .hooks import across_episodes as across_episodes
+from .impala import IMPALAPolicy as IMPALAPolicy
 from .networks.distributions import ActionDistribution as ActionDistribution
 from .networks.distributions import Categorical as Categorical
 from .networks.distributions import EpsilonGreedy as EpsilonGreedy
 from .networks.distributions import Gaussian as Gaussian
 from .pg import PGPolicy as PGPolicy
 from .ppo import PPOPolicy as PPOPolicy
+from .prediction import predict_rows as predict_rows
 from .simple_q import SimpleQPolicy as SimpleQPolicy

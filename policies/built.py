@@ -74,7 +74,13 @@ class BuiltPolicy(Policy):
             built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
             self.distribution_class: Any = kind or distribution_for(action_space)
             self.model: Any = (built if model is None else model).to(self.device)
-            self.needs_order = self.needs_order or self.get_initial_state() is not None
+            self.recurrent = self.get_initial_state() is not None
+            self.needs_order = self.needs_order or self.recurrent
+            if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
+                raise ConfigError(
+                    f"{type(self).__name__} cannot train a recurrent model, and {type(self.model).__name__} has "
+                    "initial_state(). Use a2c, a3c, impala or appo, or a model with no memory."
+                )
             self._run("before_loss_init")
             users_code = self.untraceable | ({"model"} if model is not None and not compile else set())
             self.tuning = Tuning(self, compile, users_code)
@@ -138,6 +144,11 @@ class BuiltPolicy(Policy):
 
     def distribution(self, obs: Any) -> ActionDistribution:
         """The model's distribution over actions at these observations."""
+        if self.recurrent:
+            raise TreadleError(
+                f"{type(self).__name__}'s model is recurrent, so observations alone give no distribution. "
+                "Use predict_rows(policy, batch).distribution."
+            )
         return self.distribution_class(self.model(obs), self.action_space)
 
     def compute_actions(
@@ -151,6 +162,11 @@ class BuiltPolicy(Policy):
         params: Mapping[str, Tensor] | None = None,
         **exploration: float,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+        if self.recurrent and state is None:
+            raise TreadleError(
+                f"{type(self).__name__}'s model is recurrent, so compute_actions needs `state`: get_initial_state() "
+                "stacked for each observation, and after that the state that the last call returned."
+            )
         with self._lock:
             extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
         return extras.pop("action"), extras.pop("state", None), extras

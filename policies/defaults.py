@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from engine.data.columns import Columns
 from engine.errors import ConfigError
 from policies.hooks import Hooks, Phase
+from policies.networks.distributions import ActionDistribution
 from policies.networks.models import PolicyNetwork
 
 
@@ -32,7 +33,10 @@ def one_phase(policy: Any) -> list[Phase]:
 
 
 def sample_action(policy: Any, step: Columns) -> dict[str, Any]:
-    distribution = policy.distribution(step.obs)
+    return draw_action(policy.distribution(step.obs), step)
+
+
+def draw_action(distribution: ActionDistribution, step: Columns) -> dict[str, Any]:
     action = distribution.sample(step.noise, **step.exploration) if step.explore else distribution.mode()
     return {"action": action, "distribution": distribution}
 

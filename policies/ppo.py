@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman 2017), for Discrete and Box actions."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor, nn
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
 from engine.errors import ConfigError
+from policies.actor_critic import adapt_kl, behaviour_of, record_behaviour, with_kl_penalty
 from policies.builder import build_policy
-from policies.coefficients import adapt_kl_weight
 from policies.hooks import Loss, across_episodes
-from policies.losses.policy_gradient import clipped_surrogate, standardize, value_error
+from policies.losses.policy_gradient import clipped_surrogate, squared_error, standardize, value_error
 from policies.networks.models import ActorCritic
 from policies.settings import PPOSettings
 
@@ -28,10 +27,6 @@ def require_critics(policy: Any) -> None:
             raise ConfigError(f"PPO's model needs a method {method}(obs) that returns one number per row. Add it.")
 
 
-def record_behaviour(policy: Any, step: Columns, sampled: Columns) -> dict[str, Tensor]:
-    return {"behaviour": sampled.distribution.inputs}
-
-
 @across_episodes
 def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dict[str, Any]:
     cfg, model = policy.cfg, policy.model
@@ -43,7 +38,7 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     )
     if cfg.learn.value_clip is not None and abs(target).mean() > 100 * cfg.learn.value_clip:
         policy.tuning.warn("has a value_clip far below the size of its returns, so its critic will learn slowly")
-    log_prob = policy.distribution_class(batch.behaviour, policy.action_space).log_prob(batch.action)
+    log_prob = behaviour_of(policy, batch).log_prob(batch.action)
     columns = {"log_prob": log_prob, "value": value, "value_target": target, "advantage": advantage}
     if head := cfg.bonus_head:
         bonus_advantage, columns["bonus_value_target"] = _bonus_gae(policy, batch, bonus)
@@ -74,20 +69,12 @@ def ppo_loss(policy: Any, batch: Columns) -> Loss:
     value_loss = value_error(policy.model.value(batch.obs), batch.value_target, batch.value, value_clip).mean()
     if policy.cfg.bonus_head:
         bonus_value = policy.model.bonus_value(batch.obs)
-        value_loss = value_loss + value_error(bonus_value, batch.bonus_value_target, bonus_value, None).mean()
+        value_loss = value_loss + squared_error(bonus_value, batch.bonus_value_target).mean()
 
     entropy = current.entropy().mean()
-    kl = policy.distribution_class(batch.behaviour, policy.action_space).kl(current).mean()
     loss = policy_loss + coefs.value_weight * value_loss - coefs.entropy_weight * entropy
-    stats = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
-    if learn.kl_weight is None:
-        return Loss(loss, stats)
-    return Loss(loss + coefs.kl_weight * kl, {**stats, "kl_weight": coefs.kl_weight})
-
-
-def adapt_kl(policy: Any, stats: Mapping[str, float]) -> None:
-    if policy.cfg.learn.kl_target is not None:
-        adapt_kl_weight(policy.coefs.kl_weight, stats["kl"], policy.cfg.learn.kl_target)
+    stats = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    return with_kl_penalty(policy, Loss(loss, stats), behaviour_of(policy, batch).kl(current))
 
 
 PPOPolicy = build_policy(

@@ -16,9 +16,14 @@ def discount_of(terminated: np.ndarray, gamma: float) -> np.ndarray:
     return np.multiply(np.logical_not(terminated), gamma, dtype=np.float32)
 
 
+def trace_ends(rows: Any) -> Any:
+    """True where a row is terminated, truncated or the last of its fragment. Tensors stay tensors, for a loss."""
+    return rows["terminated"] | rows["truncated"] | rows["cut"]
+
+
 def trace_continues(rows: Any) -> np.ndarray:
     """True where the next row follows on: the row is not terminated, truncated or the last of its fragment."""
-    return ~as_array(rows["terminated"] | rows["truncated"] | rows["cut"])
+    return ~as_array(trace_ends(rows))
 
 
 def discounted_returns(reward: Any, discount: Any, continues: Any) -> np.ndarray:
@@ -35,27 +40,6 @@ def gae(
     td_error = reward + discount * next_value - value
     advantage = discounted_returns(td_error, discount * gae_lambda, continues)
     return advantage, advantage + value
-
-
-def vtrace(
-    reward: Any,
-    discount: Any,
-    continues: Any,
-    value: Any,
-    next_value: Any,
-    ratio: Any,
-    rho_clip: float = 1.0,
-    c_clip: float = 1.0,
-    trace_lambda: float = 1.0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """`gae` for rows from an older policy (Espeholt 2018). `ratio` is each action's probability now over then."""
-    reward, discount, continues, value, next_value, ratio = _vectors(
-        reward, discount, continues, value, next_value, ratio
-    )
-    rho = np.minimum(ratio, rho_clip)
-    td_error = reward + discount * next_value - value
-    correction = discounted_returns(rho * td_error, discount * trace_lambda * np.minimum(ratio, c_clip), continues)
-    return rho * (td_error + discount * continues * np.roll(correction, -1)), value + correction
 
 
 def _vectors(*columns: Any) -> list[np.ndarray]:

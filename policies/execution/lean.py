@@ -3,6 +3,7 @@
 The weights are views of the model's own memory, so they are never stale.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,12 +36,17 @@ def _select(x: np.ndarray, axis: int, index: int) -> Any:
     return x[(slice(None),) * (axis % x.ndim) + (index,)]
 
 
+def _split(x: np.ndarray, size: int, axis: int = 0) -> list[np.ndarray]:
+    return [_slice(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
+
+
 _OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _addmm,
     aten.mm.default: np.dot,
     aten.t.default: lambda x: x.T,
     aten.relu.default: lambda x: np.maximum(x, 0),
     aten.tanh.default: np.tanh,
+    aten.sigmoid.default: lambda x: 0.5 * np.tanh(0.5 * x) + 0.5,
     aten.exp.default: np.exp,
     aten.neg.default: np.negative,
     aten.add.Tensor: np.add,
@@ -54,6 +60,8 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.mean.dim: lambda x, axes, keep=False: np.add.reduce(x, tuple(axes), keepdims=keep) / _size(x, axes),
     aten.cat.default: np.concatenate,
     aten.view.default: lambda x, shape: x.reshape(shape),
+    aten.split.Tensor: _split,
+    operator.getitem: operator.getitem,
     aten.unsqueeze.default: np.expand_dims,
     aten.expand.default: np.broadcast_to,
     aten.slice.Tensor: _slice,

@@ -21,13 +21,24 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: Tensor | Non
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
 
 
+def squared_error(value: Tensor, target: Tensor) -> Tensor:
+    check_rows(value=value, target=target)
+    return (value - target.detach()).square()
+
+
 def value_error(value: Tensor, target: Tensor, old_value: Tensor, clip: Tensor | None) -> Tensor:
     """Squared error. With a `clip`, nothing is gained by moving further than that from `old_value`."""
     check_rows(value=value, target=target, old_value=old_value)
-    error = (value - target.detach()).square()
+    error = squared_error(value, target)
     if clip is None:
         return error
-    return torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - target.detach()).square())
+    return torch.maximum(error, squared_error(old_value + (value - old_value).clamp(-clip, clip), target))
+
+
+def target_ratio(log_prob: Tensor, behaviour_log_prob: Tensor, target_log_prob: Tensor, cap: Tensor) -> Tensor:
+    """Luo 2020: min(behaviour / target, cap) * current / behaviour, which is current / target below the cap."""
+    check_rows(log_prob=log_prob, behaviour_log_prob=behaviour_log_prob, target_log_prob=target_log_prob)
+    return (log_prob - torch.maximum(target_log_prob, behaviour_log_prob - cap.log()).detach()).exp()
 
 
 def standardize(advantage: Tensor) -> Tensor:

@@ -15,6 +15,10 @@ def single_precision(columns: Any) -> Any:
     return map_columns(lambda column: column.float() if column.dtype is torch.float64 else column, columns)
 
 
+def holds_pixels(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and bool((space.high == 255).all())
+
+
 class FlatEncoder(nn.Module):
     """[B, ...] observations to [B, size]: categories one-hot, pixels in [0, 1], Dict parts in order of their keys."""
 
@@ -27,7 +31,7 @@ class FlatEncoder(nn.Module):
         self.names = list(parts)
         self.parts = nn.ModuleList(FlatEncoder(part) for part in parts.values())
         self.size = spaces.flatdim(space)
-        self.pixels = isinstance(space, spaces.Box) and space.dtype == np.uint8 and bool((space.high == 255).all())
+        self.pixels = holds_pixels(space)
         self.categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from policies.networks.encoding import FlatEncoder
 from policies.settings import ModelSettings
 
-_ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
 
 class MLP(nn.Module):
@@ -26,13 +26,21 @@ class MLP(nn.Module):
                 nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else math.sqrt(2))
                 nn.init.zeros_(layer.bias)
         self.layers = nn.ModuleList(layers)
-        self.activation = _ACTIVATIONS[activation]
+        self.activation = ACTIVATIONS[activation]
 
     def forward(self, features: Tensor) -> Tensor:
         *hidden, last = self.layers
         for layer in hidden:
             features = self.activation(layer(features))
         return last(features)
+
+
+def learned_log_std(action_space: Space) -> nn.Parameter | None:
+    return nn.Parameter(torch.zeros(spaces.flatdim(action_space))) if isinstance(action_space, spaces.Box) else None
+
+
+def with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
+    return outputs if log_std is None else torch.cat([outputs, log_std.expand_as(outputs)], dim=1)
 
 
 class PolicyNetwork(nn.Module):
@@ -43,11 +51,10 @@ class PolicyNetwork(nn.Module):
         self.encoder = FlatEncoder(observation_space)
         outputs = spaces.flatdim(action_space)
         self.actor = MLP([self.encoder.size, *settings.hidden_sizes, outputs], settings.activation, output_gain=0.01)
-        self.log_std = nn.Parameter(torch.zeros(outputs)) if isinstance(action_space, spaces.Box) else None
+        self.log_std = learned_log_std(action_space)
 
     def forward(self, obs: Any) -> Tensor:
-        outputs = self.actor(self.encoder(obs))
-        return outputs if self.log_std is None else torch.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
+        return with_log_std(self.actor(self.encoder(obs)), self.log_std)
 
 
 class ActorCritic(PolicyNetwork):

@@ -4,7 +4,7 @@ import pytest
 from engine import discounted_returns, gae, trace_continues
 from engine.data.columns import Columns, select
 from engine.data.moments import RunningMoments
-from engine.data.returns import discount_of, vtrace
+from engine.data.returns import discount_of
 from engine.data.windows import fold_windows, sliding_windows
 from engine.schedules import value_at
 
@@ -41,13 +41,6 @@ def test_gae_vectors():
     assert gae(*TRACE, 0)[0] == close([1.8, 2.7, 1, -0.1, 5.5, 1.7, 2.6])
     assert gae(*TRACE, 0.8)[0] == close([4.2624, 3.42, 1, 3.86, 5.5, 3.572, 2.6])
     assert gae(*TRACE, 1)[1] == close(THREE_STEP_TARGETS)
-
-
-def test_vtrace_vectors():
-    advantage, target = vtrace(*TRACE, ratio=[2, 0.5, 1, 0.5, 2, 0.8, 0.25])
-    assert target == close([4.42, 3.8, 4, 4.425, 6.5, 3.828, 3.65])
-    assert advantage == close([3.42, 1.8, 1, 2.425, 5.5, 1.828, 0.65])
-    assert vtrace(*TRACE, ratio=np.ones(7))[1] == close(THREE_STEP_TARGETS)
 
 
 def test_returns_stop_at_every_kind_of_end():

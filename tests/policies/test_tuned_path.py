@@ -9,7 +9,7 @@ from torch import nn
 from engine import ConfigError, task
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, select
-from policies import DQNPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
+from policies import A2CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
 from policies.execution import compiled_updates
 from policies.execution.compiled import compile_function, missing_compiler
 from policies.execution.tracing import trace
@@ -40,6 +40,10 @@ CASES = {
     "pg": (PGPolicy, VECTOR, THREE, {"entropy_weight": FALLING}),
     "ppo": (PPOPolicy, VECTOR, THREE, {"clip_range": [[0, 0.2], [1000, 0.01]], "kl_target": 1e-5, "value_clip": 0.2}),
     "ppo-continuous": (PPOPolicy, VECTOR, spaces.Box(-1, 1, (2,)), {"entropy_weight": 0.01}),
+    "a2c": (A2CPolicy, VECTOR, THREE, {"entropy_weight": FALLING}),
+    "impala": (IMPALAPolicy, VECTOR, THREE, {"value_weight": FALLING}),
+    "impala-images": (IMPALAPolicy, spaces.Box(0, 255, (12, 12, 3), np.uint8), THREE, {}),
+    "appo": (APPOPolicy, VECTOR, spaces.Box(-1, 1, (2,)), {"clip_range": 0.02, "ratio_cap": 1.01, "kl_target": 1e-5}),
     "simple-q": (SimpleQPolicy, VECTOR, THREE, {"target_period": 300, "grad_clip": 0.1}),
     "dqn": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
     "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
@@ -91,7 +95,7 @@ def test_compiled_equals_eager_update_for_update(case, compiled_calls):
     assert len(compiled_calls) == 22  # all but the odd-sized batch
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "impala-images"])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
     eager, lean = pair(case)

@@ -36,7 +36,8 @@ def test_version():
 
 
 def test_list():
-    names = ["dqn", "dqn-cartpole", "dqn-her-bitflip", "pg", "ppo", "ppo-cartpole", "ppo-rnd-lock", "simple-q"]
+    names = ["a2c", "a3c", "appo", "dqn", "dqn-cartpole", "dqn-her-bitflip", "impala"]
+    names += ["pg", "ppo", "ppo-cartpole", "ppo-rnd-lock", "simple-q"]
     assert json.loads(treadle("list", "--json").stdout) == names
     assert [line.split()[0] for line in treadle("list").stdout.splitlines()] == names
 

@@ -1,4 +1,4 @@
-"""Collect, then train on what was just collected: PG and PPO."""
+"""Collect, then train on what was just collected: PG, PPO, A2C, A3C, IMPALA and APPO."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from middleware import (
     EpisodeCollector,
     ModelExchanger,
     StepCollector,
+    batch_accumulator,
     make_reward_model,
     postprocessor,
     reward_estimator,
@@ -24,4 +25,6 @@ def use_on_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     if (reward_model := make_reward_model(cfg, envs)) is not None:
         task.use(reward_estimator(cfg, reward_model))
     task.use(postprocessor(cfg, policy))
+    if policy.tolerates_lag and cfg.policy.learn.get("batch_size"):  # rows that wait for a full batch grow stale
+        task.use(batch_accumulator(cfg))
     task.use(trainer(cfg, policy))

@@ -1,0 +1,5 @@
+# Asynchronous PPO, for Discrete or Box actions
+env:
+  num_envs: 10
+policy:
+  type: appo

@@ -52,6 +52,61 @@ class Delay(gym.Env):
         return np.concatenate([one_hot(0, self.length), one_hot(cue, 4)])
 
 
+class ImageRecall(gym.Env):
+    """The first image lights one quadrant, and the last action must name it. Chance is 0.25.
+
+    Later images show only the time, as one lit pixel in the top row.
+    """
+
+    def __init__(self, length=5):
+        self.length = length
+        self.observation_space, self.action_space = spaces.Box(0, 255, (12, 12, 1), np.uint8), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.cue = 0, self.np_random.integers(4)
+        image = np.zeros((12, 12, 1), np.uint8)
+        top, left = 6 * (self.cue // 2), 6 * (self.cue % 2)
+        image[top : top + 6, left : left + 6] = 255
+        return image, {}
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == self.length
+        image = np.zeros((12, 12, 1), np.uint8)
+        image[0, self.steps] = 255
+        return image, float(ended and action == self.cue), ended, False, {}
+
+
+class Recall(Delay):
+    """Like Delay, but it is the last action that must match the cue."""
+
+    def step(self, action):
+        obs, _, ended, truncated, info = super().step(action)
+        return obs, float(ended and action == self.cue), ended, truncated, info
+
+
+class Fork(gym.Env):
+    """Action 0 leads on to a second state, where only action 0 pays, and pays 1. The other actions leave with 0.6.
+
+    A uniform policy gets 0.25 from the second state, so whoever values that policy in place of its own will leave.
+    """
+
+    def __init__(self):
+        self.observation_space, self.action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.moved_on = False
+        return one_hot(0, 2), {}
+
+    def step(self, action):
+        if self.moved_on:
+            return one_hot(1, 2), float(action == 0), True, False, {}
+        self.moved_on = bool(action == 0)
+        return one_hot(1, 2), 0.0 if self.moved_on else 0.6, not self.moved_on, False, {}
+
+
 class NoisyFork(gym.Env):
     """Action 0 leads on to a second state, where every action pays N(-0.1, 1). The other actions leave with nothing.
 

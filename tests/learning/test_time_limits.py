@@ -59,3 +59,22 @@ def test_q_learning_bootstraps_through_a_time_limit(preset, nstep):
 @pytest.mark.learning
 def test_ppo_bootstraps_through_a_time_limit():
     check(critic_value, is_ten, ablation=partial(critic_value, terminates=True))
+
+
+def actor_critic_value(preset, memory, seed, terminates=False):
+    settings = ["policy.collect.steps_per_env=4", "policy.learn.learning_rate=3e-3", f"policy.model.memory={memory}"]
+    settings += ["policy.learn.batch_size=32"] * (preset in ("impala", "appo"))
+    settings += ["policy.model.memory_size=32"] * (memory == "lstm")
+    model = trained_model(train_small(preset, seed, *LOOP, *settings, env=partial(Loop, terminates)))
+    if memory == "none":
+        return model.value(rows([1])).item()
+    state = {name: part[None] for name, part in model.initial_state().items()}
+    return model.value(model.remember(model.encode(rows([1])), state)[0]).item()
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+@pytest.mark.parametrize("preset", ["a2c", "a3c", "impala", "appo"])
+def test_actor_critics_bootstrap_through_a_time_limit(preset, memory):
+    measure = partial(actor_critic_value, preset, memory)
+    check(measure, is_ten, ablation=partial(measure, terminates=True))

@@ -10,8 +10,10 @@ from engine import Task, make_envs, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
+from policies import A3CPolicy
 from treadle.config import load_config, policy_class
 from treadle.launching import roles_calling
+from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
@@ -67,7 +69,12 @@ def use_recipe(cfg: Any, progress: bool = True) -> Any:
     """Give the current task the whole pipeline for this config. Returns the policy."""
     envs, eval_envs = make_envs(cfg), make_envs(cfg, evaluation=True)
     policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy)
-    (use_off_policy if policy.trains_on == "replay" else use_on_policy)(cfg, policy, envs)
+    if policy.trains_on == "replay":
+        use_off_policy(cfg, policy, envs)
+    elif isinstance(policy, A3CPolicy):
+        use_gradient_workers(cfg, policy, envs)
+    else:
+        use_on_policy(cfg, policy, envs)
     task.use(interaction_evaluator(cfg, policy, eval_envs))
     task.use(metrics_logger(cfg))
     if progress:

@@ -9,6 +9,7 @@ import torch
 import treadle
 
 SEEDS = (0, 1, 2)
+SMALL = ("run.compile=false", "run.collectors=0", "env.num_envs=8", "eval.episodes=100")
 
 
 def check(measure, passes, *, ablation):
@@ -36,7 +37,7 @@ def train(preset, seed, *assignments, **overrides):
 
 def train_small(preset, seed, *assignments, **overrides):
     """A run on one of the tiny tasks, too short to repay compiling."""
-    return train(preset, seed, "run.compile=false", "env.num_envs=8", "eval.episodes=100", *assignments, **overrides)
+    return train(preset, seed, *SMALL, *assignments, **overrides)
 
 
 def logged(result, name):

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.learning
 
 def learners_return(preset, seed, *assignments, lag, **overrides):
     """The actor is a second copy, `lag` updates behind. With None it keeps its first weights, which are uniform."""
-    cfg = load_config(preset, "run.compile=false", "eval.every=null", *assignments, seed=seed, **overrides)
+    alone = ("run.compile=false", "run.collectors=0", "eval.every=null")
+    cfg = load_config(preset, *alone, *assignments, seed=seed, **overrides)
     with task.start(cfg) as running:
         envs = make_envs(cfg)
         actor, learner = (policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Collect, then train on what was just collected: PG, PPO, A2C, A3C, IMPALA and APPO."""
+"""Collect, then train on what was just collected: PG, PPO, A2C, IMPALA and APPO."""
 
 from typing import Any
 

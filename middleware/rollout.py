@@ -10,6 +10,7 @@ from engine.data.batch import to_arrays
 from engine.data.columns import Columns, map_columns, stack
 from engine.data.returns import discount_of
 from engine.envs.make import Envs
+from engine.envs.spaces import no_action
 from engine.envs.steppers import Step
 from engine.runner.task import task
 from policies.contract import Policy
@@ -73,8 +74,8 @@ def initial_memory(policy: Policy, action_space: Space, count: int) -> dict[str,
     state = policy.get_initial_state()
     if state is None:
         return {}
-    no_action = np.zeros(action_space.shape or (), action_space.dtype)
-    return stack([{"state": to_arrays(state), "prev_action": no_action, "prev_reward": np.float32(0)}] * count)
+    memory = {"state": to_arrays(state), "prev_action": no_action(action_space), "prev_reward": np.float32(0)}
+    return stack([memory] * count)
 
 
 def fragment_of(transitions: Sequence[Transition], gamma: float) -> Columns:

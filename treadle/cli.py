@@ -93,7 +93,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a trained agent's return."""
-    from treadle.agent import evaluate_run
+    from treadle.saved import evaluate_run
 
     _report(evaluate_run(run_dir, episodes, seed), as_json)
 

@@ -10,7 +10,6 @@ from gymnasium.vector import VectorEnv
 
 from engine.config.schema import EngineSettings
 from engine.envs.sources import EnvFactory, env_factory
-from engine.envs.spaces import to_env_actions
 from engine.envs.steppers import SerialStepper, Step, Stepper, SubprocessStepper, VectorStepper
 from engine.errors import ConfigError
 from engine.runner.task import task
@@ -40,7 +39,7 @@ class Envs:
         return obs
 
     def step(self, actions: np.ndarray) -> Step:
-        return self._stepper.step(to_env_actions(self.action_space, actions))
+        return self._stepper.step(actions)
 
     def attribute(self, name: str) -> Any | None:
         """An attribute of one environment, under whatever wrappers it has."""

@@ -59,10 +59,20 @@ class SpaceReader:
 
 
 def to_env_actions(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
-    """A batch of a policy's actions as the space contains them. Only the environment sees the clipped values."""
+    """A copy of a policy's actions, as a vector environment takes them. Only environments see the clipped values."""
     if isinstance(space, spaces.Box):
         return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype, copy=False)
-    return actions
+    return actions.copy()
+
+
+def each_env_action(space: spaces.Space, actions: np.ndarray) -> Any:
+    """The same, as a sequence of values that the space contains."""
+    return actions.tolist() if isinstance(space, spaces.Discrete) else to_env_actions(space, actions)
+
+
+def no_action(space: spaces.Space) -> np.ndarray:
+    """What stands for the previous action at an episode's first step."""
+    return np.zeros(space.shape or (), space.dtype)
 
 
 def space_to_state(space: spaces.Space) -> dict[str, Any]:

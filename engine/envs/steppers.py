@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from engine.data.columns import concatenate, map_columns, put
 from engine.envs.members import Member, build_in_worker
-from engine.envs.spaces import SpaceReader
+from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
 from engine.errors import TreadleError
 
 
@@ -43,7 +43,7 @@ class SerialStepper:
     def __init__(self, envs: Sequence[gym.Env]) -> None:
         self._envs = [Member(env) for env in envs]
         self._read = SpaceReader(envs[0].observation_space).one
-        self._discrete = isinstance(envs[0].action_space, gym.spaces.Discrete)
+        self._action_space = envs[0].action_space
         self._valid = [True] * len(envs)
 
     def reset(self, seed: int) -> Any:
@@ -53,7 +53,7 @@ class SerialStepper:
         seen: list[Any] = []
         rewards, terminations, truncations = [], [], []
         ended: dict[int, bool | None] = {}
-        for env, action in zip(self._envs, actions.tolist() if self._discrete else actions.copy(), strict=True):
+        for env, action in zip(self._envs, each_env_action(self._action_space, actions), strict=True):
             observation, reward, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 ended[len(seen)] = bool(info["is_success"]) if "is_success" in info else None
@@ -96,7 +96,8 @@ class VectorStepper:
 
     def step(self, actions: np.ndarray) -> Step:
         info: dict[str, Any]
-        observations, rewards, terminated, truncated, info = self._vector.step(actions.copy())
+        env_actions = to_env_actions(self._vector.single_action_space, actions)
+        observations, rewards, terminated, truncated, info = self._vector.step(env_actions)
         obs = next_obs = self._reader.batch(observations)
         valid = ~self._resetting
         terminated, truncated = valid & np.asarray(terminated, bool), valid & np.asarray(truncated, bool)

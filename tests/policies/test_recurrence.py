@@ -15,8 +15,8 @@ from middleware.rollout import initial_memory
 from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
 from tests.helpers import Counter, config, counters, episode, joined, listed, run
 from tests.policies.batches import THREE, VECTOR, observations
-from treadle.agent import evaluate_run
 from treadle.config import policy_class
+from treadle.saved import evaluate_run
 
 LSTM = {"model": {"memory": "lstm", "memory_size": 8}}
 ONE_INPUT, TWO = Counter().observation_space, Counter.action_space

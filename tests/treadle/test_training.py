@@ -13,8 +13,8 @@ from engine.checkpoint import weights_sha256
 from engine.config.documents import to_yaml
 from policies import PGPolicy
 from tests.helpers import Counter
-from treadle.agent import evaluate_run
 from treadle.presets import presets
+from treadle.saved import evaluate_run
 
 SHORT = ("run.env_steps=1200", "run.compile=false", "eval.episodes=3", "run.collectors=0")
 

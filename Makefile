@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test learning lint benchmark
+.PHONY: demo test learning lint benchmark benchmark-roles
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -22,6 +22,16 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(PIP) --editable '.[benchmark]'
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-roles: .venv/installed .venv/rllib/installed
+	$(BIN)/python benchmarks/scaling.py --rllib .venv/rllib/bin/python
+	$(BIN)/python benchmarks/message_costs.py
+
+# RLlib pins an older Gymnasium.
+.venv/rllib/installed: constraints.txt | .venv/installed
+	$(PYTHON) -m venv .venv/rllib
+	.venv/rllib/bin/python -m pip install --quiet --constraint constraints.txt torch 'ray[rllib]'
+	touch $@
 
 .venv/installed: setup.py constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,40 +6,23 @@ It exits with 1 if a ratio misses its target, or if the two sides did different 
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
+from runs import HERE, TREADLE, show, timed, use_cores, workload_file
 
-HERE = Path(__file__).resolve().parent
 TARGETS = {"ppo-cartpole": 5.0, "dqn-cartpole": 2.5, "her-bitflip": 3.0}
-COMMANDS = {"Treadle": ["-m", "treadle", "train", "--json"], "SB3": [str(HERE / "sb3.py")]}
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
+COMMANDS = {"Treadle": TREADLE, "SB3": [sys.executable, str(HERE / "sb3.py")]}
 
 
 def run(side, workload, seed, scratch):
-    """One run in a new process. `scratch` holds its compile caches and run folders."""
-    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "NUMBA_CACHE_DIR": f"{scratch}/numba"}
-    command = [sys.executable, *COMMANDS[side], str(HERE / "workloads" / f"{workload}.yaml"), f"seed={seed}"]
-    environment = {**os.environ, **ONE_THREAD, **caches, "TMPDIR": scratch}
-    start = perf_counter()
-    done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
-    seconds = perf_counter() - start
-    if done.returncode:
-        sys.exit(f"{side} failed on {workload}:\n{done.stderr}")
-    result = {**json.loads(done.stdout.splitlines()[-1]), "command_seconds": seconds}
-    print(f"{workload}, {side}, seed {seed}: {result['train_seconds']:.1f} s of {seconds:.1f} s", file=sys.stderr)
-    return result
+    command = [*COMMANDS[side], workload_file(workload), f"seed={seed}"]
+    return timed(f"{workload}, {side}, seed {seed}", command, scratch)
 
 
 def measure(workload, repeats):
@@ -80,8 +63,7 @@ def main():
         parser.error(f"choose workloads among {', '.join(TARGETS)}, and 1 or more repeats")
     if find_spec("stable_baselines3") is None:
         sys.exit("Stable-Baselines3 is missing. In the checkout, run: pip install '.[benchmark]'")
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    use_cores(1)
     headings = (
         "workload",
         "",
@@ -94,7 +76,7 @@ def main():
     )
     table = Table(*headings, box=box.MARKDOWN)
     met = [add_rows(table, name, *measure(name, arguments.repeats)) for name in arguments.workloads or TARGETS]
-    Console(width=160, highlight=False).print(table)
+    show(table)
     print(", ".join(f"{package} {version(package)}" for package in ("treadle", "stable-baselines3", "torch")))
     sys.exit(0 if all(met) else 1)
 

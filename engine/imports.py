@@ -1,8 +1,10 @@
 """The user's own code, named in a config as `module:Name`."""
 
+import gc
 import importlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +15,17 @@ PACKAGES = ("engine", "policies", "middleware", "treadle")
 
 # Objects handed over from Python, such as lambdas, which no import could find.
 _handed_over: dict[str, Any] = {}
+
+
+@contextmanager
+def loading_for_good() -> Iterator[None]:
+    """For a process of our own. Looking for garbage in torch's modules takes a third of the time to start and end."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def name_of(thing: Any) -> str:

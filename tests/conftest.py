@@ -1,5 +1,11 @@
+import gc
+
+import psutil
 import pytest
 import torch
+
+from tests.roles import forking
+from tests.roles.parts import alive, shared_memory
 
 torch.set_num_threads(1)
 
@@ -15,3 +21,16 @@ def in_scratch_folder(tmp_path, monkeypatch):
     """Runs write under the current folder, and users' modules are looked for there."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Workers start quickly. However the test's runs end, they must leave no process and no shared memory."""
+    forking.start_server()
+    monkeypatch.setattr("engine.launch.local.Popen", forking.ForkedProcess)
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert alive(set(psutil.Process().children(recursive=True)) - before) == []
+    if shared_memory():
+        gc.collect()
+    assert shared_memory() == []

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from engine.errors import TreadleError, WorkerError
+from engine.imports import loading_for_good
 from treadle.presets import presets, summary
 
 app = typer.Typer(
@@ -56,7 +57,8 @@ def train(
 
     cfg = load_config(preset, *overrides or ())
 
-    from treadle import display, training
+    with loading_for_good():
+        from treadle import display, training
 
     result, task = training.run(cfg, out, progress=True)
     console = display.plain_console(stderr=True)
@@ -93,7 +95,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a trained agent's return."""
-    from treadle.saved import evaluate_run
+    with loading_for_good():
+        from treadle.saved import evaluate_run
 
     _report(evaluate_run(run_dir, episodes, seed), as_json)
 
@@ -122,8 +125,9 @@ def explain(
         print(to_yaml(cfg), end="")
         return
 
-    from engine import task
-    from treadle import display, training
+    with loading_for_good():
+        from engine import task
+        from treadle import display, training
 
     with task.start(cfg) as explained:
         policy = training.use_recipe(cfg)

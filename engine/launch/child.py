@@ -29,8 +29,11 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     end_with_parent(lifeline)
 
-    from engine.launch.shared_memory import Memory, SharedMemoryLink  # these take seconds, so the lifeline is first
-    from engine.launch.worker import work
+    from engine.imports import loading_for_good
+
+    with loading_for_good():  # this takes seconds, so the lifeline is first
+        from engine.launch.shared_memory import Memory, SharedMemoryLink
+        from engine.launch.worker import work
 
     link = SharedMemoryLink(*own)
     packet = link.receive(wait=True)

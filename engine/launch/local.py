@@ -5,11 +5,11 @@ import os
 import pickle
 import select
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
 from time import monotonic
 
 import numpy as np
@@ -32,10 +32,10 @@ class Child(SharedMemoryLink):
         down, up = new_memory(), new_memory()
         super().__init__(up_out, up, down_in, down)
         descriptors = [lifeline, commons, down_out, down, up_in, up]
-        self.process = subprocess.Popen(
+        self.process = Popen(
             [sys.executable, "-P", str(_CHILD_PROGRAM), json.dumps(import_path()), *map(str, descriptors)],
             env={**os.environ, **thread_limits(assignment.run.threads)},
-            stdin=subprocess.DEVNULL,
+            stdin=DEVNULL,
             pass_fds=descriptors,
             process_group=0,
         )
@@ -50,14 +50,14 @@ class Child(SharedMemoryLink):
             packet = super().receive(wait)
             if packet is not None or not ended:
                 return packet
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             self.process.wait(1)
         code = self.process.returncode or 0
         raise WorkerLostError(f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}")
 
     def close(self, patience: float) -> None:
         try:
-            with suppress(subprocess.TimeoutExpired):
+            with suppress(TimeoutExpired):
                 self.process.wait(patience)
         finally:
             with suppress(ProcessLookupError, PermissionError):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
@@ -29,7 +31,7 @@ from engine.runner.roles import Role
 
 # A Ray of our own listens on loopback alone and reports nothing. Even so it would ask the clouds' metadata services
 # which of them it is in; with a proxy that is no address, those requests fail before they connect.
-_PRIVATE_RAY = {
+PRIVATE_RAY = {
     ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "http_proxy": "none://",
@@ -126,10 +128,12 @@ class RayCluster:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="ray")
                 if address == "local":
-                    self._environment = {name: os.environ.get(name) for name in _PRIVATE_RAY}
-                    with changed_environment(_PRIVATE_RAY), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+                    self._environment = {name: os.environ.get(name) for name in PRIVATE_RAY}
+                    with changed_environment(PRIVATE_RAY), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
                         ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
                     return
+                if address != "auto":
+                    _knock(str(address))
                 self._uploaded = folder_to_upload(script)
                 upload = self._uploaded and {"working_dir": str(self._uploaded), "excludes": EXCLUDED}
                 ray.init(address, runtime_env=upload, logging_level=logging.ERROR)
@@ -139,3 +143,11 @@ class RayCluster:
                 f"run.cluster: cannot use Ray at '{address}': {error}\n"
                 "Give the HOST:PORT that `ray start --head` printed, on a machine of that cluster; or local."
             ) from None
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a wrong address for many minutes."""
+    place = urlsplit(f"//{address}")
+    if "://" in address or place.port is None:
+        raise ValueError("it should have the form HOST:PORT.")
+    socket.create_connection((place.hostname, place.port), timeout=10).close()

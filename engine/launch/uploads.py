@@ -6,7 +6,8 @@ from pathlib import Path
 
 from engine.imports import PACKAGES
 
-EXCLUDED = [".*", "/runs/", "__pycache__/", "venv/", "checkpoints/", "events.out.tfevents.*"]
+# To Ray, ".*" would match the folder itself.
+EXCLUDED = [".[a-zA-Z0-9_]*", "/runs/", "__pycache__/", "venv/", "checkpoints/", "events.out.tfevents.*"]
 
 
 def folder_to_upload(script: Path | None) -> Path | None:

@@ -5,7 +5,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from engine import ConfigError, WorkerError
@@ -45,7 +44,7 @@ def test_other_collectors_go_on_while_one_hangs(caplog):
 def test_a_slow_rollout_is_no_hang(said):
     def slow():
         env = Faulty()
-        env.step = lambda action, step=env.step: time.sleep(0.1 if os.getppid() == lead else 0) or step(action)
+        env.step = lambda action, step=env.step: time.sleep(0.1 if os.getpid() != lead else 0) or step(action)
         return env
 
     lead = os.getpid()
@@ -108,7 +107,7 @@ def test_nothing_outlives_the_lead_by_five_seconds(blow):
 
 def test_a_dead_learner_ends_the_run_at_once():
     with command(*ENDLESS, "run.collectors=1", "run.learners=2") as lead:
-        _, learner, _ = sorted(lead.family, key=psutil.Process.create_time)
+        _, learner, _ = sorted(lead.family, key=lambda each: (each.create_time(), each.pid))
         learner.kill()
         wait_for(lambda: not alive(lead.family), seconds=5)
         assert lead.wait() == 1

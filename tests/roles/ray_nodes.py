@@ -1,0 +1,55 @@
+"""A real Ray of two nodes, kept by a process of its own. It listens on loopback alone, and asks for a token."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+from engine.launch.ray_cluster import PRIVATE_RAY
+from tests.roles.parts import alive, wait_for
+
+KEEPER = """
+import json, os, sys
+from pathlib import Path
+from ray.cluster_utils import Cluster
+
+cluster, raylets = Cluster(), []
+for name in ("head", "other"):
+    os.environ["NODE_NAME"] = name
+    node = cluster.add_node(include_dashboard=False, dashboard_agent_listen_port=0, plasma_directory=os.getcwd())
+    raylets.append(node.all_processes["raylet"][0].process.pid)
+Path("partial").write_text(json.dumps([cluster.address, *raylets]))
+Path("partial").rename("started")
+sys.stdin.read()
+"""
+
+
+def kill(node):
+    """The process and all that it started, as when a machine is switched off."""
+    processes = [node, *node.children(recursive=True)] if alive([node]) else []
+    for process in alive(processes):
+        process.kill()
+    wait_for(lambda: not alive(processes))
+
+
+@contextmanager
+def two_nodes():
+    """Gives the `address`, the `environment` that a driver needs, and the process of the `other` node."""
+    with tempfile.TemporaryDirectory() as folder:  # a test's own is too long for Ray's sockets
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        environment, started = {**PRIVATE_RAY, **token, "RAY_TMPDIR": folder}, Path(folder, "started")
+        command = [sys.executable, "-c", KEEPER]
+        with psutil.Popen(command, env={**os.environ, **environment}, cwd=folder, stdin=subprocess.PIPE) as keeper:
+            try:
+                wait_for(lambda: started.exists() or keeper.poll() is not None)
+                address, _, other = json.loads(started.read_text())
+                yield SimpleNamespace(address=address, environment=environment, other=psutil.Process(other))
+            finally:
+                kill(keeper)

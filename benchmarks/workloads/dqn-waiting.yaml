@@ -2,7 +2,7 @@
 env:
   id: waiting:WaitingCartPole
 run:
-  env_steps: 12_000
+  env_steps: 8_000
 eval:
   every: null
   episodes: 1

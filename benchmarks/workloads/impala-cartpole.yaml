@@ -3,7 +3,7 @@ env:
   id: CartPole-v1
   num_envs: 10
 run:
-  env_steps: 300_000
+  env_steps: 150_000
   collectors: 2
 eval:
   every: null

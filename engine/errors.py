@@ -16,6 +16,10 @@ class WiringError(TreadleError):
     """Stages that do not fit together."""
 
 
+class NonFiniteError(TreadleError):
+    """A NaN or an infinity in an observation, a reward or a loss. The message names its source."""
+
+
 class WorkerError(RuntimeError):
     """Another process of the run failed for good. The message names it, and holds its traceback if it left one."""
 

@@ -10,7 +10,7 @@ from pydantic import create_model
 
 from engine.config.schema import setting
 from engine.config.types import Scheduled, Settings
-from engine.data.batch import make_batch
+from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.data.layouts import pad_episodes
 from engine.envs.make import Envs
@@ -55,6 +55,12 @@ class _Collector:
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"rollout": self._rollout.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rollout.load_state_dict(state["rollout"])
+
     @cached_property
     def _rollout(self) -> Rollout:
         return Rollout(self._policy, self._envs)
@@ -84,13 +90,26 @@ class StepCollector(_Collector):
         super().__init__(cfg, policy, envs)
         if self._settings.episodes is not None:
             raise ConfigError("policy.collect.episodes is set, but StepCollector counts steps. Use EpisodeCollector.")
+        # Stages join one fragment to the next, so once the column `restarted` has appeared it must stay.
+        self._marks_restarts = False
 
     def __call__(self, ctx: Context) -> None:
-        exploration, step = self._exploration(ctx), self._rollout.step
-        transitions = [step(True, exploration) for _ in range(self._settings.steps_per_env)]
-        ctx.trajectories = make_batch(self._count(ctx, transitions))
+        exploration, rollout = self._exploration(ctx), self._rollout
+        fragment = self._count(ctx, [rollout.step(True, exploration) for _ in range(self._settings.steps_per_env)])
+        if rollout.restarted or self._marks_restarts:
+            fragment["restarted"] = np.zeros_like(fragment["valid"])
+            fragment["restarted"][0] = rollout.restarted
+            rollout.restarted, self._marks_restarts = False, True
+        ctx.trajectories = make_batch(fragment)
         for name, value in exploration.items():
             ctx.log(f"collect/{name}", value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "marks_restarts": self._marks_restarts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._marks_restarts = state["marks_restarts"]
 
 
 @stage(roles=[Role.COLLECTOR], wire=partial(_wire_collector, "episodes"))
@@ -120,10 +139,21 @@ class EpisodeCollector(_Collector):
                     f"An episode has run for over {LONGEST_EPISODE:,} steps, and EpisodeCollector needs it to end. "
                     "Give it a time limit: for a Gymnasium id, set env.kwargs.max_episode_steps."
                 )
+        if rollout.restarted:
+            rollout.restarted, self._unfinished = False, [[] for _ in self._unfinished]
         if transitions:
             self._split(self._count(ctx, transitions))
         episodes = [self._ready.popleft() for _ in range(wanted or len(self._ready))]
         ctx.episodes = make_batch(pad_episodes(episodes))
+
+    def state_dict(self) -> dict[str, Any]:
+        unfinished = [[concatenate(pieces)] if pieces else [] for pieces in self._unfinished]
+        return {**super().state_dict(), "unfinished": unfinished, "ready": list(self._ready)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._unfinished = [[to_arrays(piece) for piece in pieces] for pieces in state["unfinished"]]
+        self._ready = deque(to_arrays(episode) for episode in state["ready"])
 
     def _split(self, fragment: Columns) -> None:
         """Move the episodes that end in this fragment to `_ready`, in the order in which they ended."""

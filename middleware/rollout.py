@@ -12,6 +12,7 @@ from engine.data.returns import discount_of
 from engine.envs.make import Envs
 from engine.envs.spaces import no_action
 from engine.envs.steppers import Step
+from engine.launch.crew import Crew
 from engine.runner.task import task
 from policies.contract import Policy
 
@@ -31,18 +32,25 @@ class Transition(NamedTuple):
 
 
 class Rollout:
-    """Carries observations, recurrent state and episode totals from one step to the next. Resets on creation."""
+    """Carries observations, recurrent state and episode totals from one step to the next.
+
+    Its first step resets the environments, unless it and they were both loaded in mid-episode.
+    """
 
     def __init__(self, policy: Policy, envs: Envs) -> None:
         self.finished: list[Episode] = []  # for the caller to empty
         self.returns = [0.0] * envs.num_envs
         self.lengths = [0] * envs.num_envs
+        self.restarted = False  # the loaded episodes could not go on; for the caller to clear
         self._policy, self._envs = policy, envs
-        self._crew = task.crew
-        self._obs = envs.reset()
+        self._crew: Crew | None = None
+        self._begun = False
+        self._obs: Any = None
         self._memory = self._initial_memory = initial_memory(policy, envs.action_space, envs.num_envs)
 
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
+        if self._obs is None:
+            self._begin()
         obs, memory = self._obs, self._memory
         action, state, extras = self._policy.compute_actions(obs, **memory, explore=explore, **exploration)
         step = self._envs.step(action)
@@ -59,6 +67,31 @@ class Rollout:
             extras = {**extras, "state_in": memory["state"]}
             self._remember(Columns(state=state, prev_action=action, prev_reward=np.array(step.reward, np.float32)))
         return Transition(obs, action, extras, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "begun": self._begun,
+            "finished": [tuple(episode) for episode in self.finished],
+            "returns": self.returns.copy(),
+            "lengths": self.lengths.copy(),
+            "memory": map_columns(np.copy, self._memory),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._begun, self._obs = state["begun"], None
+        if self._begun:
+            self.finished = [Episode(*episode) for episode in state["finished"]]
+            self.returns, self.lengths = list(state["returns"]), list(state["lengths"])
+            self._memory = to_arrays(state["memory"])
+
+    def _begin(self) -> None:
+        envs, self._crew = self._envs, task.crew
+        if self._begun and envs.obs is not None:
+            self._obs = envs.obs
+            return
+        self._obs, self._memory = envs.reset(), self._initial_memory
+        self.returns, self.lengths = [0.0] * envs.num_envs, [0] * envs.num_envs
+        self.restarted, self._begun = self._begun, True
 
     def _remember(self, memory: Columns) -> None:
         starting = np.array(self.lengths) == 0

@@ -1,22 +1,15 @@
 """The settings that the engine itself reads. Policies and stages define their own groups."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
+from engine.config.env_settings import EnvSettings
 from engine.config.types import Count, Fraction, Natural, Number, Positive, ScheduledFraction, Settings
 from engine.errors import ConfigError
 
 Group = TypeVar("Group", bound=Settings)
-
-
-class EnvSettings(Settings):
-    type: Literal["gymnasium"] = "gymnasium"
-    id: str = "CartPole-v1"
-    num_envs: Count = 1
-    subprocess: bool = False
-    kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
 
 
 class RunSettings(Settings):

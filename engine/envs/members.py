@@ -18,7 +18,13 @@ _FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
 class Member(gym.Wrapper):
     """Names an environment's departures from Gymnasium's interface, and gives its reward as a float."""
 
+    def __init__(self, env: gym.Env, has_own_process: bool = False) -> None:
+        super().__init__(env)
+        self.has_own_process = has_own_process  # and so the global generators to itself
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if self.has_own_process and seed is not None:
+            _seed_globals(seed)
         try:
             result = self.env.reset(seed=seed)
         except TypeError:
@@ -44,9 +50,14 @@ class Member(gym.Wrapper):
         return observation, reward, bool(terminated), bool(truncated), info or {}
 
 
-def build_in_worker(factory: Callable[[], Any], seed: int, parent: int) -> Member:
-    if os.getpid() != parent:  # the parent builds one too, to learn the spaces
+def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, parent: int) -> Member:
+    in_worker = os.getpid() != parent  # the parent builds one too, to learn the spaces
+    if in_worker:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers
-        random.seed(seed)
-        np.random.seed(seed)
-    return Member(factory())
+        _seed_globals(seed)
+    return kind(factory(), in_worker)
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)

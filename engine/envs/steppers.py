@@ -1,7 +1,7 @@
 """Stepping a group of environments, so that every kind gives the same rows."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -12,8 +12,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from engine.data.columns import concatenate, map_columns, put
 from engine.envs.members import Member, build_in_worker
+from engine.envs.replaying import ReplayableMember
 from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
 from engine.errors import TreadleError
+
+NOT_REPLAYABLE = "it is of a kind whose episodes cannot be played again"
 
 
 class Step(NamedTuple):
@@ -34,14 +37,21 @@ class Stepper(Protocol):
 
     def step(self, actions: np.ndarray) -> Step: ...
 
+    def episodes(self) -> dict[str, Any] | None:
+        """What `replay` needs to come back to this point; None if nothing could."""
+
+    def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
+        """Take the environments to where `episodes` was called. Returns what went wrong for each, if anything did."""
+
     def close(self) -> None: ...
 
 
 class SerialStepper:
     """Plain environments, stepped one after another in this process."""
 
-    def __init__(self, envs: Sequence[gym.Env]) -> None:
-        self._envs = [Member(env) for env in envs]
+    def __init__(self, envs: Sequence[gym.Env], replayable: bool) -> None:
+        self._envs: list[Any] = [(ReplayableMember if replayable else Member)(env) for env in envs]
+        self._replayable = replayable
         self._read = SpaceReader(envs[0].observation_space).one
         self._action_space = envs[0].action_space
         self._valid = [True] * len(envs)
@@ -68,6 +78,14 @@ class SerialStepper:
             obs = _joined(seen)
         return Step(next_obs, rewards, terminations, truncations, self._valid, obs, ended)
 
+    def episodes(self) -> dict[str, Any] | None:
+        return {"members": [env.episode() for env in self._envs]} if self._replayable else None
+
+    def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
+        for env, episode in zip(self._envs, saved["members"], strict=True):
+            env.saved_episode = episode
+        return [env.replay() for env in self._envs]
+
     def close(self) -> None:
         for env in self._envs:
             env.close()
@@ -78,10 +96,13 @@ def _joined(observations: list[Any]) -> Any:
 
 
 class VectorStepper:
-    """A Gymnasium vector environment, under any autoreset mode."""
+    """A Gymnasium vector environment, under any autoreset mode. Only a bare SyncVectorEnv can be replayed."""
 
-    def __init__(self, vector: VectorEnv) -> None:
-        self._vector = vector
+    def __init__(self, vector: VectorEnv, replayable: bool) -> None:
+        self._vector: Any = vector
+        self._replayable = False
+        if replayable and type(vector) is SyncVectorEnv:
+            vector.envs, self._replayable = [ReplayableMember(env) for env in vector.envs], True
         self._reader = SpaceReader(vector.single_observation_space)
         self._mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._resetting = np.zeros(vector.num_envs, bool)
@@ -116,6 +137,19 @@ class VectorStepper:
             obs = self._reader.batch(self._vector.reset(options={"reset_mask": ends})[0])
         return Step(next_obs, rewards, terminated.tolist(), truncated.tolist(), valid.tolist(), obs, ended)
 
+    def episodes(self) -> dict[str, Any] | None:
+        if not self._replayable:
+            return None
+        return {"members": list(self._vector.call("episode")), "resetting": self._resetting.copy()}
+
+    def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
+        if not self._replayable:
+            return [NOT_REPLAYABLE]
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting[:] = self._vector._autoreset_envs[:] = saved.get("resetting", False)
+        self._vector.set_attr("saved_episode", saved["members"])
+        return list(self._vector.call("replay"))
+
     def close(self) -> None:
         self._vector.close()
 
@@ -123,11 +157,13 @@ class VectorStepper:
 class SubprocessStepper(VectorStepper):
     """Plain environments, each in a process of its own. `seed` is for the workers' global generators."""
 
-    def __init__(self, factory: Callable[[], Any], count: int, seed: int) -> None:
-        members: list[Any] = [partial(build_in_worker, factory, seed + index, os.getpid()) for index in range(count)]
+    def __init__(self, factory: Callable[[], Any], count: int, seed: int, replayable: bool) -> None:
+        build = partial(build_in_worker, factory, ReplayableMember if replayable else Member)
+        members: list[Any] = [partial(build, seed + index, os.getpid()) for index in range(count)]
         self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
         self._waiting = False
-        super().__init__(self._workers)
+        super().__init__(self._workers, replayable)
+        self._replayable = replayable
 
     def reset(self, seed: int) -> Any:
         return self._ask(super().reset, seed)
@@ -135,10 +171,16 @@ class SubprocessStepper(VectorStepper):
     def step(self, actions: np.ndarray) -> Step:
         return self._ask(super().step, actions)
 
-    def _ask(self, method: Callable[[Any], Any], argument: Any) -> Any:
+    def episodes(self) -> dict[str, Any] | None:
+        return self._ask(super().episodes)
+
+    def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
+        return self._ask(super().replay, saved)
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
         self._waiting = True
         try:
-            answer = method(argument)
+            answer = method(*arguments)
         except (EOFError, ConnectionError):
             raise TreadleError("An environment's process died. To see why, set env.subprocess=false.") from None
         self._waiting = False

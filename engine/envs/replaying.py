@@ -1,0 +1,111 @@
+"""Putting an environment back in mid-episode, by playing the episode's actions again. No torch, as in `members`."""
+
+import hashlib
+import json
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from engine.data.columns import leaves
+from engine.envs.members import Member
+from engine.envs.spaces import SpaceReader
+
+LONGEST_LOG = 50_000
+
+
+def global_generators() -> tuple[Any, Any]:
+    """The states of `random` and `numpy.random`, in a form that can be saved and compared."""
+    name, keys, *rest = np.random.get_state()
+    return random.getstate(), (name, np.asarray(keys).tolist(), *rest)
+
+
+def set_global_generators(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+
+
+class ReplayableMember(Member):
+    """Keeps what its episode began from, and the actions since."""
+
+    def __init__(self, env: gym.Env, has_own_process: bool = False) -> None:
+        super().__init__(env, has_own_process)
+        self.saved_episode: Mapping[str, Any] = {}  # what `replay` plays: a vector environment can only set it apart
+        self._seed: int | None = None
+        self._began_from: dict[str, Any] | None = None  # None in the episode that the seed began
+        self._actions: list[Any] = []
+        self._latest: tuple[Any, ...] = ()
+        self._return = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is None:
+            self._began_from = self._generators()
+        else:
+            self._seed, self._began_from = seed, None
+        observation, info = super().reset(seed=seed)
+        self._actions, self._return, self._latest = [], 0.0, (observation, 0.0, False, False, info)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        if len(self._actions) <= LONGEST_LOG:
+            self._actions.append(action.copy() if type(action) is np.ndarray else action)  # the step may change it
+        self._latest = result = Member.step(self, action)
+        self._return += result[1]
+        return result
+
+    def episode(self) -> dict[str, Any]:
+        """What `replay` needs. An episode that is too long has no actions."""
+        actions = self._actions.copy() if self.action_space.shape is None else np.array(self._actions)
+        return {
+            "seed": self._seed,
+            "began_from": self._began_from,
+            "actions": actions if len(actions) <= LONGEST_LOG else None,
+            "fingerprint": self._fingerprint(),
+        }
+
+    def replay(self) -> str | None:
+        """Play `saved_episode` again. Returns None if it arrives where that was saved, and else what went wrong."""
+        saved = self.saved_episode
+        if saved["actions"] is None:
+            return f"its episode is over {LONGEST_LOG:,} steps long"
+        try:
+            if saved["began_from"] is not None:
+                self.reset(seed=saved["seed"])  # for whatever the environment makes once, from its seed
+                self._set_generators(saved["began_from"])
+            before = global_generators()
+            self.reset(seed=saved["seed"] if saved["began_from"] is None else None)
+            self._play(saved["actions"])
+        except Exception as error:  # an environment that has gone another way may refuse the old actions
+            return f"playing its episode again raised {error!r}"
+        if not self.has_own_process and global_generators() != before:
+            # Others drew from them in between, so even an equal observation may hide a different state.
+            return "it draws from `random` or `numpy.random` (use self.np_random, or set env.subprocess=true)"
+        return None if self._fingerprint() == saved["fingerprint"] else "playing its episode again gave another result"
+
+    def _play(self, actions: Any) -> None:
+        for action in actions.tolist() if isinstance(self.action_space, gym.spaces.Discrete) else actions.copy():
+            if any(self.step(action)[2:4]):
+                break
+
+    def _generators(self) -> dict[str, Any]:
+        own = self.unwrapped._np_random  # reading np_random would make an unseeded one where there is none
+        return {
+            "own": own.bit_generator.state if isinstance(own, np.random.Generator) else None,
+            "global": global_generators() if self.has_own_process else None,
+        }
+
+    def _set_generators(self, states: Mapping[str, Any]) -> None:
+        if states["own"] is not None:
+            self.np_random.bit_generator.state = states["own"]
+        if states["global"] is not None:
+            set_global_generators(states["global"])
+
+    def _fingerprint(self) -> str:
+        observation, _, terminated, truncated, _ = self._latest
+        facts = [len(self._actions), self._return, terminated, truncated, self._generators()]
+        digest = hashlib.sha256(json.dumps(facts, default=np.ndarray.tolist).encode())
+        for _, part in leaves(SpaceReader(self.observation_space).one(observation)):
+            digest.update(part.tobytes())
+        return digest.hexdigest()

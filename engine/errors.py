@@ -26,5 +26,6 @@ class WorkerError(RuntimeError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known name is close."""
-    close = get_close_matches(name.lower(), list(known), n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
+    by_lower_case = {each.lower(): each for each in known}
+    close = get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""

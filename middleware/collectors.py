@@ -79,6 +79,8 @@ class _Collector:
             if episode.success is not None:
                 ctx.log("collect/success", episode.success)
         self._rollout.finished.clear()
+        for key, values in self._envs.take_info().items():
+            ctx.metrics.setdefault(f"info/{key}", []).extend(values)
         return fragment
 
 

@@ -1,28 +1,48 @@
 """A trained policy, acting outside a run."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from engine.envs.frames import first_frames, frame_space, next_frames
+from engine.envs.masks import MASK, has_mask, with_mask
 from engine.envs.spaces import SpaceReader, each_env_action
+from engine.errors import TreadleError
 from middleware.rollout import initial_memory
 
 
 class Agent:
-    """Acts on one observation at a time, in the environment's own spaces."""
+    """Acts on one observation at a time, in the environment's own spaces. It stacks frames itself."""
 
-    def __init__(self, policy: Any) -> None:
-        self.policy = policy
-        self.observation_space, self.action_space = policy.observation_space, policy.action_space
-        self._reader = SpaceReader(policy.observation_space)
+    def __init__(self, policy: Any, frame_stack: int = 1) -> None:
+        self.policy, self.action_space = policy, policy.action_space
+        self.observation_space = policy.observation_space if frame_stack == 1 else frame_space(policy.observation_space)
+        self._frames = frame_stack
+        self._reader = SpaceReader(self.observation_space)
         self.reset()
 
     def reset(self) -> None:
-        """Call at the start of each episode: it clears a recurrent policy's memory."""
+        """Call at the start of each episode: it clears the stacked frames, and a recurrent policy's memory."""
         self._memory = initial_memory(self.policy, self.action_space, 1)
+        self._stack: Any = None
 
-    def act(self, obs: Any, deterministic: bool = True) -> Any:
-        actions, state, _ = self.policy.compute_actions(
-            self._reader.one(obs), **self._memory, explore=not deterministic
-        )
+    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
+        """`action_mask` is for an environment that gives its mask in `info`."""
+        seen = self._reader.one(self._masked(obs, action_mask))
+        if self._frames > 1:
+            seen = first_frames(seen, self._frames) if self._stack is None else next_frames(self._stack, seen)
+            self._stack = seen
+        actions, state, _ = self.policy.compute_actions(seen, **self._memory, explore=not deterministic)
         if self._memory:
             self._memory.update(state=state, prev_action=actions)
         return each_env_action(self.action_space, actions)[0]
+
+    def _masked(self, obs: Any, mask: Any) -> Any:
+        if not has_mask(self.observation_space):
+            if mask is not None:
+                raise TreadleError("This agent was trained without action masks, so it cannot obey one. Leave it out.")
+            return obs
+        if mask is not None:
+            return with_mask(obs, mask)
+        if not (isinstance(obs, Mapping) and MASK in obs):
+            raise TreadleError(f"This agent was trained with action masks. Call act(obs, {MASK}=info['{MASK}']).")
+        return obs

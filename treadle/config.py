@@ -96,7 +96,7 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     groups["reward_model"] = reward_model_settings(own)
     dumped = {name: None if each is None else documents.plain(each.model_dump()) for name, each in groups.items()}
     checked = {**engine.model_dump(), **dumped}
-    checked["env"]["kwargs"] = engine.env.kwargs
+    checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
     return checked
 
 

@@ -78,9 +78,11 @@ def plain(value: Any) -> Any:
 
 
 def to_easydict(settings: Mapping[str, Any]) -> EasyDict:
-    """`env.kwargs` stays a plain dict: in an EasyDict, a key such as `items` would hide a method."""
-    cfg = EasyDict({**settings, "env": {**settings["env"], "kwargs": None}})
-    kwargs = dict(settings["env"]["kwargs"])
-    dict.__setitem__(cfg.env, "kwargs", kwargs)
-    object.__setattr__(cfg.env, "kwargs", kwargs)
+    """Keyword arguments stay plain dicts: in an EasyDict, a key such as `items` would hide a method."""
+    env = settings["env"]
+    kept = {"kwargs": dict(env["kwargs"]), "wrappers": list(env.get("wrappers", ()))}
+    cfg = EasyDict({**settings, "env": {**env, **dict.fromkeys(kept)}})
+    for name, value in kept.items():
+        dict.__setitem__(cfg.env, name, value)
+        object.__setattr__(cfg.env, name, value)
     return cfg

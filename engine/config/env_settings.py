@@ -1,13 +1,57 @@
 """The `env` group of a config."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from engine.config.types import Count, Settings
 
+_as_list = BeforeValidator(lambda given: [] if given is None else [given] if _is_one(given) else given)
+_Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
+
+
+def _is_one(given: Any) -> bool:
+    return isinstance(given, str) or callable(given)
+
+
+class WrapperSettings(Settings):
+    type: Any
+    kwargs: _Kwargs = {}  # noqa: RUF012 (pydantic copies defaults)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, given: Any) -> Any:
+        if _is_one(given):
+            return {"type": given}
+        if not isinstance(given, Mapping) or any(not str(key).islower() or ":" in key for key in given):
+            raise ValueError("should be a wrapper's name, or {type: NAME, kwargs: {...}}")
+        return given
+
+    @field_validator("type")
+    @classmethod
+    def _named_or_callable(cls, given: Any) -> Any:
+        if not _is_one(given):
+            raise ValueError("should be the name of a Gymnasium wrapper, or module:Name")
+        return given
+
 
 class EnvSettings(Settings):
-    type: Literal["gymnasium"] = "gymnasium"
+    type: Literal["gymnasium", "envpool"] = "gymnasium"
     id: str = "CartPole-v1"
     num_envs: Count = 1
     subprocess: bool = False
-    kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    kwargs: _Kwargs = {}  # noqa: RUF012
+    wrappers: Annotated[list[WrapperSettings], _as_list] = []  # noqa: RUF012
+    frame_stack: Count = 1
+    mask_from_info: bool = True
+    info_keys: Annotated[list[str], _as_list] = []  # noqa: RUF012
+
+    @model_validator(mode="after")
+    def _envpool_can_obey(self) -> Self:
+        if self.type == "envpool":
+            if self.subprocess:
+                raise ValueError("subprocess cannot apply to EnvPool, which has its own threads. Unset it")
+            for name in self.kwargs.keys() & {"seed", "env_seed", "num_envs", "batch_size"}:
+                raise ValueError(f"kwargs.{name} is set for EnvPool from seed and env.num_envs. Unset it")
+        return self

@@ -1,18 +1,26 @@
 """`make_envs`: the environments of one collector or evaluator."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
 from engine.data.batch import to_arrays
 from engine.data.columns import map_columns
+from engine.envs.finite import FiniteCheck
+from engine.envs.frames import first_frames, stacked_space, stacked_step
+from engine.envs.infos import InfoNumbers, InfoReader
+from engine.envs.masks import InfoMasks, gives_mask, has_mask, masked_space, with_mask
+from engine.envs.pool import Pool
 from engine.envs.sources import EnvFactory, env_factory
 from engine.envs.steppers import NOT_REPLAYABLE, SerialStepper, Step, Stepper, SubprocessStepper, VectorStepper
+from engine.envs.wrappers import with_wrappers
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.runner.task import task
@@ -23,50 +31,76 @@ class Envs:
     """A group of environments. One is built to learn the spaces; the rest start on the first `reset`."""
 
     def __init__(
-        self, factory: EnvFactory, count: int, seed: int, subprocess: bool = False, evaluation: bool = False
+        self, factory: EnvFactory, count: int, seed: int, settings: EnvSettings, evaluation: bool = False
     ) -> None:
-        self.example = factory()
-        self.num_envs = count
+        self.example = example = factory()
         self.obs: Any = None  # what to act on next; None until the first reset
         self.checkpoint_name = "eval_envs" if evaluation else "envs"
-        self._factory, self._subprocess, self._evaluation = factory, subprocess, evaluation
+        self._factory, self._settings, self._evaluation = factory, settings, evaluation
         self._first_seed = self._seed = seed
-        if isinstance(self.example, VectorEnv):
-            if subprocess:
+        if isinstance(example, VectorEnv):
+            if settings.subprocess:
                 raise ConfigError("env.subprocess cannot apply to a vector environment, which steps itself. Unset it.")
-            self.num_envs = self.example.num_envs
-            self.observation_space = self.example.single_observation_space
-            self.action_space = self.example.single_action_space
+            self.num_envs = example.num_envs
+            self._own_space, self.action_space = example.single_observation_space, example.single_action_space
         else:
-            self.observation_space, self.action_space = self.example.observation_space, self.example.action_space
+            self.num_envs = count
+            self._own_space, self.action_space = example.observation_space, example.action_space
+        self._frames = settings.frame_stack
+        self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
+        use, kind = "Evaluation" if evaluation else "Training", type(example.unwrapped).__name__
+        self._finite = FiniteCheck([f"{use} environment {index} ({kind})" for index in range(self.num_envs)])
+
+    @cached_property
+    def observation_space(self) -> spaces.Space:
+        """What the policy sees: the environment's own, with its mask and stacked."""
+        masks = self._infos.masks
+        space = self._own_space if masks is None else masked_space(self._own_space, masks.to_act_on.shape[1])
+        return space if self._frames == 1 else stacked_space(space, self._frames)
 
     def reset(self) -> Any:
         """Start new episodes everywhere, with seeds that no earlier reset used."""
-        self.obs = self._stepper.reset(self._seed)
+        obs = self._stepper.reset(self._seed)
         self._seed = derive_seed(self._seed, "reset")
+        self._finite.on_reset(obs)
+        if (masks := self._infos.masks) is not None:
+            obs = with_mask(obs, masks.to_act_on.copy())
+        self.obs = obs if self._frames == 1 else first_frames(obs, self._frames)
         return self.obs
 
     def step(self, actions: np.ndarray) -> Step:
         step = self._stepper.step(actions)
+        self._finite.on_step(step, actions)
+        if (masks := self._infos.masks) is not None:
+            next_obs = with_mask(step.next_obs, masks.after_step.copy())
+            step = step._replace(next_obs=next_obs, obs=with_mask(step.obs, masks.to_act_on.copy()))
+        if self._frames > 1:
+            step = stacked_step(step, self.obs, self._frames)
         self.obs = step.obs
         return step
 
+    def take_info(self) -> dict[str, list[float]]:
+        """The values that `env.info_keys` have had since the last call."""
+        return {} if self._numbers is None else self._numbers.take()
+
     def state_dict(self) -> dict[str, Any]:
         """The next seed and, in training, the episodes under way. Each evaluation begins with a reset."""
-        state = {"seed": self._seed, "num_envs": self.num_envs}
         if self.obs is None or self._evaluation:
-            return state
-        return {**state, "obs": map_columns(np.copy, self.obs), "episodes": self._stepper.episodes()}
+            return {"seed": self._seed}
+        return {
+            "seed": self._seed,
+            "obs": map_columns(np.copy, self.obs),
+            "episode_steps": self._finite.episode_steps,
+            "episodes": self._stepper.episodes(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Play the saved episodes again. If that fails `obs` is None, and the next reset has fresh seeds."""
         self._seed, self.obs = state["seed"], None
         if "obs" not in state:
             return
-        if state["num_envs"] != self.num_envs:
-            raise ConfigError(
-                f"The run was saved with env.num_envs={state['num_envs']}, which cannot change. Set that."
-            )
+        if (count := len(state["episode_steps"])) != self.num_envs:
+            raise ConfigError(f"The run was saved with env.num_envs={count}, which cannot change. Set that.")
         problems = [NOT_REPLAYABLE] if state["episodes"] is None else self._stepper.replay(state["episodes"])
         for index, problem in enumerate(problems):
             if problem is not None:
@@ -75,35 +109,51 @@ class Envs:
                     "new episodes, so this run will differ from one that never stopped."
                 )
                 return
-        self.obs = map_columns(np.copy, to_arrays(state["obs"]))
+        self.obs, self._finite.episode_steps = map_columns(np.copy, to_arrays(state["obs"])), state["episode_steps"]
 
     def attribute(self, name: str) -> Any | None:
         """An attribute of one environment, under whatever wrappers it has."""
-        env = self.example
-        if isinstance(env, gym.Env):
-            return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-        if members := getattr(env.unwrapped, "env_fns", None):
-            return Envs(members[0], 1, 0).attribute(name)
-        return getattr(env.unwrapped, name, None)
+        return _attribute(self.example, name)
 
     def close(self) -> None:
+        if self._numbers is not None:
+            self._numbers.name_unseen()
         stepper = vars(self).pop("_stepper", None)
         if stepper is not None:
             stepper.close()
-        if stepper is None or self._subprocess:
+        if stepper is None or self._settings.subprocess:
             self.example.close()
 
     @cached_property
+    def _infos(self) -> InfoReader:
+        wanted, actions, masks = (
+            self._settings.mask_from_info and not has_mask(self._own_space),
+            self.action_space,
+            None,
+        )
+        if wanted and isinstance(actions, spaces.Discrete) and gives_mask(self.example):
+            masks = InfoMasks(self.num_envs, int(actions.n))
+        return InfoReader(masks, self._numbers, wanted)
+
+    @cached_property
     def _stepper(self) -> Stepper:
-        replayable = not self._evaluation
+        infos, replayable = self._infos, not self._evaluation
         if isinstance(self.example, VectorEnv):
-            return VectorStepper(self.example, replayable)
-        if self._subprocess:
-            return SubprocessStepper(self._factory, self.num_envs, self._first_seed, replayable)
+            return VectorStepper(self.example, infos, replayable)
+        if self._settings.subprocess:
+            return SubprocessStepper(self._factory, self.num_envs, self._first_seed, infos, replayable)
         envs: list[Any] = [self.example, *(self._factory() for _ in range(self.num_envs - 1))]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise ConfigError("The environment function gave the same object twice. Have it build a new one each time.")
-        return SerialStepper(envs, replayable)
+        return SerialStepper(envs, infos, replayable)
+
+
+def _attribute(env: gym.Env | VectorEnv, name: str) -> Any | None:
+    if isinstance(env, gym.Env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    if members := getattr(env.unwrapped, "env_fns", None):
+        return _attribute(members[0](), name)
+    return getattr(env.unwrapped, name, None)
 
 
 def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None) -> Envs:
@@ -113,14 +163,11 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     """
     settings = EngineSettings.of(cfg)
     count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else settings.env.num_envs
-    if isinstance(env, VectorEnv):
-        factory: EnvFactory = lambda: env  # noqa: E731
-    else:
-        factory = env_factory(settings.env.id if env is None else env, settings.env.kwargs, count)
+    factory = with_wrappers(_factory(settings.env, env, count), settings.env.wrappers)
     router = task.router
     again = [f"restart {router.restarts}"] if router.restarts else []  # or it would repeat what it failed on
     seed = derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count
-    envs = Envs(factory, count, seed, settings.env.subprocess, evaluation)
+    envs = Envs(factory, count, seed, settings.env, evaluation)
     task.defer(envs.close)
     if not evaluation and envs.num_envs != count:
         raise ConfigError(
@@ -128,3 +175,14 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
             f"Set env.num_envs={envs.num_envs}."
         )
     return envs
+
+
+def _factory(settings: EnvSettings, given: Any, count: int) -> EnvFactory:
+    source = settings.id if given is None else given
+    if settings.type == "envpool":
+        if not isinstance(source, str) or ":" in source:
+            raise ConfigError(f"env.type=envpool takes one of EnvPool's own ids, and not {source}. Unset env.type.")
+        return partial(Pool, source, count, settings.kwargs)
+    if isinstance(source, VectorEnv):
+        return lambda: source
+    return env_factory(source, settings.kwargs, count)

@@ -12,6 +12,7 @@ import numpy as np
 
 from engine.errors import ConfigError
 
+WHOLE_INFO = "whole"
 _FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
 
 
@@ -50,12 +51,24 @@ class Member(gym.Wrapper):
         return observation, reward, bool(terminated), bool(truncated), info or {}
 
 
-def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, parent: int) -> Member:
+class _PackedInfo(gym.Wrapper):
+    """Keeps an info whole. Gymnasium would merge the workers', casting each value to the type of the first's."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self.env.reset(seed=seed)
+        return observation, {WHOLE_INFO: [info]}
+
+    def step(self, action: Any) -> Any:
+        *result, info = self.env.step(action)
+        return *result, {WHOLE_INFO: [info]}
+
+
+def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, parent: int) -> gym.Env:
     in_worker = os.getpid() != parent  # the parent builds one too, to learn the spaces
     if in_worker:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers
         _seed_globals(seed)
-    return kind(factory(), in_worker)
+    return _PackedInfo(kind(factory(), in_worker))
 
 
 def _seed_globals(seed: int) -> None:

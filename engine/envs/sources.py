@@ -1,8 +1,10 @@
 """From `env.id` to a function that builds one environment."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -13,16 +15,31 @@ from engine.errors import ConfigError
 
 EnvFactory = Callable[[], gym.Env | VectorEnv]
 
+_EXTRAS = {"envpool": "'envpool>=1.2'", "robotics": "'gymnasium-robotics>=1.4' 'mujoco<3.12'"}
+_ROBOTICS = "gymnasium_robotics"
+_ROBOTICS_FAMILIES = ("Fetch", "HandReach", "HandManipulate", "PointMaze_", "AntMaze_", "AdroitHand", "FrankaKitchen")
+
+
+def import_extra(module: str, needed_by: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"{needed_by} needs {module} ({error}). Run: pip install {_EXTRAS[extra]}") from None
+
 
 def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactory:
     """`source` is a Gymnasium id, `module:Id-v0`, `module:callable` or a callable."""
     if isinstance(source, str):
         name = source
+        if _needs_robotics(name):
+            import_extra(_ROBOTICS, f"env.id={name}", "robotics")  # which registers its ids
         found = imports.find(source, "env.id") if ":" in source else None
         spec_id = source.rpartition(":")[2]
         if not callable(found) or spec_id in gym.registry:
             # A subprocess gets the whole spec, since the module that registered the id may be unknown there.
-            return partial(_build, name, partial(gym.make, _spec(name, spec_id), **kwargs))
+            spec = _spec(name, spec_id)
+            make = _make_robot if str(spec.entry_point).startswith(_ROBOTICS) else gym.make
+            return partial(_build, name, partial(make, spec, **kwargs))
         source = found
     else:
         name = getattr(source, "__name__", repr(source))
@@ -36,6 +53,12 @@ def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactor
     return partial(_build, name, partial(source, **kwargs))
 
 
+def _needs_robotics(name: str) -> bool:
+    module, _, spec_id = name.rpartition(":")
+    known = any(spec_id in (spec.id, spec.name) for spec in gym.registry.values())
+    return module == _ROBOTICS or (not module and not known and spec_id.startswith(_ROBOTICS_FAMILIES))
+
+
 def _spec(name: str, spec_id: str) -> gym.envs.registration.EnvSpec:
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == spec_id]
     if spec_id not in gym.registry and versions:
@@ -47,6 +70,16 @@ def _spec(name: str, spec_id: str) -> gym.envs.registration.EnvSpec:
             f"env.id: unknown environment '{name}'. {error} Give a registered Gymnasium id, or module:Id-v0 "
             "for one that your own module registers."
         ) from None
+
+
+def _make_robot(spec: gym.envs.registration.EnvSpec, /, **kwargs: Any) -> gym.Env:
+    try:
+        return gym.make(spec, **kwargs)
+    except AssertionError as error:
+        raise ConfigError(
+            f"env.id: building '{spec.id}' raised {error!r}, as it does on a MuJoCo that is too new. "
+            f"Check env.kwargs, or run: pip install {_EXTRAS['robotics']}"
+        ) from error
 
 
 def _build(name: str, make: Callable[[], Any]) -> gym.Env | VectorEnv:

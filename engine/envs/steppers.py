@@ -1,7 +1,7 @@
 """Stepping a group of environments, so that every kind gives the same rows."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +11,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from engine.data.columns import concatenate, map_columns, put
-from engine.envs.members import Member, build_in_worker
+from engine.envs.infos import InfoReader, info_of_one
+from engine.envs.members import WHOLE_INFO, Member, build_in_worker
 from engine.envs.replaying import ReplayableMember
 from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
 from engine.errors import TreadleError
@@ -29,6 +30,10 @@ class Step(NamedTuple):
     valid: list[bool]  # false where the step was spent on a reset
     obs: Any  # what to act on next
     ended: dict[int, bool | None]  # the environments whose episode ended, each with its info["is_success"]
+
+    def starting(self) -> list[int]:
+        """The environments whose `obs` does not follow on from what they last acted on."""
+        return [*self.ended, *(index for index, valid in enumerate(self.valid) if not valid)]
 
 
 class Stepper(Protocol):
@@ -49,15 +54,15 @@ class Stepper(Protocol):
 class SerialStepper:
     """Plain environments, stepped one after another in this process."""
 
-    def __init__(self, envs: Sequence[gym.Env], replayable: bool) -> None:
+    def __init__(self, envs: Sequence[gym.Env], infos: InfoReader, replayable: bool) -> None:
         self._envs: list[Any] = [(ReplayableMember if replayable else Member)(env) for env in envs]
-        self._replayable = replayable
+        self._infos, self._replayable = infos, replayable
         self._read = SpaceReader(envs[0].observation_space).one
         self._action_space = envs[0].action_space
         self._valid = [True] * len(envs)
 
     def reset(self, seed: int) -> Any:
-        return _joined([self._read(env.reset(seed=seed + index)[0]) for index, env in enumerate(self._envs)])
+        return _joined([self._reset_one(index, seed + index) for index in range(len(self._envs))])
 
     def step(self, actions: np.ndarray) -> Step:
         seen: list[Any] = []
@@ -65,8 +70,10 @@ class SerialStepper:
         ended: dict[int, bool | None] = {}
         for env, action in zip(self._envs, each_env_action(self._action_space, actions), strict=True):
             observation, reward, terminated, truncated, info = env.step(action)
+            if self._infos.thorough:
+                self._infos.on_step(len(seen), info, terminated or truncated)
             if terminated or truncated:
-                ended[len(seen)] = bool(info["is_success"]) if "is_success" in info else None
+                ended[len(seen)] = self._infos.on_end(info)
             seen.append(self._read(observation))
             rewards.append(reward)
             terminations.append(terminated)
@@ -74,7 +81,7 @@ class SerialStepper:
         obs = next_obs = _joined(seen)
         if ended:
             for index in ended:
-                seen[index] = self._read(self._envs[index].reset()[0])
+                seen[index] = self._reset_one(index, None)
             obs = _joined(seen)
         return Step(next_obs, rewards, terminations, truncations, self._valid, obs, ended)
 
@@ -90,6 +97,11 @@ class SerialStepper:
         for env in self._envs:
             env.close()
 
+    def _reset_one(self, index: int, seed: int | None) -> Any:
+        observation, info = self._envs[index].reset(seed=seed)
+        self._infos.on_reset(index, info)
+        return self._read(observation)
+
 
 def _joined(observations: list[Any]) -> Any:
     return observations[0] if len(observations) == 1 else concatenate(observations)
@@ -98,9 +110,9 @@ def _joined(observations: list[Any]) -> Any:
 class VectorStepper:
     """A Gymnasium vector environment, under any autoreset mode. Only a bare SyncVectorEnv can be replayed."""
 
-    def __init__(self, vector: VectorEnv, replayable: bool) -> None:
+    def __init__(self, vector: VectorEnv, infos: InfoReader, replayable: bool) -> None:
         self._vector: Any = vector
-        self._replayable = False
+        self._infos, self._replayable = infos, False
         if replayable and type(vector) is SyncVectorEnv:
             vector.envs, self._replayable = [ReplayableMember(env) for env in vector.envs], True
         self._reader = SpaceReader(vector.single_observation_space)
@@ -113,7 +125,7 @@ class VectorStepper:
 
     def reset(self, seed: int) -> Any:
         self._resetting[:] = False
-        return self._reader.batch(self._vector.reset(seed=seed)[0])
+        return self._reset(range(self._vector.num_envs), seed=seed)
 
     def step(self, actions: np.ndarray) -> Step:
         info: dict[str, Any]
@@ -124,9 +136,7 @@ class VectorStepper:
         terminated, truncated = valid & np.asarray(terminated, bool), valid & np.asarray(truncated, bool)
         rewards = np.where(valid, np.ravel(rewards), 0.0).tolist()
         ends = terminated | truncated
-        final_info = info.get("final_info", info)
-        reported = final_info.get("_is_success", np.full(len(ends), "is_success" in final_info))
-        ended = {i: bool(final_info["is_success"][i]) if reported[i] else None for i in np.flatnonzero(ends).tolist()}
+        ended = self._read_infos(info, ends)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ends
         elif ended and self._mode is AutoresetMode.SAME_STEP:
@@ -134,7 +144,7 @@ class VectorStepper:
             for index in ended:
                 put(next_obs, [index], self._reader.one(info["final_obs"][index]))
         elif ended:
-            obs = self._reader.batch(self._vector.reset(options={"reset_mask": ends})[0])
+            obs = self._reset(ended, options={"reset_mask": ends})
         return Step(next_obs, rewards, terminated.tolist(), truncated.tolist(), valid.tolist(), obs, ended)
 
     def episodes(self) -> dict[str, Any] | None:
@@ -153,16 +163,41 @@ class VectorStepper:
     def close(self) -> None:
         self._vector.close()
 
+    def _reset(self, indices: Iterable[int], **how: Any) -> Any:
+        observations, info = self._vector.reset(**how)
+        for index in indices if self._infos.thorough else ():
+            self._infos.on_reset(index, self._info_of(info, index))
+        return self._reader.batch(observations)
+
+    def _read_infos(self, info: dict[str, Any], ends: np.ndarray) -> dict[int, bool | None]:
+        ended = {}
+        for index in range(len(ends)) if self._infos.thorough else np.flatnonzero(ends).tolist():
+            own = self._info_of(info, index)
+            if self._resetting[index]:
+                self._infos.on_reset(index, own)
+                continue
+            was_reset = ends[index] and self._mode is AutoresetMode.SAME_STEP
+            of_step = own.get("final_info", {}) if was_reset else own
+            self._infos.on_step(index, of_step, ends[index])
+            if ends[index]:
+                ended[index] = self._infos.on_end(of_step)
+            if was_reset:
+                self._infos.on_reset(index, own)
+        return ended
+
+    def _info_of(self, info: dict[str, Any], index: int) -> dict[str, Any]:
+        return info_of_one(info, index)
+
 
 class SubprocessStepper(VectorStepper):
     """Plain environments, each in a process of its own. `seed` is for the workers' global generators."""
 
-    def __init__(self, factory: Callable[[], Any], count: int, seed: int, replayable: bool) -> None:
+    def __init__(self, factory: Callable[[], Any], count: int, seed: int, infos: InfoReader, replayable: bool) -> None:
         build = partial(build_in_worker, factory, ReplayableMember if replayable else Member)
         members: list[Any] = [partial(build, seed + index, os.getpid()) for index in range(count)]
         self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
         self._waiting = False
-        super().__init__(self._workers, replayable)
+        super().__init__(self._workers, infos, replayable)
         self._replayable = replayable
 
     def reset(self, seed: int) -> Any:
@@ -176,6 +211,9 @@ class SubprocessStepper(VectorStepper):
 
     def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
         return self._ask(super().replay, saved)
+
+    def _info_of(self, info: dict[str, Any], index: int) -> dict[str, Any]:
+        return info[WHOLE_INFO][index][0]
 
     def _ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
         self._waiting = True

@@ -1,0 +1,79 @@
+"""Frame stacking: the latest observations along a new first axis, oldest first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from engine.data.columns import Columns, map_columns, put, select
+from engine.envs.masks import MASK
+from engine.envs.spaces import parts_of
+from engine.envs.steppers import Step
+from engine.errors import ConfigError
+
+_NOT_STACKED = (MASK, "achieved_goal", "desired_goal")  # only the present value of these means anything
+
+
+def stacked_space(space: spaces.Space, frames: int) -> spaces.Space:
+    def repeated(bound: Any) -> np.ndarray:
+        return np.stack([bound] * frames)
+
+    def stack(part: Any) -> spaces.Space:
+        if isinstance(part, spaces.Box):
+            return spaces.Box(repeated(part.low), repeated(part.high), dtype=part.low.dtype.type)
+        if isinstance(part, spaces.MultiBinary):
+            return spaces.MultiBinary((frames, *part.shape))
+        counts = part.n if isinstance(part, spaces.Discrete) else part.nvec
+        return spaces.MultiDiscrete(repeated(counts), part.dtype, start=repeated(part.start))
+
+    stacked = _map_space(stack, space)
+    if stacked == space:
+        raise ConfigError(f"env.frame_stack has nothing to stack in {space}: masks and goals never are. Unset it.")
+    return stacked
+
+
+def frame_space(stacked: spaces.Space) -> spaces.Space:
+    """The space that `stacked_space` was given."""
+
+    def unstack(part: Any) -> spaces.Space:
+        if isinstance(part, spaces.Box):
+            return spaces.Box(part.low[0, ...], part.high[0, ...], dtype=part.low.dtype.type)
+        if isinstance(part, spaces.MultiBinary):
+            return spaces.MultiBinary(part.shape[1] if len(part.shape) == 2 else part.shape[1:])
+        if part.nvec.ndim == 1:
+            return spaces.Discrete(part.nvec[0], start=part.start[0])
+        return spaces.MultiDiscrete(part.nvec[0], part.dtype, start=part.start[0])
+
+    return _map_space(unstack, stacked)
+
+
+def first_frames(obs: Any, frames: int) -> Any:
+    """The stacks that episodes begin with: a batch of first observations, each repeated."""
+    return _map_parts(lambda part, _: part[:, None].repeat(frames, axis=1), obs, obs)
+
+
+def next_frames(stacks: Any, obs: Any) -> Any:
+    return _map_parts(lambda part, older: np.concatenate([older[:, 1:], part[:, None]], axis=1), obs, stacks)
+
+
+def stacked_step(step: Step, stacks: Any, frames: int) -> Step:
+    """`step` with stacks for observations, given those that were acted on."""
+    obs = next_obs = next_frames(stacks, step.next_obs)
+    if starting := step.starting():
+        obs = map_columns(np.copy, next_obs)
+        put(obs, starting, first_frames(select(step.obs, starting), frames))
+    return step._replace(obs=obs, next_obs=next_obs)
+
+
+def _map_parts(function: Callable[[Any, Any], Any], obs: Any, other: Any) -> Any:
+    if not isinstance(obs, dict):
+        return function(obs, other)
+    return Columns({k: v if k in _NOT_STACKED else _map_parts(function, v, other[k]) for k, v in obs.items()})
+
+
+def _map_space(function: Callable[[Any], spaces.Space], space: spaces.Space) -> spaces.Space:
+    if (parts := parts_of(space)) is None:
+        return function(space)
+    parts = {name: part if name in _NOT_STACKED else _map_space(function, part) for name, part in parts.items()}
+    return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(parts.values())

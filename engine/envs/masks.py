@@ -1,0 +1,63 @@
+"""Action masks that an environment gives in `info`, moved into its observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+
+from engine.data.columns import Columns
+from engine.envs.members import Member
+from engine.envs.replaying import global_generators, set_global_generators
+from engine.errors import ConfigError
+
+MASK = "action_mask"
+_TURN_OFF = "or set env.mask_from_info=false"
+
+
+def has_mask(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict) and MASK in space.spaces
+
+
+def gives_mask(env: gym.Env | VectorEnv) -> bool:
+    """Whether a reset's info has a mask. The real first reset has a seed, which undoes this one's draws."""
+    generators = global_generators()
+    try:
+        return MASK in (env if isinstance(env, VectorEnv) else Member(env)).reset(seed=0)[1]
+    finally:
+        set_global_generators(generators)
+
+
+def masked_space(space: spaces.Space, actions: int) -> spaces.Dict:
+    return spaces.Dict(dict(with_mask(space, spaces.MultiBinary(actions))))
+
+
+def with_mask(obs: Any, mask: Any) -> Columns:
+    """A Dict observation gains a key. Any other goes under `observation`."""
+    return Columns({**obs, MASK: mask} if isinstance(obs, Mapping) else {"observation": obs, MASK: mask})
+
+
+class InfoMasks:
+    """Each environment's latest mask, from the infos that a stepper shows it."""
+
+    def __init__(self, count: int, actions: int) -> None:
+        self.after_step = np.ones((count, actions), np.int8)  # at an episode's end, its last
+        self.to_act_on = self.after_step.copy()
+
+    def on_reset(self, index: int, info: Mapping[str, Any]) -> None:
+        self.to_act_on[index] = self._read(info)
+
+    def on_step(self, index: int, info: Mapping[str, Any], ended: bool) -> None:
+        self.after_step[index] = self.to_act_on[index] = 1 if ended and info.get(MASK) is None else self._read(info)
+
+    def _read(self, info: Mapping[str, Any]) -> np.ndarray:
+        if info.get(MASK) is None:
+            raise ConfigError(f"The environment gives info['{MASK}'] only at times. Give it always, {_TURN_OFF}.")
+        mask, actions = np.asarray(info[MASK]), self.to_act_on.shape[1]
+        if mask.shape != (actions,) or not {0, 1}.issuperset(mask.tolist()):
+            raise ConfigError(
+                f"info['{MASK}'] is {mask}. Give a 0 or a 1 for each of the {actions} actions, {_TURN_OFF}."
+            )
+        return mask

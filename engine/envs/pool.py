@@ -1,0 +1,51 @@
+"""EnvPool as a Gymnasium vector environment that can be seeded again."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from engine.envs.sources import import_extra
+from engine.errors import ConfigError, did_you_mean
+
+_SEEDS = 2**31  # EnvPool's are signed 32-bit numbers
+
+
+class Pool(VectorEnv):
+    """A pool's seed is fixed when it is made, so a reset with a seed makes a new pool."""
+
+    def __init__(self, name: str, count: int, kwargs: Mapping[str, Any]) -> None:
+        self._envpool = import_extra("envpool", "env.type=envpool", "envpool")
+        if name not in (known := self._envpool.list_all_envs()):
+            raise ConfigError(
+                f"env.id: EnvPool has no '{name}'.{did_you_mean(name, known)} envpool.list_all_envs() gives its ids."
+            )
+        self.num_envs, self.metadata = count, {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self._name, self._kwargs = name, kwargs
+        self._pool = self._make(seed=0)
+        self.observation_space = batch_space(self.single_observation_space, count)
+        self.action_space = batch_space(self.single_action_space, count)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self._pool.close()
+            self._pool = self._make(seed % (_SEEDS - self.num_envs))
+        return self._pool.reset(options=options)
+
+    def step(self, actions: Any) -> Any:
+        return self._pool.step(actions)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._pool.close()
+
+    def _make(self, seed: int) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # of its own bounds, at every pool
+            try:
+                pool = self._envpool.make_gymnasium(self._name, num_envs=self.num_envs, seed=seed, **self._kwargs)
+            except (TypeError, ValueError) as error:
+                raise ConfigError(f"env.id: EnvPool cannot build '{self._name}': {error}. Check env.kwargs.") from error
+            self.single_observation_space, self.single_action_space = pool.observation_space, pool.action_space
+        return pool

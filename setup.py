@@ -3,6 +3,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 LAYERS = ["engine", "policies", "middleware", "treadle"]
+ENVPOOL = ["envpool>=1.2"]
+ROBOTICS = ["gymnasium-robotics>=1.4", "mujoco<3.12"]  # on later ones, the Fetch robots fail as they are built
 
 setup(
     name="treadle",
@@ -27,7 +29,6 @@ setup(
         "lazy-loader>=0.4",
         "numba>=0.61",
         "numpy>=2",
-        "omegaconf>=2.3",
         "plotille>=5",
         "pydantic>=2.9",
         "pyyaml>=6",
@@ -39,8 +40,12 @@ setup(
     ],
     extras_require={
         "benchmark": ["stable-baselines3>=2.9"],
+        "envpool": ENVPOOL,
         "ray": ["ray>=2.52"],
+        "robotics": ROBOTICS,
         "dev": [
+            *ENVPOOL,
+            *ROBOTICS,
             "hypothesis",
             "import-linter",
             "mypy",

@@ -1,5 +1,6 @@
 """From a preset or file, and overrides, to a whole checked config."""
 
+import os
 import re
 from collections.abc import Mapping
 from os import PathLike
@@ -12,12 +13,13 @@ import policies
 from engine import imports
 from engine.config import documents
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
+from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
-from middleware.settings import HerSettings, reward_model_settings
+from middleware.settings import HerSettings, RewardModelSettings, reward_model_settings
 from policies.settings import BUILT_IN, PolicySettings
 from treadle.presets import presets
 
-_GROUPS = (*EngineSettings.model_fields, "policy", "replay", "her", "reward_model")
+_EXTENDS, _MOST_FILES = "extends", 16
 # From Python, each of these groups may be given the thing itself in place of settings.
 _NAMING_KEYS = {"env": "id", "policy": "type", "reward_model": "type"}
 
@@ -28,14 +30,20 @@ def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any
     Change it with texts as on the command line (`"policy.nstep=3"`), or with keywords (`seed=1`,
     `policy={"nstep": 3}`). `env=`, `policy=` and `reward_model=` also take a name, or your own function or class.
     """
-    path = _locate(preset)
-    settings = documents.merge({"run": {"name": path.stem}}, _named(documents.read_yaml(path)))
-    for changes in (_named(documents.parse_overrides(assignments)), _named(documents.expand(overrides))):
+    path = _locate(preset, Path())
+    texts: dict[str, Any] = {}
+    for assignment in assignments:
+        texts = documents.merge(texts, _named(documents.parse_overrides([assignment])))
+    keywords = _named(documents.expand(_named(overrides)))
+    settings: dict[str, Any] = {"run": {"name": path.stem}}
+    for changes in (*_files(path), texts, keywords):
         kind = setting(settings, "reward_model.type", "none")
         if setting(changes, "reward_model.type", kind) != kind:
             settings.pop("reward_model", None)  # those settings were the other model's
         settings = documents.merge(settings, changes)
-    return documents.to_easydict(_checked(settings))
+    checked = _checked(settings)
+    documents.check_readable(checked)
+    return documents.to_easydict(checked)
 
 
 def policy_class(cfg: Mapping[str, Any]) -> Any:
@@ -52,15 +60,33 @@ def policy_class(cfg: Mapping[str, Any]) -> Any:
     return found
 
 
-def _locate(preset: str | PathLike[str]) -> Path:
+def _locate(preset: str | PathLike[str], folder: Path) -> Path:
     known = presets()
     if isinstance(preset, str) and preset in known:
         return known[preset]
-    if Path(preset).is_file():
-        return Path(preset)
+    if os.path.isfile(path := folder / os.path.expanduser(preset)):  # noqa: PTH111, PTH113 (Path's raise on odd names)
+        return path
     raise ConfigError(
-        f"There is no preset or file '{preset}'.{did_you_mean(str(preset), known)} The presets are {', '.join(known)}."
+        f"There is no preset or file '{path}'.{did_you_mean(str(preset), known)} The presets are {', '.join(known)}."
     )
+
+
+def _files(path: Path) -> list[dict[str, Any]]:
+    """The settings of a file and of those that it extends, the furthest first."""
+    chain, layers = [path], [documents.read_yaml(path)]
+    while (base := layers[-1].pop(_EXTENDS, None)) is not None:
+        if not isinstance(base, str):
+            raise ConfigError(f"In {chain[-1]}: extends should name one preset or file (got {base!r}).")
+        try:
+            chain.append(_locate(base, chain[-1].parent))
+        except ConfigError as error:
+            raise ConfigError(f"In {chain[-1]}: extends: {error}") from None
+        if any(chain[-1].samefile(earlier) for earlier in chain[:-1]):
+            raise ConfigError(f"extends goes in a circle: {' -> '.join(map(str, chain))}. Take one of them out.")
+        if len(chain) > _MOST_FILES:
+            raise ConfigError(f"{path} extends a chain of over {_MOST_FILES} files, the limit for a config.")
+        layers.append(documents.read_yaml(chain[-1]))
+    return [_named(layer) for layer in reversed(layers)]
 
 
 def _named(settings: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +104,7 @@ def _named(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    for name in settings.keys() - set(_GROUPS):
-        raise ConfigError(f"{name}: no such setting.{did_you_mean(name, _GROUPS)} Known here: {', '.join(_GROUPS)}.")
+    _check_names(settings)
     engine = EngineSettings.of(settings)
     own = {name: _in_steps(value, engine.run.env_steps) for name, value in settings.items() if name != "env"}
     kind = setting(own, "policy.type", None)
@@ -98,6 +123,22 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     checked = {**engine.model_dump(), **dumped}
     checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
     return checked
+
+
+def _check_names(settings: Mapping[str, Any]) -> None:
+    """Name a misspelt key among those that decide which other settings there are."""
+    kind = str(setting(settings, "policy.type", None))
+    policy = BUILT_IN[kind][1] if kind in BUILT_IN else PolicySettings
+    groups = {"policy": policy, "replay": ReplaySettings, "her": HerSettings, "reward_model": RewardModelSettings}
+    known = {**fields_of(EngineSettings), **groups, _EXTENDS: None}
+    if _EXTENDS in settings:
+        raise ConfigError("extends belongs in a file. Name what to start from in place of the preset.")
+    if unknown := [no_such_setting("", name, known) for name in settings if name not in known]:
+        raise ConfigError("\n".join(unknown))
+    if isinstance(given := settings.get("policy"), Mapping) and "type" not in given:
+        for name in given:
+            if hint := did_you_mean(name, ["type"]):
+                raise ConfigError(f"policy.{name}: no such setting.{hint}")
 
 
 def _in_steps(value: Any, env_steps: int) -> Any:

@@ -4,56 +4,77 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from easydict import EasyDict
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from engine.config import yaml_text
 from engine.errors import ConfigError
 from engine.imports import name_of
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        document = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ConfigError(f"Cannot read {path} as UTF-8 YAML: {error}") from None
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} should hold `key: value` settings, not a list.")
-    return expand(document)
+        with path.open("rb") as file:
+            text = file.read(yaml_text.MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from None
+    document = yaml_text.parse(text, str(path))
+    if not isinstance(document, dict | None):
+        found = "a list" if isinstance(document, list) else "one value: is a space missing after a colon?"
+        raise ConfigError(f"{path} should hold `key: value` settings, not {found}")
+    try:
+        return expand(document or {})
+    except ConfigError as error:
+        raise ConfigError(f"In {path}: {error}") from None
 
 
 def to_yaml(cfg: Mapping[str, Any]) -> str:
-    return OmegaConf.to_yaml(plain(cfg))
+    return yaml_text.dump(plain(cfg))
+
+
+def check_readable(cfg: Mapping[str, Any]) -> None:
+    """Refuse a config whose run could not be opened again, as one with a large array from Python."""
+    yaml_text.parse(to_yaml(cfg).encode(), "the config as a run would save it")
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """Nested settings from `a.b=value` texts, each value read as YAML."""
+    """Nested settings from `a.b=value` texts, each value read as YAML. A later text wins."""
     settings: dict[str, Any] = {}
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
+        key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
             raise ConfigError(f"'{assignment}' should be key=value, such as seed=1 or env.id=Acrobot-v1.")
-        try:
-            parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]), resolve=False)
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise ConfigError(f"{key}: cannot read the value {text!r}: {error}") from None
-        assert isinstance(parsed, dict)
-        settings = merge(settings, expand({key: parsed["value"]}))
+        if text[0] not in "'\"[{" and " #" in f" {text}":
+            raise ConfigError(f"{key}: YAML would take the # in {text!r} for a comment. Quote the value.")
+        value = yaml_text.parse(text.encode(errors="surrogateescape"), f"the value {text[:50]!r} of {key}")
+        settings = merge(settings, expand({key: value}))
     return settings
 
 
-def expand(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    """Nest dotted keys at any depth, except among the keyword arguments that go to an environment."""
+def expand(settings: Mapping[Any, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Nest dotted keys at any depth, except inside the `kwargs` that go to the user's code."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         parts = str(key).split(".")
+        if len(path) + len(parts) > yaml_text.DEEPEST:
+            raise ConfigError(f"{'.'.join([*path, *parts][:3])}... {yaml_text.TOO_DEEP}.")
         if isinstance(value, Mapping) and "kwargs" not in parts:
-            value = expand(value)
+            value = expand(value, (*path, *parts))
         for part in reversed(parts):
             value = {part: value}
-        nested = merge(nested, value)
+        nested = _joined(nested, value, path)
     return nested
+
+
+def _joined(first: dict[str, Any], second: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    """Add `second` to `first`, in place. They must not both give one setting."""
+    for key, value in second.items():
+        if key not in first:
+            first[key] = value
+        elif isinstance(value, Mapping) and isinstance(first[key], Mapping):
+            first[key] = _joined(dict(first[key]), value, (*path, str(key)))
+        else:
+            raise ConfigError(f"duplicate key '{'.'.join([*path, str(key)])}', in two spellings. Keep one.")
+    return first
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,17 +85,23 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """A copy that YAML can hold. Other objects are recorded by name."""
+    if depth > yaml_text.DEEPEST:
+        raise ConfigError(f"A setting {yaml_text.TOO_DEEP}.")
     if isinstance(value, Mapping):
-        return {key: plain(value[key]) for key in value}
+        return {_plain_key(key): plain(value[key], depth + 1) for key in value}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, depth + 1) for item in value]
     if callable(value):
         return name_of(value)
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return plain(value.tolist(), depth)
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def _plain_key(key: Any) -> Any:
+    return str(key) if isinstance(key, tuple) else plain(key)
 
 
 def to_easydict(settings: Mapping[str, Any]) -> EasyDict:

@@ -1,14 +1,16 @@
 """The kinds of value a setting can have, and the base of every group of settings."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
-from engine.errors import ConfigError, did_you_mean
+from engine.config.suggestions import fields_of, group_in, no_such_setting
+from engine.errors import ConfigError
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -21,7 +23,7 @@ def _schedule(value: Any, high: float) -> Any:
     def number(given: Any, high: float) -> float:
         try:
             level = float(_not_a_flag(given))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise ValueError("should be a number, or a list of [env_step, value] points") from None
         if not (0 <= level <= high and math.isfinite(level)):
             raise ValueError("should be 0 or more" if high == math.inf else f"should be between 0 and {high:g}")
@@ -62,20 +64,27 @@ class Settings(BaseModel):
 
 
 def _describe(settings: type[BaseModel], path: str, fault: Mapping[str, Any]) -> str:
-    key = ".".join(filter(None, [path, *map(str, fault["loc"])]))
+    location = fault["loc"]
+    key = _dotted(path, *location)
     if fault["type"] == "extra_forbidden":
-        known = list(_group_at(settings, fault["loc"][:-1]).model_fields)
-        return f"{key}: no such setting.{did_you_mean(fault['loc'][-1], known)} Known here: {', '.join(known)}."
+        around = {_dotted(path, name): annotation for name, annotation in fields_of(settings).items()}
+        return no_such_setting(_dotted(path, *location[:-1]), location[-1], _fields_at(settings, location[:-1]), around)
+    given = reprlib.repr(fault["input"])
     if fault["type"] == "model_type":
-        return f"{key}: should be a group of settings, as in {key}.NAME=VALUE (got {fault['input']!r})."
+        return f"{key}: should be a group of settings, as in {key}.NAME=VALUE (got {given})."
     problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(fault["input"], Mapping):
         return f"{key}: {problem}."
-    return f"{key}: {problem} (got {fault['input']!r})."
+    return f"{key}: {problem} (got {given})."
 
 
-def _group_at(settings: type[BaseModel], location: tuple[str, ...]) -> type[BaseModel]:
+def _dotted(path: str, *parts: Any) -> str:
+    return ".".join(filter(None, [path, *map(str, parts)]))
+
+
+def _fields_at(settings: type[BaseModel], location: tuple[Any, ...]) -> dict[str, Any]:
+    fields = fields_of(settings)
     for name in location:
-        annotation: Any = settings.model_fields[name].annotation
-        settings = next(kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields"))
-    return settings
+        if not isinstance(name, int):  # a place in a list
+            fields = fields_of(group_in(fields[name]))
+    return fields

@@ -18,7 +18,7 @@ class GoalJudge:
     """Calls the environment's `compute_reward` and `compute_terminated` on batches of goals, with empty infos."""
 
     def __init__(self, envs: Envs, terminal_reward: float | None) -> None:
-        space = envs.observation_space
+        space = envs.own_observation_space
         if not (isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()):
             raise ConfigError(
                 f"HER needs a Dict observation with '{ACHIEVED}' and '{DESIRED}', but this one is {space}. "

@@ -19,6 +19,12 @@ _NUMBERS = {
     "float": rf"[-+]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|\.(?i:inf|nan))",
 }
 
+_SLIPS = {
+    rb"^ *\t": "Indent with spaces, not tabs.",
+    rb"\xc2\xa0": "Replace its no-break spaces with plain ones.",
+    rb"^```": "Take out the ``` lines.",
+}
+
 
 class _Loader(yaml.CSafeLoader):
     yaml_implicit_resolvers = {  # noqa: RUF012 (PyYAML's own table)
@@ -68,14 +74,21 @@ def parse(text: bytes, source: str) -> Any:
         _check_events(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        place = error.problem_mark and f", line {error.problem_mark.line + 1}"
-        context = error.context and error.context_mark and f" ({error.context} on line {error.context_mark.line + 1})"
-        hint = " Indent with spaces, not tabs." if re.search(rb"(?m)^ *\t", text) else ""
-        raise ConfigError(f"Cannot read {source}{place or ''}: {error.problem}{context or ''}.{hint}") from None
+        raise ConfigError(f"Cannot read {source}{_explain(error, text)}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"Cannot read {source}: {error.reason} at byte {error.position}. Save it as UTF-8.") from None
     except ValueError as error:  # a number with more digits than Python converts
         raise ConfigError(f"Cannot read {source}: {error}") from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: bytes) -> str:
+    place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+    context = (
+        f" ({error.context} on line {error.context_mark.line + 1})" if error.context and error.context_mark else ""
+    )
+    is_syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
+    hints = [f" {hint}" for pattern, hint in _SLIPS.items() if is_syntax and re.search(pattern, text, re.MULTILINE)]
+    return f"{place}: {error.problem}{context}.{''.join(hints)}"
 
 
 def dump(data: Any) -> str:

@@ -1,5 +1,6 @@
 """Stopping at the first NaN or infinity that an environment gives, before anything acts on it."""
 
+from math import hypot
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class FiniteCheck:
             ]
         if not _is_finite(step.next_obs):
             self._refuse_observation(step.next_obs, actions)
-        if not sum(map(abs, step.reward)) <= _LARGEST_REWARD:  # written so that it holds for a NaN
+        if not hypot(*step.reward) <= _LARGEST_REWARD:  # written so that it holds for a NaN
             for index, reward in enumerate(step.reward):
                 if not abs(reward) <= _LARGEST_REWARD:
                     self._refuse(index, f"a reward of {reward}", actions)

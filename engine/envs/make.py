@@ -42,10 +42,13 @@ class Envs:
             if settings.subprocess:
                 raise ConfigError("env.subprocess cannot apply to a vector environment, which steps itself. Unset it.")
             self.num_envs = example.num_envs
-            self._own_space, self.action_space = example.single_observation_space, example.single_action_space
+            self.own_observation_space, self.action_space = (
+                example.single_observation_space,
+                example.single_action_space,
+            )
         else:
             self.num_envs = count
-            self._own_space, self.action_space = example.observation_space, example.action_space
+            self.own_observation_space, self.action_space = example.observation_space, example.action_space
         self._frames = settings.frame_stack
         self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
         use, kind = "Evaluation" if evaluation else "Training", type(example.unwrapped).__name__
@@ -55,7 +58,11 @@ class Envs:
     def observation_space(self) -> spaces.Space:
         """What the policy sees: the environment's own, with its mask and stacked."""
         masks = self._infos.masks
-        space = self._own_space if masks is None else masked_space(self._own_space, masks.to_act_on.shape[1])
+        space = (
+            self.own_observation_space
+            if masks is None
+            else masked_space(self.own_observation_space, masks.to_act_on.shape[1])
+        )
         return space if self._frames == 1 else stacked_space(space, self._frames)
 
     def reset(self) -> Any:
@@ -127,7 +134,7 @@ class Envs:
     @cached_property
     def _infos(self) -> InfoReader:
         wanted, actions, masks = (
-            self._settings.mask_from_info and not has_mask(self._own_space),
+            self._settings.mask_from_info and not has_mask(self.own_observation_space),
             self.action_space,
             None,
         )

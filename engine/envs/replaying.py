@@ -3,11 +3,13 @@
 import hashlib
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from engine.data.columns import leaves
 from engine.envs.members import Member
@@ -50,25 +52,25 @@ class ReplayableMember(Member):
 
     def step(self, action: Any) -> Any:
         if len(self._actions) <= LONGEST_LOG:
-            self._actions.append(action.copy() if type(action) is np.ndarray else action)  # the step may change it
+            self._actions.append(action if type(action) is int else _copied(action))  # the step may change it
         self._latest = result = Member.step(self, action)
         self._return += result[1]
         return result
 
     def episode(self) -> dict[str, Any]:
-        """What `replay` needs. An episode that is too long has no actions."""
-        actions = self._actions.copy() if self.action_space.shape is None else np.array(self._actions)
+        """What `replay` needs."""
         return {
             "seed": self._seed,
             "began_from": self._began_from,
-            "actions": actions if len(actions) <= LONGEST_LOG else None,
+            "steps": len(self._actions),
+            "actions": _packed(self.action_space, self._actions) if 0 < len(self._actions) <= LONGEST_LOG else None,
             "fingerprint": self._fingerprint(),
         }
 
     def replay(self) -> str | None:
         """Play `saved_episode` again. Returns None if it arrives where that was saved, and else what went wrong."""
         saved = self.saved_episode
-        if saved["actions"] is None:
+        if saved["steps"] and saved["actions"] is None:
             return f"its episode is over {LONGEST_LOG:,} steps long"
         try:
             if saved["began_from"] is not None:
@@ -76,18 +78,15 @@ class ReplayableMember(Member):
                 self._set_generators(saved["began_from"])
             before = global_generators()
             self.reset(seed=saved["seed"] if saved["began_from"] is None else None)
-            self._play(saved["actions"])
+            for action in _unpacked(self.action_space, saved["actions"], saved["steps"]):
+                if any(self.step(action)[2:4]):
+                    break
         except Exception as error:  # an environment that has gone another way may refuse the old actions
             return f"playing its episode again raised {error!r}"
         if not self.has_own_process and global_generators() != before:
             # Others drew from them in between, so even an equal observation may hide a different state.
             return "it draws from `random` or `numpy.random` (use self.np_random, or set env.subprocess=true)"
         return None if self._fingerprint() == saved["fingerprint"] else "playing its episode again gave another result"
-
-    def _play(self, actions: Any) -> None:
-        for action in actions.tolist() if isinstance(self.action_space, gym.spaces.Discrete) else actions.copy():
-            if any(self.step(action)[2:4]):
-                break
 
     def _generators(self) -> dict[str, Any]:
         own = self.unwrapped._np_random  # reading np_random would make an unseeded one where there is none
@@ -109,3 +108,21 @@ class ReplayableMember(Member):
         for _, part in leaves(SpaceReader(self.observation_space).one(observation)):
             digest.update(part.tobytes())
         return digest.hexdigest()
+
+
+def _copied(action: Any) -> Any:
+    return action.copy() if isinstance(action, np.ndarray) else deepcopy(action)
+
+
+def _packed(space: gym.Space, actions: list[Any]) -> Any:
+    """Arrays with a row for each step. Python's own integers stay so, since NumPy's promote other dtypes."""
+    if type(actions[0]) is int:
+        return actions.copy()
+    rows: Any = create_empty_array(space, len(actions))
+    return concatenate(space, actions, rows)
+
+
+def _unpacked(space: gym.Space, packed: Any, steps: int) -> Iterable[Any]:
+    if not steps or isinstance(packed, list):
+        return packed or []
+    return iterate(batch_space(space, steps), deepcopy(packed))

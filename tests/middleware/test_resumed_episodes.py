@@ -100,6 +100,22 @@ def test_an_environment_may_ignore_its_seed_and_change_its_actions():
     assert_goes_on_exactly(env=Drifting)
 
 
+def test_an_episode_of_dict_actions_is_played_again():
+    class InParts(Drifting):
+        action_space = spaces.Dict(push=Drifting.action_space, gear=spaces.Tuple([spaces.Discrete(3)]))
+
+        def step(self, action):
+            action["push"] *= action["gear"][0]
+            return super().step(action["push"])
+
+    first, second = (replaying.ReplayableMember(InParts()) for _ in range(2))
+    first.reset(seed=0)
+    for gear in (1, 2):
+        first.step({"push": np.float32([3]), "gear": (gear,)})
+    second.saved_episode = through_a_checkpoint(first.episode())
+    assert (second.replay(), second.unwrapped.position.tolist()) == (None, [9])
+
+
 def test_environments_in_processes_go_on_exactly_even_on_the_global_generators():
     class Noisy(gym.ObservationWrapper):  # local, so that the workers need not import this module and torch
         def observation(self, observation):

@@ -114,6 +114,8 @@ def from_text(text, *assignments, name="config.yaml"):
         ("run:\n\tname: a", "line 2.*not tabs"),
         ("seed: 1\n---\nseed: 2", "single document"),
         (b"# caf\xe9\nseed: 1", "Save it as UTF-8"),
+        ("seed:\xa01\nrun: {}", "no-break spaces"),
+        ("```yaml\nseed: 1\n```", "Take out the ``` lines"),
         ("- 1", "not a list"),
         ("seed:1", "is a space missing"),
         ("", "policy.type is not"),

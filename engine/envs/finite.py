@@ -18,6 +18,7 @@ class FiniteCheck:
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
+        self._has_floats = True  # if not, observations need no check
         self._clock = 0
         self._began = [0] * len(names)  # when each episode did
 
@@ -31,6 +32,7 @@ class FiniteCheck:
 
     def on_reset(self, obs: Any) -> None:
         self._began = [self._clock] * len(self._names)
+        self._has_floats = any(part.dtype.kind == "f" for _, part in leaves(obs))
         if not _is_finite(obs):
             self._refuse_observation(obs, None)
 
@@ -40,7 +42,7 @@ class FiniteCheck:
             self._began = [
                 began if valid else self._clock for began, valid in zip(self._began, step.valid, strict=True)
             ]
-        if not _is_finite(step.next_obs):
+        if self._has_floats and not _is_finite(step.next_obs):
             self._refuse_observation(step.next_obs, actions)
         if not hypot(*step.reward) <= _LARGEST_REWARD:  # written so that it holds for a NaN
             for index, reward in enumerate(step.reward):

@@ -8,6 +8,7 @@ from .data.returns import trace_continues as trace_continues
 from .envs.make import Envs as Envs
 from .envs.make import make_envs as make_envs
 from .errors import ConfigError as ConfigError
+from .errors import NonFiniteError as NonFiniteError
 from .errors import TreadleError as TreadleError
 from .errors import WiringError as WiringError
 from .errors import WorkerError as WorkerError

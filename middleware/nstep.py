@@ -60,6 +60,7 @@ class _NStep:
         if (waiting := self._waiting.get(first)) is not None:
             if "restarted" in fragment:
                 waiting["truncated"][-1:] |= fragment["restarted"][0]
+                waiting.setdefault("restarted", np.zeros_like(waiting["truncated"]))
             fragment = concatenate([waiting, fragment])
         complete = max(row_count(fragment) - (self._n - 1), 0)
         self._waiting[first] = map_columns(lambda column: column[complete:].copy(), fragment)

@@ -14,7 +14,7 @@ import cloudpickle
 import gymnasium as gym
 
 from engine import imports
-from engine.config.schema import RunSettings, setting
+from engine.config.schema import EngineSettings, RunSettings, setting
 from engine.errors import ConfigError
 from engine.launch.launch import Launch, current_launch
 
@@ -97,6 +97,7 @@ def _import(name: str, path: Path) -> Any:
 def pickled_function(function: Callable[[], Any], cfg: Mapping[str, Any] | None) -> bytes:
     """`function`, with what the config names and only this process knows: objects, and a registered environment."""
     names = [setting(cfg or {}, key, None) for key in ("env.id", "policy.type", "reward_model.type")]
+    names += [wrapper.type for wrapper in EngineSettings.of(cfg).env.wrappers]
     try:
         return cloudpickle.dumps(partial(_call, function, imports.handed_over(names), _env_specs(names[0])))
     except Exception as error:

@@ -8,7 +8,7 @@ from torch import nn
 
 from engine import Task, checkpoint, make_envs
 from engine.config import documents
-from engine.config.schema import EngineSettings
+from engine.config.schema import EngineSettings, setting
 from engine.envs.spaces import space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError
 from engine.runner.run_folder import CONFIG_FILE
@@ -40,7 +40,7 @@ def load(run_dir: str | PathLike[str], *, policy: Any = None, model: nn.Module |
     )
     loaded.set_weights(state["weights"])
     loaded.env_step = state["env_step"]
-    return Agent(loaded)
+    return Agent(loaded, setting(cfg, "env.frame_stack", 1))
 
 
 def evaluate_run(run_dir: Path, episodes: int | None, seed: int | None) -> dict[str, Any]:
@@ -53,10 +53,10 @@ def evaluate_run(run_dir: Path, episodes: int | None, seed: int | None) -> dict[
     with Task().start(cfg):
         envs = make_envs(cfg, evaluation=True)
         for name in ("observation_space", "action_space"):
-            if space_from_state(space_to_state(getattr(envs, name))) != getattr(agent, name):
+            if space_from_state(space_to_state(getattr(envs, name))) != getattr(agent.policy, name):
                 raise ConfigError(
                     f"The environment's {name} is now {getattr(envs, name)}, but the agent was trained on "
-                    f"{getattr(agent, name)}. Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
+                    f"{getattr(agent.policy, name)}. Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
                 )
         figures = evaluate(agent.policy, envs, EngineSettings.of(cfg).eval)
     return {

@@ -67,7 +67,6 @@ class ReplayBuffer:
         if columns["reward"].ndim == 1:
             columns = select(columns, np.s_[:, None])
         numbers, total = columns.pop("stream", None), columns.pop("streams", None)
-        columns.pop("restarted", None)  # an episode is cut wherever an observation does not follow on
         rows, stream = stream_rows(columns, time_axis=0)
         if numbers is None or not len(stream):
             self._store(rows, stream, streams=columns["reward"].shape[1])
@@ -126,13 +125,13 @@ class ReplayBuffer:
         if not len(stream):
             return
         rows.pop("valid", None)
-        priorities = rows.pop("priority", None)
+        priorities, restarted = rows.pop("priority", None), rows.pop("restarted", np.False_)
         if not len(self):
             self._allocate(rows, streams)
         self._check_fits(rows, streams)
         next_obs = rows.pop("next_obs")
         ends = (rows["terminated"] | rows["truncated"]).astype(bool, copy=False)
-        slots = self.rings.append(stream, self._follows(rows["obs"], next_obs, stream), ends)
+        slots = self.rings.append(stream, self._follows(rows["obs"], next_obs, stream) & ~restarted, ends)
         self._make_room()
         if len(slots) > self.rings.capacity[-1]:  # the push may have gone right round a ring
             kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from engine.errors import ConfigError, WiringError
+from engine.errors import ConfigError, NonFiniteError, WiringError
 from engine.launch.assignment import Assignment
 from engine.launch.crew import Crew, counters_of, fields_of
 from engine.launch.launch import Launch
@@ -149,6 +149,6 @@ def work(link: Link, assignment: Assignment, commons: Memory | None = None) -> N
             pickle.loads(assignment.program)()
             raise ConfigError("The script ended without calling task.run(). Every process must reach that call.")
     except BaseException as error:
-        mistake = str(error) if isinstance(error, ConfigError | WiringError) else None
+        mistake = str(error) if isinstance(error, ConfigError | NonFiniteError | WiringError) else None
         summary = traceback.format_exception_only(error)[0].strip()
         worker.send("failure", {"mistake": mistake, "summary": summary, "traceback": traceback.format_exc()})

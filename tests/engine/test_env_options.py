@@ -22,6 +22,7 @@ from middleware import HerRewardModel, StepCollector, interaction_evaluator
 from tests.helpers import Counter, Spy, config, listed, run
 from tests.middleware.test_resumed_episodes import assert_goes_on_exactly
 from treadle.agent import Agent
+from treadle.saved import evaluate_run
 
 IN_PROCESS = ["serial", *AutoresetMode]
 
@@ -200,6 +201,17 @@ def test_the_agent_shows_its_policy_what_evaluation_does():
         agent.act(obs)
     with pytest.raises(TreadleError, match="trained without"):
         Agent(Watching(make_envs(cfg))).act(np.zeros((3, 4)), action_mask=[1, 1])
+
+
+def test_a_loaded_agent_takes_single_frames_and_imports_nothing_that_the_config_names():
+    quick = ["run.env_steps=20", "run.compile=false", "eval.episodes=1", "env.kwargs.max_episode_steps=5"]
+    folder = Path(treadle.train("a2c", "env.id=Taxi", "env.frame_stack=2", *quick, progress=False).run_dir)
+    assert evaluate_run(folder, None, None)["env_steps"] >= 20
+    saved = folder / "config.yaml"
+    saved.write_text(saved.read_text().replace("wrappers: []", "wrappers: [nowhere:Wrapper]"))
+    agent, (obs, info) = treadle.load(folder), gym.make("Taxi-v4").reset(seed=0)
+    assert agent.observation_space["observation"] == spaces.Discrete(500)
+    assert agent.act(obs, action_mask=info["action_mask"]) in agent.action_space
 
 
 def test_wrappers_apply_in_order_by_name_module_or_callable(tmp_path):

@@ -219,3 +219,16 @@ def test_the_number_of_environments_cannot_change():
     envs.reset()
     with pytest.raises(ConfigError, match="saved with env.num_envs=1"):
         make_envs(config("dqn", "env.num_envs=2")).load_state_dict(envs.state_dict())
+
+
+@pytest.mark.parametrize("fold_first", [False, True])
+def test_replay_cuts_an_episode_even_where_the_next_begins_with_its_last_observation(fold_first):
+    cfg, buffer_ = config("dqn", "policy.collect.steps_per_env=2"), ReplayBuffer(20)
+    later = [*[nstep_reward_enhancer(cfg)] * fold_first, data_pusher(cfg, buffer_)]
+    envs = make_envs(cfg, env=lambda: gym.wrappers.TransformObservation(Secretive(9), np.zeros_like, None))
+    collector = StepCollector(cfg, Spy(), envs)
+    run(collector, *later)
+    for part in (envs, collector):
+        part.load_state_dict(part.state_dict())
+    run(collector, *later, steps=2)
+    assert buffer_.rings.episode_span(np.arange(6))[1].tolist() == [1, 0, 3, 2, 1, 0]

@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from engine.errors import ConfigError, did_you_mean
-
-PACKAGES = ("engine", "policies", "middleware", "treadle")
+from engine.trust import PACKAGES, current_caution
 
 # Objects handed over from Python, such as lambdas, which no import could find.
 _handed_over: dict[str, Any] = {}
@@ -66,20 +65,25 @@ def find(name: str, setting: str) -> Any | None:
             f"{setting}: '{name}' was defined in a script or a function, so it cannot be imported. "
             f"Move it to the top level of a module, and name that in {setting}."
         )
-    return getattr(_import(module, setting), attribute, None)
+    found = getattr(_import(module, setting), attribute, None)
+    if found is not None and (caution := current_caution()):
+        caution.before_call(found, name, setting)
+    return found
 
 
 def _import(module: str, setting: str) -> ModuleType:
     if not all(part.isidentifier() for part in module.split(".")):
         raise ConfigError(f"{setting}: '{module}' is not a module name. Write module:Name, with no path.")
-    folder = Path.cwd()
-    if str(folder) not in sys.path:
+    folder, caution = Path.cwd(), current_caution()
+    if str(folder) not in sys.path and not (caution and caution.holds(folder)):
         sys.path.append(str(folder))
     importlib.invalidate_caches()
     package = module.partition(".")[0]
     if clash := _clash(folder, [package] if package in PACKAGES else []):
         raise ConfigError(f"{setting}: {clash}")
     try:
+        if caution:
+            caution.before_import(module, setting)
         return importlib.import_module(module)
     except ImportError as error:
         fix = _clash(folder, PACKAGES) or "Put the module in the current folder, or install it and what it needs."

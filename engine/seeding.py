@@ -3,8 +3,10 @@
 import random
 import threading
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,3 +34,42 @@ def seeded_weights(seed: int, owner: str) -> Iterator[None]:
     with _global_generators, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights", owner))
         yield
+
+
+class Generators:
+    """The generators that a process has handed out, and the process-wide ones."""
+
+    def __init__(self) -> None:
+        self.sealed = False  # once stages run, they may ask without end, so new generators are only counted
+        self._counts: Counter[str] = Counter()
+        self._given: dict[str, np.random.Generator] = {}
+
+    def new(self, seed: int, where: str, purpose: str) -> np.random.Generator:
+        self._counts[purpose] += 1
+        generator = np.random.default_rng(derive_seed(seed, where, purpose, self._counts[purpose]))
+        if not self.sealed:
+            self._given[f"{purpose}#{self._counts[purpose]}"] = generator
+        return generator
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, gauss = random.getstate()
+        return {
+            "counts": dict(self._counts),
+            "given": {name: generator.bit_generator.state for name, generator in self._given.items()},
+            "python": (version, np.array(words), gauss),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._counts = Counter(state["counts"])
+        for name in self._given.keys() & state["given"].keys():
+            self._given[name].bit_generator.state = state["given"][name]
+        version, words, gauss = state["python"]
+        with _global_generators:
+            random.setstate((version, tuple(words.tolist()), gauss))
+            np.random.set_state(state["numpy"])
+            torch.set_rng_state(state["torch"])
+            if state["cuda"] is not None and torch.cuda.is_initialized():
+                torch.cuda.set_rng_state(state["cuda"])

@@ -57,30 +57,39 @@ class _Evaluator:
         self._policy, self._envs, self._settings = policy, envs, group(cfg, "eval", EvalSettings)
         self._notices = Notices()
         self._periods = 0
+        self._latest: float | None = None  # of the periodic evaluations
+
+    def on_start(self, ctx: Context) -> None:
+        self._stop_if_reached()  # a resumed run may have
 
     def __call__(self, ctx: Context) -> None:
-        every, stop_value = self._settings.every, self._settings.stop_value
+        every = self._settings.every
         if every is None or ctx.env_step // every == self._periods:
             return
         self._periods = ctx.env_step // every
-        value = self._evaluate(ctx, "eval")
-        if stop_value is not None and value >= stop_value:
-            task.finish = True
+        self._latest = self._evaluate(ctx, "eval")
+        self._stop_if_reached()
 
     def on_finish(self, ctx: Context) -> None:
         self._evaluate(ctx, "final")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"periods": self._periods}
+        return {"periods": self._periods, "latest": self._latest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._periods = state["periods"]
+        self._periods, self._latest = state["periods"], state["latest"]
+
+    def _stop_if_reached(self) -> None:
+        wanted = self._settings.stop_value
+        if wanted is not None and self._latest is not None and self._latest >= wanted:
+            task.finish = True
 
     def _evaluate(self, ctx: Context, prefix: str) -> float:
         figures = evaluate(self._policy, self._envs, self._settings, self._notices)
         for name, value in figures.items():
             ctx.log(f"{prefix}/{name}", value)
         ctx.eval_value = figures["return"]
+        task.evaluated(figures["return"])
         return figures["return"]
 
 

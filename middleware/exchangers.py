@@ -113,7 +113,6 @@ class ContextExchanger:
         self.down: list[tuple[Role, str]] = []
         self.lockstep = True
         self._task = current_task()
-        self._restarts: dict[int, int] = {}
 
     def on_wired(self, slot: Slot) -> None:
         self.up, self.down = [], []
@@ -150,9 +149,8 @@ class ContextExchanger:
             steps, envs = layout = fragment["reward"].shape[:2]
             fragment["stream"] = np.tile(np.arange(index * envs, (index + 1) * envs), (steps, 1))
             fragment["streams"] = np.full(layout, collectors * envs)
-            fragment["restarted"] = np.zeros(layout, bool)
-            fragment["restarted"][:1] = self._restarts.get(index, 0) != report.restarts
-            self._restarts[index] = report.restarts
+            fragment.setdefault("restarted", np.zeros(layout, bool))
+            fragment["restarted"][:1] |= report.fresh
             fields["trajectories"] = make_batch(fragment)
         return fields
 

@@ -4,15 +4,17 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from engine.config.schema import RunSettings, group
 from engine.errors import ConfigError
+from engine.files import write_whole
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
@@ -33,14 +35,24 @@ class _MetricsLogger:
         self._counters: Row = {}
         self._due = False
         self._periods = 0
+        self._bytes, self._seconds = 0, 0.0  # of the file and of the run, before this process
+        self._start: float | None = None
 
     def on_start(self, ctx: Context) -> None:
         folder = task.run_dir
         if folder is None:
             raise ConfigError("metrics_logger needs a run folder. Start the task with task.start(cfg).")
-        self._file = (folder / METRICS_FILE).open("a", encoding="utf-8", buffering=1)
+        path = folder / METRICS_FILE
+        if path.exists():  # rows after the checkpoint are about to be made again
+            kept = path.read_bytes()[: self._bytes]
+            write_whole(path, kept[: kept.rfind(b"\n") + 1])
+        else:
+            path.unlink(missing_ok=True)  # a link to nothing would have this write elsewhere
+        self._file = path.open("ab")
         self._events = EventFileWriter(str(folder))
-        self._start = time.perf_counter()
+        restart = SessionLog(status=SessionLog.START)  # TensorBoard drops earlier events from this step on
+        self._events.add_event(Event(wall_time=time.time(), step=ctx.env_step + 1, session_log=restart))
+        self._unread, self._start = ctx.metrics, time.perf_counter()
         task.defer(self._close)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
@@ -56,6 +68,21 @@ class _MetricsLogger:
     def on_report(self, ctx: Context) -> None:
         self._read(write=True)
 
+    def state_dict(self) -> dict[str, Any]:
+        names = {**self._values, **self._unread}
+        values = {name: np.array([*self._values.get(name, ()), *self._unread.get(name, ())]) for name in names}
+        size = self._bytes if self._start is None else self._file.tell()
+        progress = {"counters": self._counters, "due": self._due, "periods": self._periods}
+        return {"values": values, "bytes": size, "seconds": self._elapsed(), **progress}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._values = {name: values.tolist() for name, values in state["values"].items()}
+        self._counters, self._due, self._periods = state["counters"], state["due"], state["periods"]
+        self._bytes, self._seconds = state["bytes"], state["seconds"]
+
+    def _elapsed(self) -> float:
+        return self._seconds + (0 if self._start is None else time.perf_counter() - self._start)
+
     def _read(self, write: bool) -> None:
         for name, values in self._unread.items():
             self._values.setdefault(name, []).extend(values)
@@ -63,18 +90,19 @@ class _MetricsLogger:
         if write and self._values:
             means = {name: sum(values) / len(values) for name, values in self._values.items()}
             self._values = {}
-            self._write({**self._counters, "seconds": round(time.perf_counter() - self._start, 3), **means})
+            self._write({**self._counters, "seconds": round(self._elapsed(), 3), **means})
 
     def _write(self, row: Row) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        self._file.write(json.dumps(finite) + "\n")
+        self._file.write(f"{json.dumps(finite)}\n".encode())
+        self._file.flush()
         summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in row.items()])
         self._events.add_event(Event(wall_time=time.time(), step=int(row["env_step"]), summary=summary))
         for sink in self._sinks:
             sink(row)
 
     def _close(self) -> None:
-        with self._file, closing(self._events):
+        with suppress(OSError), self._file, closing(self._events):  # a full disk has been reported by now
             self._read(write=True)
 
 

@@ -45,6 +45,12 @@ class _NStep:
         folded = fold[name](columns)
         setattr(ctx, name, None if folded is None else make_batch(folded))
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"waiting": {first: map_columns(np.copy, steps) for first, steps in self._waiting.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._waiting = {first: map_columns(np.copy, steps) for first, steps in state["waiting"].items()}
+
     def _fold_batch(self, windows: Columns) -> Columns:
         if windows["reward"].ndim == 1:
             windows = select(windows, np.s_[:, None])

@@ -1,5 +1,6 @@
 """Ending a run."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,19 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
+
+
+class _Limits:
+    def __init__(self, env_steps: float | None, updates: float | None) -> None:
+        self._env_steps, self._updates = (math.inf if limit is None else limit for limit in (env_steps, updates))
+
+    def on_start(self, ctx: Context) -> None:
+        """A resumed run may have reached them already."""
+        self(ctx)
+
+    def __call__(self, ctx: Context) -> None:
+        if ctx.env_step >= self._env_steps or ctx.train_iter >= self._updates:
+            task.finish = True
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -25,11 +39,4 @@ def termination_checker(max_env_step: int | None = None, max_train_iter: int | N
         raise ConfigError("termination_checker has no limit. Give it max_env_step or max_train_iter.")
     if not all(isinstance(limit, int | float | None) for limit in (max_env_step, max_train_iter)):
         raise ConfigError("termination_checker takes numbers, as in max_env_step=cfg.run.env_steps.")
-
-    def check(ctx: Context) -> None:
-        if max_env_step is not None and ctx.env_step >= max_env_step:
-            task.finish = True
-        if max_train_iter is not None and ctx.train_iter >= max_train_iter:
-            task.finish = True
-
-    return check
+    return _Limits(max_env_step, max_train_iter)

@@ -22,11 +22,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Preset = Annotated[str, typer.Argument(metavar="PRESET_OR_FILE", help="A name from `treadle list`, or a YAML file.")]
+_PRESET_HELP = "A name from `treadle list`, or a YAML file."
+Preset = Annotated[str, typer.Argument(metavar="PRESET_OR_FILE", help=_PRESET_HELP)]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1.")
 ]
 Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")]
+Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a run folder or one of its checkpoints.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any installed function.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 
 
@@ -47,20 +50,21 @@ def options(
 
 @app.command()
 def train(
-    preset: Preset,
+    preset: Annotated[str | None, typer.Argument(metavar="[PRESET_OR_FILE]", help=_PRESET_HELP)] = None,
     overrides: Overrides = None,
     out: Out = None,
+    resume: Resume = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train an agent."""
-    from treadle.config import load_config
+    """Train an agent, or go on with a run."""
+    from treadle.config import config_to_train
 
-    cfg = load_config(preset, *overrides or ())
+    with config_to_train(preset, overrides or (), {}, resume, trust) as cfg:
+        with loading_for_good():
+            from treadle import display, training
 
-    with loading_for_good():
-        from treadle import display, training
-
-    result, task = training.run(cfg, out, progress=True)
+        result, task = training.run(cfg, out, resume, progress=True)
     console = display.plain_console(stderr=True)
     if not console.options.ascii_only:
         console.print(display.learning_curve(Path(result.run_dir), console.width), soft_wrap=True)
@@ -79,26 +83,29 @@ def run(
     learners: Annotated[int | None, typer.Option(help="Processes that share each update.")] = None,
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster, auto or local.")] = None,
     out: Out = None,
+    resume: Resume = None,
 ) -> None:
     """Run a script's main() as learners and collectors. Unset options come from its config."""
     from treadle import launching
 
     roles: dict[str, Any] = {"collectors": collectors, "evaluators": evaluators, "learners": learners}
-    launching.run(script, *arguments or (), **roles, cluster=cluster, out=out)
+    launching.run(script, *arguments or (), **roles, cluster=cluster, out=out, resume=resume)
 
 
 @app.command("eval")
 def evaluate(
-    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")],
     episodes: Annotated[int | None, typer.Option(min=1, help="By default, the run's eval.episodes.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")] = False,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a trained agent's return."""
     with loading_for_good():
         from treadle.saved import evaluate_run
 
-    _report(evaluate_run(run_dir, episodes, seed), as_json)
+    _report(evaluate_run(run_dir, episodes, seed, best, trust), as_json)
 
 
 @app.command("list")

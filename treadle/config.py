@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from engine.config import documents
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
+from engine.runner.run_folder import CONFIG_FILE, locate
+from engine.trust import Caution
 from middleware.settings import HerSettings, RewardModelSettings, reward_model_settings
 from policies.settings import BUILT_IN, PolicySettings
 from treadle.presets import presets
@@ -44,6 +47,29 @@ def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any
     checked = _checked(settings)
     documents.check_readable(checked)
     return documents.to_easydict(checked)
+
+
+@contextmanager
+def config_to_train(
+    preset: Any, assignments: Sequence[str], overrides: Mapping[str, Any], resume: Any, trust: bool
+) -> Iterator[EasyDict]:
+    """The config of a new run, or of one that is resumed. The `with` must last as long as the run."""
+    if resume is None:
+        if preset is None or trust:
+            raise ConfigError("Give a preset or a file to train, or --resume DIR. --trust goes with the second.")
+        yield load_config(preset, *assignments, **overrides)
+        return
+    if preset is not None and "=" not in str(preset):
+        raise ConfigError(f"A resumed run has its own config, so take '{preset}' out. key=value changes a setting.")
+    assignments = [*([] if preset is None else [preset]), *assignments]
+    run_dir = locate(resume)[0]
+    caution = Caution(run_dir.resolve(), trust)
+    with caution.active():
+        cfg = load_config(run_dir / CONFIG_FILE, *assignments, **overrides)
+        given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
+        if setting(given, "run.cluster", None) is None:
+            caution.before_connecting(cfg.run.cluster)
+        yield cfg
 
 
 def policy_class(cfg: Mapping[str, Any]) -> Any:
@@ -106,7 +132,7 @@ def _named(settings: dict[str, Any]) -> dict[str, Any]:
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     _check_names(settings)
     engine = EngineSettings.of(settings)
-    own = {name: _in_steps(value, engine.run.env_steps) for name, value in settings.items() if name != "env"}
+    own = {name: in_steps(value, engine.run.env_steps) for name, value in settings.items() if name != "env"}
     kind = setting(own, "policy.type", None)
     built_in = isinstance(kind, str) and kind in BUILT_IN
     policy_settings: type[PolicySettings] = BUILT_IN[kind][1] if built_in else policy_class(own).settings
@@ -120,6 +146,7 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
                 raise ConfigError(f"{name}: {kind} trains on fresh data and has no replay. Unset it, or use dqn.")
     groups["reward_model"] = reward_model_settings(own)
     dumped = {name: None if each is None else documents.plain(each.model_dump()) for name, each in groups.items()}
+    dumped = _with_shares(dumped, own)
     checked = {**engine.model_dump(), **dumped}
     checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
     return checked
@@ -141,13 +168,22 @@ def _check_names(settings: Mapping[str, Any]) -> None:
                 raise ConfigError(f"policy.{name}: no such setting.{hint}")
 
 
-def _in_steps(value: Any, env_steps: int) -> Any:
+def in_steps(value: Any, env_steps: int) -> Any:
     """Turn a schedule's `[50%, value]` into the step at that share of the run."""
     match value:
         case Mapping():
-            return {key: item if key == "kwargs" else _in_steps(item, env_steps) for key, item in value.items()}
+            return {key: item if key == "kwargs" else in_steps(item, env_steps) for key, item in value.items()}
         case [str(share), level] if re.fullmatch(r"\d+(\.\d+)? ?%", share):
-            return [round(float(share[:-1]) * env_steps / 100), level]
+            return [documents.ShareOfRun(round(float(share[:-1]) * env_steps / 100), share), level]
         case [*items]:
-            return [_in_steps(item, env_steps) for item in items]
+            return [in_steps(item, env_steps) for item in items]
     return value
+
+
+def _with_shares(checked: Any, given: Any) -> Any:
+    """Checking makes plain numbers of the steps that `in_steps` gave."""
+    if isinstance(checked, dict) and isinstance(given, Mapping):
+        return {key: _with_shares(value, given.get(key)) for key, value in checked.items()}
+    if isinstance(checked, list) and isinstance(given, list) and len(checked) == len(given):
+        return [_with_shares(*pair) for pair in zip(checked, given, strict=True)]
+    return given if isinstance(given, documents.ShareOfRun) else checked

@@ -17,6 +17,7 @@ from engine import imports
 from engine.config.schema import EngineSettings, RunSettings, setting
 from engine.errors import ConfigError
 from engine.launch.launch import Launch, current_launch
+from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 
 
 def run(
@@ -27,16 +28,22 @@ def run(
     learners: int | None = None,
     cluster: str | None = None,
     out: str | PathLike[str] | None = None,
+    resume: str | PathLike[str] | None = None,
 ) -> Any:
     """Call a script's `main()`, or a function, here as the lead learner and in a process for each other role.
 
     The keywords take the place of the `run` settings of the task's config. A script sees `arguments` in `sys.argv`.
-    Returns what the function returns here.
+    With `resume`, the numbers of processes are by default those of that run. Returns what the function returns here.
     """
     given = {"collectors": collectors, "evaluators": evaluators, "learners": learners, "cluster": cluster}
     settings = {name: value for name, value in given.items() if value is not None}
+    if resume is not None and ((folder := locate(resume)[0]) / CONFIG_FILE).exists():
+        saved = saved_config(folder)
+        counts = {name: setting(saved, f"run.{name}", None) for name in ("collectors", "evaluators", "learners")}
+        settings = {name: count for name, count in counts.items() if count is not None} | settings
     RunSettings.check(settings, "run")
     launch = Launch(run=settings, out=None if out is None else Path(out).absolute())
+    launch.resume = None if resume is None else Path(resume).absolute()
     if callable(script):
         if arguments:
             raise ConfigError("Arguments are for a script's sys.argv. Bind a function's with functools.partial.")

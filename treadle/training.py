@@ -1,6 +1,7 @@
 """Running a config from start to end."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -9,9 +10,10 @@ from typing import Any
 from engine import Task, make_envs, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict
+from engine.trust import Caution, current_caution
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
 from policies import A3CPolicy
-from treadle.config import load_config, policy_class
+from treadle.config import config_to_train, policy_class
 from treadle.launching import roles_calling
 from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
@@ -30,19 +32,27 @@ class Result:
 
 
 def train(
-    preset: str | PathLike[str],
+    preset: str | PathLike[str] | None = None,
     *assignments: str,
     out: str | PathLike[str] | None = None,
+    resume: str | PathLike[str] | None = None,
+    trust: bool = False,
     progress: bool = True,
     **overrides: Any,
 ) -> Result:
-    """Train a preset or YAML file, changed as in `load_config`. The run folder is `out`, or a new one in `runs/`."""
-    return run(load_config(preset, *assignments, **overrides), out, progress)[0]
+    """Train a preset or YAML file, changed as in `load_config`. The run folder is `out`, or a new one in `runs/`.
+
+    With `resume` in place of a preset, go on with the run in that folder. `trust` lifts the limits on what its
+    config may name.
+    """
+    with config_to_train(preset, assignments, overrides, resume, trust) as cfg:
+        return run(cfg, out, resume, progress)[0]
 
 
-def run(cfg: Any, out: str | PathLike[str] | None, progress: bool) -> tuple[Result, Task]:
+def run(cfg: Any, out: Any, resume: Any, progress: bool) -> tuple[Result, Task]:
     settings = {**cfg, "env": dict(cfg.env)}  # unpickling an EasyDict would make one of env.kwargs
-    with roles_calling(partial(_run_role, settings)), task.start(cfg, out=out) as running:
+    role = partial(_run_role, settings, current_caution())
+    with roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
         policy = use_recipe(cfg, progress)
         running.run()
     ctx = running.ctx
@@ -58,9 +68,9 @@ def run(cfg: Any, out: str | PathLike[str] | None, progress: bool) -> tuple[Resu
     return result, running
 
 
-def _run_role(settings: Mapping[str, Any]) -> None:
+def _run_role(settings: Mapping[str, Any], caution: Caution | None) -> None:
     cfg = to_easydict(settings)
-    with task.start(cfg):
+    with caution.active() if caution else nullcontext(), task.start(cfg):
         use_recipe(cfg)
         task.run()
 

@@ -11,6 +11,17 @@ from engine.errors import ConfigError
 from engine.imports import name_of
 
 
+class ShareOfRun(int):
+    """A schedule's step that was given as a share of `run.env_steps`. It is saved so, and moves if that changes."""
+
+    text: str
+
+    def __new__(cls, step: int, text: str = "") -> "ShareOfRun":
+        share = super().__new__(cls, step)
+        share.text = text
+        return share
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -93,6 +104,8 @@ def plain(value: Any, depth: int = 0) -> Any:
         return {_plain_key(key): plain(value[key], depth + 1) for key in value}
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
+    if isinstance(value, ShareOfRun):
+        return value.text
     if callable(value):
         return name_of(value)
     if hasattr(value, "tolist"):

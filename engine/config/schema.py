@@ -19,6 +19,8 @@ class RunSettings(Settings):
     compile: Any = "auto"
     threads: Count = 1
     checkpoint_every: Count | None = None
+    checkpoint_seconds: Positive | None = 300.0
+    keep_checkpoints: Count | None = 5
     log_every: Count = 1_000
     collectors: Natural = 0  # processes of their own; with none, the learner collects
     evaluators: Annotated[Natural, Field(le=1)] = 0

@@ -10,11 +10,22 @@ _SUM, _MIN, _MAX = range(3)
 class PriorityTree:
     """Holds priority ** alpha for each slot. Each node keeps the sum, least and greatest of the filled slots below."""
 
+    ROW_BYTES = 48  # at least
+
     def __init__(self, slots: int, alpha: float) -> None:
         self.alpha = alpha
         self._leaves = 1 << (slots - 1).bit_length()
         self._nodes = np.zeros((2 * self._leaves, 3))
         self._nodes[:, _MIN] = np.inf
+
+    @property
+    def masses(self) -> np.ndarray:
+        """Each slot's priority ** alpha, or 0. The rest of the tree follows from these."""
+        return self._nodes[self._leaves :, _SUM]
+
+    def restore(self, masses: np.ndarray) -> None:
+        filled = np.flatnonzero(masses[: self._leaves])
+        _set(self._nodes, filled + self._leaves, masses[filled])
 
     def set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         _set(self._nodes, slots + self._leaves, np.asarray(priorities, np.float64) ** self.alpha)

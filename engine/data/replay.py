@@ -1,13 +1,16 @@
 """Replay: columns of transitions in one ring per environment."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
+from engine.data.blocks import BlockLedger
 from engine.data.columns import Columns, leaves, map_columns, put, select, take
 from engine.data.jit import kernel
 from engine.data.layouts import stream_rows
+from engine.data.memory import check_replay_fits
 from engine.data.priorities import PriorityTree
 from engine.data.rings import Rings
 from engine.errors import ConfigError, TreadleError
@@ -23,6 +26,8 @@ class ReplayBuffer:
     until `prioritize` is called.
     """
 
+    checkpoint_name = "replay"
+
     def __init__(self, size: int) -> None:
         if size < 1 or size != int(size):
             raise ConfigError(f"replay.size should be a whole number, 1 or more (got {size!r}).")
@@ -32,6 +37,8 @@ class ReplayBuffer:
         self._columns = Columns()
         self._form: set[tuple[Any, ...]] = set()
         self._tree: PriorityTree | None = None
+        self._ledger = BlockLedger()
+        self._written = np.zeros(0, bool)  # the slots that have been since the last state_dict
 
     def __len__(self) -> int:
         return self.rings.rows
@@ -54,6 +61,7 @@ class ReplayBuffer:
         """From now on, draw each row in proportion to its priority ** alpha. Rows already stored start equal."""
         if self._tree is not None and self._tree.alpha == alpha:
             return
+        check_replay_fits(self.size, Rings.ROW_BYTES + PriorityTree.ROW_BYTES, exact=False)
         self._tree = PriorityTree(self.size, alpha)
         self._tree.set_to_top(self.rings.slots_at((np.arange(len(self)) + 0.5) / max(len(self), 1)))
 
@@ -118,6 +126,43 @@ class ReplayBuffer:
         """`next_obs` of these rows; with a `key`, that part of it alone."""
         return take(self._observations if key is None else self._observations[key], self.rings.successor[slots])
 
+    def state_dict(self) -> dict[str, Any]:
+        """Its large arrays are not copies, so save or load it before the next push."""
+        if not len(self):
+            return {"size": self.size}
+        slots, offer = np.flatnonzero(self._written), self._ledger.offer
+        self._written[:] = False
+        places = np.concatenate([slots, self.rings.successor[slots]])
+        state = {
+            "size": self.size,
+            "rings": self.rings.state_dict(self._ledger, slots),
+            "columns": _by_path(lambda path, column: offer(path, column, slots), self._columns, ("columns",)),
+            "obs": _by_path(lambda path, store: offer(path, store, places), self._observations, ("obs",)),
+        }
+        if self._tree is not None:
+            masses = self._tree.masses
+            state.update(alpha=self._tree.alpha, masses=offer("masses", masses, np.flatnonzero(masses)))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["size"] != self.size:
+            raise ConfigError(f"The replay was saved with replay.size={state['size']}, which cannot change. Set that.")
+        alpha = state.get("alpha", self._tree and self._tree.alpha)
+        self.rings, self._columns, self._tree = Rings(0, 1), Columns(), None
+        self._ledger = BlockLedger()
+        if "rings" in state:
+            self.rings = Rings(self.size, len(state["rings"]["pushed"]))
+            self.rings.load_state_dict(self._ledger, state["rings"])
+            self._columns = _by_path(self._ledger.adopt, state["columns"], ("columns",))
+            self._observations = _by_path(self._ledger.adopt, state["obs"], ("obs",))
+            self._note_form()
+            self._make_room()
+        if "masses" in state:
+            self._tree = PriorityTree(self.size, alpha)
+            self._tree.restore(self._ledger.adopt("masses", state["masses"]))
+        elif alpha is not None:
+            self.prioritize(alpha)
+
     def _storage(self) -> Columns:
         return Columns(self._columns, obs=self._observations)
 
@@ -140,6 +185,7 @@ class ReplayBuffer:
         successors = self.rings.successor[slots]
         put(self._observations, successors, next_obs)
         put(self._storage(), slots, rows)
+        self._written[slots] = True
         if self._tree is not None and priorities is None:
             self._tree.set_to_top(slots)
         elif self._tree is not None:
@@ -159,11 +205,17 @@ class ReplayBuffer:
     def _allocate(self, rows: Columns, streams: int) -> None:
         if self.size < streams:
             raise ConfigError(f"replay.size is {self.size}, too small for {streams} environments. Raise it.")
+        row_bytes = sum(column[:1].nbytes for path, column in leaves(rows) if path[0] != "next_obs")
+        check_replay_fits(self.size, row_bytes + Rings.ROW_BYTES + PriorityTree.ROW_BYTES * self.prioritized)
         self.rings = Rings(self.size, streams)
         self._columns = map_columns(lambda column: np.zeros((self.size, *column.shape[1:]), column.dtype), rows)
         self._observations = self._columns.pop("obs")
         del self._columns["next_obs"]
+        self._note_form()
+
+    def _note_form(self) -> None:
         self._form = _describe(Columns(self._storage(), next_obs=self._observations))
+        self._written = np.zeros(self.size, bool)
 
     def _check_fits(self, rows: Columns, streams: int) -> None:
         if streams != len(self.rings.pushed):
@@ -183,6 +235,12 @@ def _complete(columns: Columns) -> Columns:
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise TreadleError(f"Replay needs the columns {missing}; the batch has {sorted(columns)}.")
     return columns
+
+
+def _by_path(function: Callable[[tuple[str, ...], Any], Any], tree: Any, path: tuple[str, ...]) -> Any:
+    if not isinstance(tree, dict):
+        return function(path, tree)
+    return Columns({key: _by_path(function, value, (*path, key)) for key, value in tree.items()})
 
 
 def _describe(columns: Columns) -> set[tuple[Any, ...]]:

@@ -5,14 +5,23 @@ row's next observation is: in the following row's slot or, for the latest row of
 numbered from `size` up. So each observation is kept once, and a window is a walk along `successor`.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
+from engine.data.blocks import BlockLedger
 from engine.data.jit import kernel
+from engine.errors import TreadleError
 
 _FREE = -1
+_BY_SLOT = ("serial", "successor", "episode")
+_SMALL = ("pushed", "running", "first_serial", "last_slot", "_free")
 
 
 class Rings:
+    ROW_BYTES = 28
+
     def __init__(self, size: int, streams: int) -> None:
         self.size = size
         self.capacity = size // streams + (np.arange(streams) < size % streams)
@@ -74,6 +83,30 @@ class Rings:
     def row_ids(self, slots: np.ndarray) -> np.ndarray:
         """Numbers that no other row will ever have, even in the same slot."""
         return self.serial[slots] // self.capacity[self.stream[slots]] * self.size + slots
+
+    def state_dict(self, ledger: BlockLedger, written: np.ndarray) -> dict[str, Any]:
+        changed = np.concatenate([written, self.shift(written, np.array(-1))])  # a row sets the successor before it
+        state = {name: ledger.offer(name, getattr(self, name), changed) for name in _BY_SLOT}
+        return {**state, **{name.lstrip("_"): getattr(self, name).copy() for name in _SMALL}, "episodes": self.episodes}
+
+    def load_state_dict(self, ledger: BlockLedger, state: Mapping[str, Any]) -> None:
+        vars(self).update({name: ledger.adopt(name, state[name]) for name in _BY_SLOT})
+        vars(self).update({name: state[name.lstrip("_")].copy() for name in _SMALL})
+        self.episodes, self.rows = state["episodes"], int(np.minimum(self.pushed, self.capacity).sum())
+        self._check_bounds()
+
+    def _check_bounds(self) -> None:
+        """The kernels check no index, and a checkpoint can come from anyone."""
+        spare, streams = len(self.last_slot), len(self.capacity)
+        lengths = [self.size] * 3 + [streams] * 2 + [spare] * 3
+        arrays = [getattr(self, name) for name in (*_BY_SLOT, *_SMALL)]
+        bounds = (self.successor, self.places), (self.episode, spare), (self._free, spare), (self.pushed, np.inf)
+        if not (
+            [each.shape for each in arrays] == [(length,) for length in lengths]
+            and all(0 <= each.min() <= each.max() < end for each, end in bounds)
+            and self.episodes == np.count_nonzero(self.last_slot != _FREE)
+        ):
+            raise TreadleError("The saved replay's index is not one that Treadle wrote.")
 
     def _reserve(self, episodes: int) -> None:
         have = len(self.last_slot)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
+from engine.data.blocks import Blocks
 from engine.errors import TreadleError
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -22,10 +23,10 @@ def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
     def encode(value: Any, path: str) -> Any:
         if type(value) in _PLAIN:
             return value
-        if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        if isinstance(value, torch.Tensor | Blocks) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
             name = path if path not in arrays else f"{path}#{len(arrays)}"
             arrays[name] = value
-            return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
+            return {"$tensor" if isinstance(value, torch.Tensor) else "$array": name}
         if isinstance(value, list | tuple):
             items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"$tuple": items}
@@ -55,7 +56,7 @@ def join_tree(structure: Any, arrays: Mapping[str, Any]) -> Any:
     if len(structure) == 1:
         match next(iter(structure.items())):
             case "$array", name:
-                return as_array(arrays[name])
+                return arrays[name] if isinstance(arrays[name], Blocks) else as_array(arrays[name])
             case "$tensor", name:
                 return torch.as_tensor(arrays[name])
             case "$tuple", items:

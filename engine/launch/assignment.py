@@ -1,9 +1,13 @@
 """Which processes a run has, and what each is told as it starts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from engine.config.schema import RunSettings
+from engine.launch.transport import Packet
+from engine.notices import log
 from engine.runner.roles import Role, Router
 
 
@@ -15,6 +19,7 @@ class Assignment:
     run_dir: Path | None
     script: Path | None
     program: bytes  # a pickled function that builds and runs the task
+    state: Packet | None = None  # to go on from
 
     @property
     def name(self) -> str:
@@ -26,6 +31,17 @@ def places(run: RunSettings) -> list[tuple[Role, Router]]:
     counts = {Role.LEARNER: run.learners, Role.EVALUATOR: run.evaluators, Role.COLLECTOR: run.collectors}
     roles = [(role, index) for role, count in counts.items() for index in range(count)]
     return [(role, Router(True, node, index)) for node, (role, index) in enumerate(roles)]
+
+
+def resumed(assignment: Assignment, saved: Mapping[str, Any]) -> Assignment:
+    """A further learner is a copy of the lead. A worker that saved nothing starts as after a restart."""
+    own = {**saved, "crew": None} if assignment.role is Role.LEARNER else saved["crew"]["workers"][assignment.name]
+    if own is not None:
+        return replace(assignment, state=Packet.of("state", own))
+    if assignment.role is Role.EVALUATOR:
+        return assignment
+    log.warning(f"{assignment.name} had not given its state when the run was saved, so it starts new episodes.")
+    return replace(assignment, router=replace(assignment.router, restarts=1))
 
 
 def lead_roles(run: RunSettings) -> set[Role]:

@@ -35,8 +35,8 @@ class Crew(ABC):
     def connect(self, task: "Task") -> None:  # noqa: B027 (optional)
         """The pipeline is checked, and no run folder is made yet."""
 
-    def start(self, task: "Task") -> None:  # noqa: B027 (optional)
-        """The stages are about to start."""
+    def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:  # noqa: B027 (optional)
+        """The stages are about to load `saved`, if there is such a state, and to start."""
 
     @abstractmethod
     def meet(self, task: "Task") -> None:
@@ -47,6 +47,10 @@ class Crew(ABC):
 
     @abstractmethod
     def end_iteration(self, task: "Task") -> None: ...
+
+    def state_dict(self, task: "Task") -> dict[str, Any] | None:
+        """What the other processes hold, for a checkpoint."""
+        return None
 
     def finish(self, task: "Task") -> None:  # noqa: B027 (optional)
         """The last iteration is over."""

@@ -15,6 +15,7 @@ class Launch:
     program: Callable[[Any], bytes] | None = None  # from the task's config to a pickled function that a worker calls
     run: Mapping[str, Any] = field(default_factory=dict)  # settings that take the place of the config's
     out: Path | None = None
+    resume: Path | None = None
     script: Path | None = None  # where the script is on this machine, if the program is one
     importing: Path | None = None  # the script, while it is being imported and its main() is not yet called
     worker: Any = None  # in a worker, the Worker

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from engine.config.schema import RunSettings
-from engine.errors import ConfigError, WorkerError
+from engine.errors import ConfigError, NonFiniteError, WorkerError
 from engine.launch.activity import Activity
 from engine.launch.assignment import Assignment
 from engine.launch.transport import Cluster, Packet, WorkerLink, WorkerLostError
@@ -28,6 +28,8 @@ class Member:
     ready: bool = False  # its stages have started
     running: bool = False  # it has made a step or an iteration
     owed: int = 0  # orders that it has not answered
+    fresh: bool = False  # its next rollout does not follow its last
+    saved: Any = None  # the latest state that it gave
     heard: float = 0.0
     failures: deque[float] = field(default_factory=deque)
     total: Activity = field(default_factory=Activity)
@@ -98,6 +100,8 @@ class Supervisor:
         member.link = self._cluster.start(member.assignment)
         member.ready = member.running = False
         member.owed, member.heard = 0, monotonic()
+        state = member.assignment.state
+        member.saved, member.fresh = state and state.open(), state is None and member.assignment.router.restarts > 0
 
     def _read(self, member: Member, link: WorkerLink) -> None:
         while member.link is link:
@@ -114,7 +118,9 @@ class Supervisor:
     def _handle(self, member: Member, packet: Packet) -> None:
         match packet.channel:
             case "ready":
-                member.ready = True
+                member.ready, member.assignment = True, replace(member.assignment, state=None)
+            case "state":
+                member.saved, member.owed = packet.open(), member.owed - 1
             case "pulse":
                 member.running = True
             case "log":
@@ -129,7 +135,7 @@ class Supervisor:
     def _raised(self, member: Member, failure: dict[str, Any]) -> None:
         name = member.assignment.name
         if failure["mistake"]:
-            raise ConfigError(f"In {name}: {failure['mistake']}")
+            raise (NonFiniteError if failure["non_finite"] else ConfigError)(f"In {name}: {failure['mistake']}")
         if not self._all_started:  # it would fail in the same way again
             raise WorkerError(f"{name} failed as it started:\n{failure['traceback']}")
         self._fail(member, f"raised {failure['summary']}", f"\n{failure['traceback']}")
@@ -147,5 +153,5 @@ class Supervisor:
             raise WorkerError(f"{what}. It has had its {allowed} restarts (run.restarts), so the run ends.{trace}")
         log.warning(f"{what}. Restarting it ({count} of {allowed}).")
         router = member.assignment.router
-        member.assignment = replace(member.assignment, router=replace(router, restarts=router.restarts + 1))
+        member.assignment = replace(member.assignment, router=replace(router, restarts=router.restarts + 1), state=None)
         self._start(member)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from engine.config.schema import RunSettings
 from engine.errors import ConfigError
 from engine.launch.activity import Activity
-from engine.launch.assignment import Assignment, places
+from engine.launch.assignment import Assignment, places, resumed
 from engine.launch.crew import Crew, add_metrics, counters_of, fields_of
 from engine.launch.launch import Launch
 from engine.launch.local import LocalCluster
 from engine.launch.supervisor import Member, Supervisor
 from engine.launch.transport import Cluster, Packet
 from engine.runner.context import Context
+from engine.runner.interrupts import CutShort
 from engine.runner.roles import Role
 
 if TYPE_CHECKING:
@@ -23,13 +24,14 @@ if TYPE_CHECKING:
 LEAD = "learner-0"
 _SECONDS_BETWEEN_EVALUATOR_ORDERS = 0.1
 _SECONDS_BETWEEN_REPORTS = 1.0
+_SECONDS_WHEN_STOPPING = 1.0  # for the iteration's rollouts, and again for the collectors' state
 
 
 class Report(NamedTuple):
     """A worker's answer to an order."""
 
     member: Member
-    restarts: int  # of the worker, when it made this
+    fresh: bool  # the first since a restart
     version: int
     content: dict[str, Any]
 
@@ -60,11 +62,30 @@ class Team(Crew):
         task.defer(self._supervisor.close)
         task.defer(self.learners.close)
 
-    def start(self, task: "Task") -> None:
-        self._supervisor.start(
+    def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:
+        assignments = [
             Assignment(role, router, self.run, task.run_dir, self._launch.script, self._program)
             for role, router in places(self.run)[1:]
-        )
+        ]
+        self._supervisor.start(assignments if saved is None else [resumed(each, saved) for each in assignments])
+        members = {member.assignment.name: member for member in self._supervisor.members}
+        for name, *report in ((saved or {}).get("crew") or {}).get("rollouts", ()):
+            self._reports[Role.COLLECTOR].append(Report(members[name], *report))
+
+    def state_dict(self, task: "Task") -> dict[str, Any]:
+        """Each collector gives its state once it has carried out its orders, and their rollouts are kept too."""
+        asked = [member for member in self._members(Role.COLLECTOR) if member.ready]
+        for member in asked:
+            member.saved = None
+            member.ask(Packet.of("state"))
+        late = monotonic() + _SECONDS_WHEN_STOPPING
+
+        self._wait_until(lambda: not any(each.owed for each in asked) or (task.stopping and monotonic() > late))
+        workers = [each for each in self._supervisor.members if each.role is not Role.LEARNER]
+        return {
+            "workers": {each.assignment.name: each.saved for each in workers},
+            "rollouts": [(each.member.assignment.name, *each[1:]) for each in self._reports[Role.COLLECTOR]],
+        }
 
     def meet(self, task: "Task") -> None:
         self._supervisor.await_start()
@@ -111,6 +132,8 @@ class Team(Crew):
 
         def enough() -> bool:
             if len(waiting) < wanted:
+                if task.interrupts.seconds > _SECONDS_WHEN_STOPPING:
+                    raise CutShort
                 order_more()
             return len(waiting) >= wanted
 
@@ -192,7 +215,7 @@ class Team(Crew):
             member.ask(packet)
 
     def _take_report(self, member: Member, packet: Packet) -> None:
-        report = Report(member, member.assignment.router.restarts, packet.version, packet.open())
+        report, member.fresh = Report(member, member.fresh, packet.version, packet.open()), False
         if packet.channel == "finished":
             self._finished.append(report)
         elif member.role is not Role.LEARNER:
@@ -204,6 +227,9 @@ class Team(Crew):
     def _apply(self, task: "Task", report: Report) -> None:
         add_metrics(task.ctx, report.content.get("metrics", {}))
         task.finish = task.finish or report.content.get("finish", False)
+        if "evaluated" in report.content:
+            report.member.saved = report.content["state"]
+            task.keep_if_best(report.content["evaluated"])
 
     def _apply_evaluations(self, task: "Task") -> None:
         while self._reports[Role.EVALUATOR]:

@@ -4,7 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from engine.imports import PACKAGES
+from engine.trust import PACKAGES
 
 # To Ray, ".*" would match the folder itself.
 EXCLUDED = [".[a-zA-Z0-9_]*", "/runs/", "__pycache__/", "venv/", "checkpoints/", "events.out.tfevents.*"]

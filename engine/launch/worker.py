@@ -32,13 +32,15 @@ class Worker(Crew):
         self.assignment, self.commons = assignment, commons
         self.fields_up: dict[str, Any] = {}  # what this iteration's result will carry
         self.relays_notices = False
+        self.evaluated: dict[str, Any] | None = None  # what an evaluator has just measured
         self._link, self._sending = link, threading.RLock()
         self._credit = self._version = 0
+        self._owes_state = False
         self._fields: Mapping[str, Any] = {}
         self._counters: dict[str, int] = {}
         self._pulse_period, self._next_pulse = min(1.0, self.run.timeout / 4), 0.0
 
-    def start(self, task: "Task") -> None:
+    def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:
         # The lead gives the notices about building the pipeline, and those of the learners' stages.
         self.relays_notices = self.assignment.role is not Role.LEARNER
 
@@ -50,9 +52,11 @@ class Worker(Crew):
         """Wait for an order. A collector that has several acts on the latest weights among them."""
         latest, ctx = None, task.ctx
         drains = self.assignment.role is Role.COLLECTOR
-        while (drains or not self._credit) and (packet := self._receive(wait=not self._credit)):
+        while (drains or not self._credit) and (packet := self._next_packet(task)):
             if packet.channel == "order":
                 latest, self._credit = packet, self._credit + 1
+            elif packet.channel == "state":
+                self._owes_state = True
             elif packet.channel == "join":
                 host, port = packet.open()
                 self.learners.join(host, port, task.settings.run.device)
@@ -92,6 +96,12 @@ class Worker(Crew):
         with self._sending:
             self._link.send(packet)
 
+    def _next_packet(self, task: "Task") -> Packet | None:
+        if self._owes_state and not self._credit:
+            self._owes_state = False
+            self.send("state", task.state_dict())
+        return self._receive(wait=not self._credit)
+
     def _receive(self, wait: bool) -> Packet | None:
         with self.meter.waiting():
             packet = self._link.receive(wait)
@@ -124,9 +134,11 @@ class Worker(Crew):
         report = {"fields": self.fields_up, "activity": vars(self.meter.read()), **details}
         if role is not Role.LEARNER:  # a further learner would repeat what the lead logs and decides
             report.update(metrics=ctx.metrics, finish=task.finish)
+        if self.evaluated is not None:  # the lead cannot wait for an evaluator's state when it needs it
+            report.update(evaluated=self.evaluated, state=task.state_dict())
         self.send(channel, report)
         ctx.metrics.clear()
-        self.fields_up, task.finish = {}, False
+        self.fields_up, self.evaluated, task.finish = {}, None, False
 
 
 class _ToLead(logging.Handler):
@@ -151,4 +163,5 @@ def work(link: Link, assignment: Assignment, commons: Memory | None = None) -> N
     except BaseException as error:
         mistake = str(error) if isinstance(error, ConfigError | NonFiniteError | WiringError) else None
         summary = traceback.format_exception_only(error)[0].strip()
-        worker.send("failure", {"mistake": mistake, "summary": summary, "traceback": traceback.format_exc()})
+        failure = {"mistake": mistake, "non_finite": isinstance(error, NonFiniteError), "summary": summary}
+        worker.send("failure", {**failure, "traceback": traceback.format_exc()})

@@ -1,32 +1,76 @@
 """The folder that holds a run's config, logs and checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from itertools import count
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from engine.config.documents import to_yaml
+from filelock import FileLock, Timeout
+
+from engine.config.documents import read_yaml, to_yaml
 from engine.errors import ConfigError
+from engine.files import write_whole
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
+_LOCK_FILE = ".lock"
+
+Defer = Callable[[Callable[[], Any]], None]
 
 
-def create_run_folder(out: Path | None, name: str, cfg: Mapping[str, Any] | None) -> Path:
-    """Make `out`, or a new folder under `runs/`, and write the config there. Never reuses a folder with files."""
+def create_run_folder(out: Path | None, name: str, cfg: Mapping[str, Any] | None, defer: Defer) -> Path:
+    """Make and lock `out`, or a new folder under `runs/`, and write the config. Never reuses a folder with files."""
     try:
         if out is None:
             out = _claim(Path("runs"), f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
         out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()):
-            raise ConfigError(f"The run folder {out} already holds files. Choose a new or empty folder.")
-        if cfg is not None:
-            with (out / CONFIG_FILE).open("x", encoding="utf-8") as file:  # of two runs at once, one fails here
-                file.write(to_yaml(cfg))
+        _refuse_used(out)
+        lock_run_folder(out, defer)
+        _refuse_used(out)  # another run may have come and gone meanwhile
+        write_config(out, cfg)
     except OSError as error:
         raise ConfigError(f"Cannot make the run folder: {error}. Choose another folder.") from None
     return out.resolve()
+
+
+def lock_run_folder(run_dir: Path, defer: Defer) -> None:
+    """The system drops the lock when this process ends, in whatever way."""
+    lock = FileLock(run_dir / _LOCK_FILE, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(f"Another run is using the folder {run_dir}. Stop it first, or choose another.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write in the run folder {run_dir}: {error}. Work on a copy of it.") from None
+    defer(lock.release)
+
+
+def write_config(run_dir: Path, cfg: Mapping[str, Any] | None) -> None:
+    if cfg is not None:
+        write_whole(run_dir / CONFIG_FILE, to_yaml(cfg).encode())
+
+
+def locate(path: str | PathLike[str]) -> tuple[Path, Path | None]:
+    """The run folder that `path` names or is in, and the checkpoint, if `path` is one."""
+    path = Path(path)
+    if path.is_dir() and path.resolve().parent.name == "checkpoints" and not (path / CONFIG_FILE).exists():
+        return path.resolve().parents[1], path.resolve()
+    if not ((path / CONFIG_FILE).is_file() or (path / "checkpoints").is_dir()):
+        raise ConfigError(f"{path} is not a run folder: it has no {CONFIG_FILE}. Give the folder that train wrote.")
+    return path, None
+
+
+def saved_config(run_dir: Path) -> dict[str, Any]:
+    return read_yaml(run_dir / CONFIG_FILE)
+
+
+def _refuse_used(folder: Path) -> None:
+    names = {path.name for path in folder.iterdir()} - {_LOCK_FILE, f".{CONFIG_FILE}.partial"}
+    if names:
+        hint = ", or go on with its run by --resume" if CONFIG_FILE in names else ""
+        raise ConfigError(f"The run folder {folder} already holds files. Choose a new or empty folder{hint}.")
 
 
 def _claim(parent: Path, stem: str) -> Path:

@@ -1,8 +1,13 @@
-"""Finding the stages and shared objects whose state belongs in a checkpoint."""
+"""What of a task belongs in a checkpoint."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
+from engine.data.trees import split_tree
+from engine.errors import TreadleError
+from engine.notices import Notices
+from engine.runner.context import COUNTERS, Context
 from engine.runner.declaration import declaration_of
 from engine.runner.pipeline import Pipeline
 
@@ -14,10 +19,37 @@ def stateful_parts(pipeline: Pipeline) -> dict[str, Any]:
     for slot in stages:
         declaration = declaration_of(slot.middleware)
         arguments = declaration.arguments.items() if declaration else ()
-        for name, part in [*arguments, (slot.name, slot.middleware)]:
+        own = slot.middleware if declaration else getattr(slot.middleware, "__self__", slot.middleware)
+        for name, part in [*arguments, (slot.name, own)]:
             if not hasattr(part, "state_dict") or inspect.isclass(part) or any(part is p for p in parts.values()):
                 continue
+            if not hasattr(part, "load_state_dict"):
+                raise TreadleError(f"{name} has state_dict but no load_state_dict, so it could not resume. Add it.")
             name = getattr(part, "checkpoint_name", name)
             taken = sum(key.partition("#")[0] == name for key in parts)
             parts[f"{name}#{taken + 1}" if taken else name] = part
     return parts
+
+
+def load_parts(pipeline: Pipeline, saved: Mapping[str, Any], all_of_them: bool) -> None:
+    parts = stateful_parts(pipeline)
+    new, gone = sorted(parts.keys() - saved.keys()), sorted(saved.keys() - parts.keys()) if all_of_them else []
+    if new or gone:
+        fault = f"it has nothing for {', '.join(new)}" if new else f"nothing here takes its {', '.join(gone)}"
+        raise TreadleError(
+            f"The saved state is of another pipeline: {fault}. Resume a run with the script or command that began it."
+        )
+    for name, part in parts.items():
+        part.load_state_dict(saved[name])
+
+
+def kept_fields(ctx: Context, notices: Notices) -> dict[str, Any]:
+    fields = {}
+    for name in sorted(ctx.kept.intersection(vars(ctx)).difference(COUNTERS)):
+        try:
+            split_tree(getattr(ctx, name), f"ctx.{name}", "save")
+        except TreadleError as error:
+            notices.warn(f"{error} A resumed run will start without ctx.{name}.")
+        else:
+            fields[name] = getattr(ctx, name)
+    return fields

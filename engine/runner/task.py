@@ -1,11 +1,11 @@
 """The task: a pipeline, the context it runs on, and the run's seed, folder and checkpoints."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
+from shlex import quote
 from time import perf_counter
 from typing import Any, Self, cast
 
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from engine import checkpoint
-from engine.config.documents import merge
+from engine.config.changes import refuse_changes
+from engine.config.documents import merge, plain
 from engine.config.schema import EngineSettings
 from engine.errors import ConfigError, TreadleError
 from engine.launch.assignment import lead_roles
@@ -21,14 +22,17 @@ from engine.launch.crew import Crew
 from engine.launch.launch import Launch, current_launch
 from engine.launch.learners import learner_device
 from engine.launch.team import Team
+from engine.notices import Notices, log
 from engine.runner.context import COUNTERS, Context, fresh, own_fields, renew
 from engine.runner.declaration import Middleware, Void
+from engine.runner.interrupts import CutShort, Interrupts
+from engine.runner.keeper import Keeper, checkpoint_to_resume
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
-from engine.runner.run_folder import create_run_folder
-from engine.runner.state import stateful_parts
+from engine.runner.run_folder import create_run_folder, locate, lock_run_folder, write_config
+from engine.runner.state import kept_fields, load_parts, stateful_parts
 from engine.runner.wiring import Wiring
-from engine.seeding import derive_seed, seed_globals
+from engine.seeding import Generators, derive_seed, seed_globals
 
 _current: ContextVar["Task | None"] = ContextVar("treadle_task", default=None)
 
@@ -49,19 +53,29 @@ class Task:
         self.finish = False
         self.run_dir: Path | None = None
         self.train_seconds = 0.0  # first step to last, without evaluation
+        self.interrupts = Interrupts()
         self._out: Path | None = None
+        self._resume: Path | None = None
+        self._keeper: Keeper | None = None
+        self._resumed_steps = 0  # iterations that earlier processes made, and that `max_step` has yet to count
+        self._notices = Notices()
         self._launch = Launch()
         self._started = False
         self._initial: dict[str, Any] | None = None
-        self._streams: Counter[str] = Counter()
+        self._generators = Generators()
         self._cleanup = ExitStack()
 
     def start(
-        self, cfg: Mapping[str, Any] | None = None, ctx: Context | None = None, out: str | PathLike[str] | None = None
+        self,
+        cfg: Mapping[str, Any] | None = None,
+        ctx: Context | None = None,
+        out: str | PathLike[str] | None = None,
+        resume: str | PathLike[str] | None = None,
     ) -> Self:
         """Seed the run and make this the current task; use it in a `with`.
 
-        With a `cfg` or an `out`, `run` writes a run folder: `out`, or a new one under `runs/`.
+        With a `cfg` or an `out`, `run` writes a run folder: `out`, or a new one under `runs/`. With `resume`, a run
+        folder or one of its checkpoints, it goes on from there.
         """
         if self._started:
             raise TreadleError("This Task has been started before. Make a new Task(), or use engine.task.start().")
@@ -75,6 +89,9 @@ class Task:
         self.settings = EngineSettings.of(launched)
         self.cfg, self._started = None if cfg is None else launched, True
         self._out = launch.out or (None if out is None else Path(out))
+        self._resume = None if launch.worker else launch.resume or (None if resume is None else Path(resume))
+        if self._resume and self._out and (launch.resume is None or launch.out):
+            raise ConfigError("A resumed run stays in its own folder, so it takes no `out`. Copy the folder first.")
         self.ctx = self.ctx if ctx is None else ctx
         self._launch = launch
         self._take_place()
@@ -118,9 +135,7 @@ class Task:
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A new generator that depends on the seed, this process and what it is for. All learners get the same."""
-        self._streams[purpose] += 1
-        where = f"@{self._seeding_node()}"
-        return np.random.default_rng(derive_seed(self.settings.seed, where, purpose, self._streams[purpose]))
+        return self._generators.new(self.settings.seed, f"@{self._seeding_node()}", purpose)
 
     def defer(self, cleanup: Callable[..., Any], *args: Any) -> None:
         """Call `cleanup(*args)` when the task's `with` block ends, however it ends."""
@@ -143,29 +158,51 @@ class Task:
                 self._prepare()
             while self._launch.worker is not None:
                 self._iteration()
-            self._iterate(max_step)
-            self._save()
-            if self.crew is not None:
-                self.crew.finish(self)
-            self.pipeline.notify("on_finish", self.ctx)
-            self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
+            with self._keeper.explaining() if self._keeper else nullcontext():
+                self._train(max_step)
+                if self.crew is not None:
+                    self.crew.finish(self)
+                self.pipeline.notify("on_finish", self.ctx)
+                self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
         finally:
             _current.reset(outer)
 
+    @property
+    def stopping(self) -> bool:
+        """Whether Ctrl-C or SIGTERM has come."""
+        return self.interrupts.signal is not None
+
+    def evaluated(self, value: float) -> None:
+        """The policy's present weights have this return. The run keeps those with the highest."""
+        policies = {name: part for name, part in stateful_parts(self.pipeline).items() if name.startswith("policy")}
+        state = {**self._progress(), "eval_return": value, "parts": {n: p.state_dict() for n, p in policies.items()}}
+        if self._launch.worker is not None:
+            self._launch.worker.evaluated = state
+        else:
+            self.keep_if_best(state)
+
+    def keep_if_best(self, state: Mapping[str, Any]) -> None:
+        if self._keeper is not None and state["parts"]:
+            self._keeper.keep_if_best({**state, "train_seconds": self.train_seconds})
+
     def state_dict(self) -> dict[str, Any]:
-        """The counters, and the state of every stage and shared object that has one."""
-        parts = {name: part.state_dict() for name, part in stateful_parts(self.pipeline).items()}
-        counters = {name: getattr(self.ctx, name) for name in COUNTERS}
-        return {"counters": counters, "train_seconds": self.train_seconds, "parts": parts}
+        """This process's counters, kept fields and generators, and the state of each stage and shared object."""
+        return {
+            **self._progress(),
+            "kept": kept_fields(self.ctx, self._notices),
+            "generators": self._generators.state_dict(),
+            "parts": {name: part.state_dict() for name, part in stateful_parts(self.pipeline).items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        parts = stateful_parts(self.pipeline)
-        if parts.keys() != state["parts"].keys():
-            raise TreadleError(f"The saved state is of {sorted(state['parts'])}, but the task has {sorted(parts)}.")
-        vars(self.ctx).update(state["counters"])
+        vars(self.ctx).update(state["counters"], **state["kept"])
+        self.ctx.keep(*state["kept"])
         self.train_seconds = state["train_seconds"]
-        for name, part in parts.items():
-            part.load_state_dict(state["parts"][name])
+        load_parts(self.pipeline, state["parts"], all_of_them=self._launch.worker is None)
+        self._generators.load_state_dict(state["generators"])
+
+    def _progress(self) -> dict[str, Any]:
+        return {"counters": {name: getattr(self.ctx, name) for name in COUNTERS}, "train_seconds": self.train_seconds}
 
     def _take_place(self) -> None:
         """Take this process's roles, if the run has several."""
@@ -194,22 +231,67 @@ class Task:
             raise ConfigError(f"run.{name} has no effect without processes to act on. Set run.collectors, or unset it.")
         if self.crew is not None:
             self.crew.connect(self)
-        is_lead = self.has_role(Role.LEARNER) and self._launch.worker is None
-        if (self.cfg is not None or self._out is not None) and is_lead:
-            checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
-            self.run_dir = create_run_folder(self._out, self.settings.run.name, self.cfg)
         self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
+        saved = self._open_run_folder()
         if self.crew is not None:
-            self.crew.start(self)
+            self.crew.start(self, saved)
         self._launch.used = True
+        if saved is not None and self._launch.worker is not None:
+            self.load_state_dict(saved)
         self.pipeline.notify("on_start", self.ctx)
+        if saved is not None:
+            self._generators.load_state_dict(saved["generators"])  # again, since starting may have drawn from them
+        self._generators.sealed = True
         if self.crew is not None:
             self.crew.meet(self)
         for _, slot in self.pipeline.walk():
             slot.seconds = 0.0
 
+    def _open_run_folder(self) -> Mapping[str, Any] | None:
+        """Returns the state that this process goes on from, if there is one. The lead has loaded its own by then."""
+        if self._launch.worker is not None:
+            state = self._launch.worker.assignment.state
+            return state and state.open()
+        if self._resume is not None:
+            return self._reopen(*locate(self._resume))
+        if (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
+            checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
+            self.run_dir = create_run_folder(self._out, self.settings.run.name, self.cfg, self.defer)
+            self._keeper = Keeper(self.run_dir, self.settings.run)
+        return None
+
+    def _reopen(self, run_dir: Path, chosen: Path | None) -> Mapping[str, Any] | None:
+        """Nothing in the folder changes until all of its state has loaded."""
+        lock_run_folder(run_dir, self.defer)
+        self.run_dir, saved = run_dir.resolve(), None
+        self._keeper = Keeper(self.run_dir, self.settings.run)
+        if (folder := checkpoint_to_resume(self.run_dir, chosen)) is None:
+            log.warning(f"{run_dir} holds no checkpoint yet, so its run starts from the beginning.")
+        else:
+            saved = checkpoint.load(folder)
+            refuse_changes(saved["config"], self.cfg)
+            self.load_state_dict(saved)
+            self._resumed_steps = self.ctx.total_step
+            self._keeper.go_on_from(folder)
+            log.info(f"Going on from step {self.ctx.env_step:,}.")
+        write_config(run_dir, self.cfg)
+        return saved
+
+    def _train(self, max_step: int | None) -> None:
+        """Without a run folder there is nothing to save, so signals take their usual course."""
+        if max_step is not None:
+            done = min(self._resumed_steps, max_step)
+            self._resumed_steps, max_step = self._resumed_steps - done, max_step - done
+        with self.interrupts.held_back() if self._keeper else nullcontext():
+            with suppress(CutShort):
+                self._iterate(max_step)
+            self._save()
+        if self.stopping:
+            log.warning(f"Saved at step {self.ctx.env_step:,}. Go on with --resume {quote(str(self.run_dir))}")
+            self.interrupts.stop()
+
     def _iterate(self, max_step: int | None) -> None:
-        ctx, every = self.ctx, self.settings.run.checkpoint_every
+        ctx, keeper = self.ctx, self._keeper
         last = None if max_step is None else ctx.total_step + max_step
         evaluators = [slot for _, slot in self.pipeline.walk() if slot.active and slot.roles == {Role.EVALUATOR}]
 
@@ -217,11 +299,11 @@ class Task:
             return perf_counter() - sum(slot.seconds for slot in evaluators)
 
         start = clock() - self.train_seconds
-        while not self.finish and (last is None or ctx.total_step < last):
+        while not (self.finish or self.stopping) and (last is None or ctx.total_step < last):
             before = ctx.env_step
             self._iteration()
             self.train_seconds = clock() - start
-            if every and ctx.env_step // every > before // every:
+            if keeper and keeper.is_due(before, ctx.env_step) and not (self.finish or self.stopping):
                 self._save()
 
     def _iteration(self) -> None:
@@ -235,8 +317,9 @@ class Task:
             self.crew.end_iteration(self)
 
     def _save(self) -> None:
-        if self.run_dir is not None:
-            checkpoint.save(self.run_dir, self.ctx.total_step, self.state_dict())
+        if self._keeper is not None:
+            crew = self.crew and self.crew.state_dict(self)
+            self._keeper.save({**self.state_dict(), "crew": crew, "config": plain(self.cfg)})
 
 
 def current_task() -> Task:

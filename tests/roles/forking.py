@@ -11,12 +11,16 @@ import sys
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+from engine.environ import changed_environment
+from tests.roles.parts import ROOT
+
+CONTEXT = multiprocessing.get_context("forkserver")
 
 
 def start_server():
-    _CONTEXT.set_forkserver_preload(["treadle.training", "treadle.launching", "engine.launch.worker", "pytest"])
-    forkserver.ensure_running()
+    CONTEXT.set_forkserver_preload(["tests.roles.preloaded"])
+    with changed_environment({"PYTHONPATH": str(ROOT)}):  # the server ignores this process's sys.path
+        forkserver.ensure_running()
 
 
 class ForkedProcess:
@@ -25,7 +29,7 @@ class ForkedProcess:
     def __init__(self, command, env, stdin, pass_fds, process_group):
         _, _, program, import_path, *_ = command
         carriers = [Connection(os.dup(descriptor)) for descriptor in pass_fds]
-        self._process = _CONTEXT.Process(target=_run, args=(program, import_path, env, carriers))
+        self._process = CONTEXT.Process(target=_run, args=(program, import_path, env, carriers))
         self._process.start()
         for carrier in carriers:
             carrier.close()

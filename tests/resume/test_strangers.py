@@ -1,0 +1,98 @@
+"""Opening a run folder that someone else made runs none of their code."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import treadle
+from engine import ConfigError
+from engine.config import documents
+from tests.resume.stopping import resume, small
+from treadle.saved import evaluate_run
+
+TELLTALE = "import pathlib; pathlib.Path({!r}).touch()\nfrom tests.helpers import Counter\n"
+OPENERS = {"eval": lambda path, **given: evaluate_run(Path(path), 1, None, **given), "resume": resume}
+
+
+@pytest.fixture(params=OPENERS)
+def open_run(request, tmp_path):
+    treadle.train("pg", *small("pg"), "run.env_steps=1", out="theirs", progress=False)
+    yield OPENERS[request.param]
+    assert not (tmp_path / "it-ran").exists()
+
+
+def edit_config(**changes):
+    path = Path("theirs/config.yaml")
+    path.write_text(documents.to_yaml(documents.merge(documents.read_yaml(path), changes)))
+
+
+def test_nothing_is_imported_from_the_run_folder(open_run, tmp_path, monkeypatch):
+    for name in ("planted.py", "__init__.py"):
+        Path("theirs", name).write_text(TELLTALE.format(str(tmp_path / "it-ran")))
+    edit_config(env={"id": "theirs.planted:Counter"})
+    with pytest.raises(ConfigError, match="inside the run folder"):
+        open_run("theirs", trust=True)
+    edit_config(env={"id": "planted:Counter"})
+    monkeypatch.chdir("theirs")
+    monkeypatch.syspath_prepend("")  # as in an interactive Python
+    with pytest.raises(ConfigError, match="cannot import 'planted'"):
+        open_run(".")
+    assert sys.path[0] == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("os:system", {"command": "touch it-ran"}),
+        ("subprocess:Popen", {"args": ["touch", "it-ran"]}),
+        ("torch:save", {"obj": 1, "f": "it-ran"}),
+        ("treadle:train", {"preset": "pg", "out": "it-ran"}),
+        ("mine:system", {"command": "touch it-ran"}),
+    ],
+)
+def test_a_librarys_function_is_not_called_with_their_arguments(open_run, name, kwargs):
+    Path("mine.py").write_text("from os import system")
+    edit_config(env={"id": name, "kwargs": kwargs})
+    with pytest.raises(ConfigError, match="--trust"):
+        open_run("theirs")
+
+
+def test_a_module_is_announced_before_it_is_imported(open_run, caplog, monkeypatch):
+    Path("my_pole.py").write_text(
+        "import logging, gymnasium\nlogging.getLogger('treadle').warning('imported')\n"
+        "def make(text): logging.getLogger('treadle').warning(text); return gymnasium.make('CartPole-v1')"
+    )
+    monkeypatch.delitem(sys.modules, "my_pole", raising=False)
+    edit_config(env={"id": "my_pole:make", "kwargs": {"text": "${oc.env:HOME} ${seed}"}})
+    open_run("theirs")
+    announcement, imported, text, *_ = caplog.messages
+    assert "Importing the module 'my_pole', which env.id names" in announcement
+    assert (imported, text) == ("imported", "${oc.env:HOME} ${seed}")
+
+
+def test_trust_allows_a_librarys_function(open_run):
+    edit_config(env={"id": "gymnasium:make", "kwargs": {"id": "CartPole-v1"}})
+    with pytest.raises(ConfigError, match="--trust"):
+        open_run("theirs")
+    assert open_run("theirs", trust=True)
+
+
+def test_load_imports_nothing_for_a_built_in_policy(tmp_path):
+    treadle.train("pg", *small("pg"), "run.env_steps=1", out="theirs", progress=False)
+    Path("near.py").write_text(TELLTALE.format("it-ran"))
+    edit_config(env={"id": "near:Counter", "wrappers": ["near:Counter"]}, reward_model={"type": "near:Counter"})
+    assert treadle.load("theirs").act([0, 0, 0, 0]) in (0, 1)
+    assert not Path("it-ran").exists()
+
+
+def test_their_cluster_is_not_joined_and_their_links_are_not_written_through():
+    treadle.train("pg", *small("pg"), "run.env_steps=1", out="theirs", progress=False)
+    Path("precious").write_text("mine\n")
+    Path("theirs/metrics.jsonl").unlink()
+    Path("theirs/metrics.jsonl").symlink_to("../precious")
+    edit_config(run={"cluster": "127.0.0.1:1", "learners": 2})
+    with pytest.raises(ConfigError, match="names the Ray at 127.0.0.1:1"):
+        resume("theirs")
+    resume("theirs", "run.cluster=null", "run.learners=1", "run.env_steps=100")
+    assert Path("precious").read_text() == "mine\n"

@@ -14,6 +14,7 @@ from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer
 from .loop import update_loop as update_loop
 from .metrics import metrics_logger as metrics_logger
+from .normalizing import normalizer_updater as normalizer_updater
 from .nstep import nstep_reward_enhancer as nstep_reward_enhancer
 from .progress import progress_bar as progress_bar
 from .replay import data_pusher as data_pusher

@@ -4,11 +4,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
-from engine.data.columns import Columns, row_count, take
 from engine.data.layouts import last_of_stream, stream_rows
 from engine.notices import log
 from engine.runner.context import Context
@@ -18,6 +15,8 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
+from middleware.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
+from middleware.normalizing import needs_normalizer_updater
 from policies.contract import Policy
 
 
@@ -34,6 +33,8 @@ def wire_postprocessing(wiring: Wiring, policy: Policy, result: str) -> None:
             f"gets fragments in ctx.{name}, but {type(policy).__name__} needs whole episodes",
             f"Use EpisodeCollector in place of {source.marks[flow.FRAGMENTS]}.",
         )
+    if result == "gradients":
+        needs_normalizer_updater(wiring, policy)
     wiring.write(result, flow.POSTPROCESSED, source=source)
 
 
@@ -68,6 +69,7 @@ class _Trainer:
         self._policy, self._rng = policy, task.rng("minibatches")
         self._epochs = setting(cfg, "policy.learn.epochs", None)
         self._batch_size = setting(cfg, "policy.learn.batch_size", None)
+        self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()
@@ -103,21 +105,13 @@ class _Trainer:
         return output
 
     def _minibatches(self, batch: Any) -> list[Any]:
-        if self._batch_size is None or self._batch_size >= len(batch["reward"]):
+        count, in_order = len(batch["reward"]), self._policy.needs_order
+        size = self._batch_size or count
+        if in_order and self._sequence_length is not None:
+            return shuffled_sequences(to_arrays(batch), size, self._sequence_length, self._rng)
+        if size >= count:
             return [batch]
-        rows = to_arrays(batch)
-        in_order = self._policy.needs_order
-        order = self._shuffled_streams(rows) if in_order else self._rng.permutation(row_count(rows))
-        parts = [take(rows, order[at : at + self._batch_size]) for at in range(0, len(order), self._batch_size)]
-        if in_order:
-            for part in parts:
-                part["cut"][-1] = True
-        return parts
-
-    def _shuffled_streams(self, rows: Columns) -> np.ndarray:
-        """The numbers of all rows, with each stream's together and in time order."""
-        streams = np.split(np.arange(row_count(rows)), np.flatnonzero(rows["cut"][:-1]) + 1)
-        return np.concatenate([streams[index] for index in self._rng.permutation(len(streams))])
+        return (shuffled_streams if in_order else shuffled_rows)(to_arrays(batch), size, self._rng)
 
 
 def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -156,6 +150,7 @@ def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             f"Put {wiring.notes[flow.REWARDED]} after {batch.writer}.",
         )
     batch.marks[flow.TRAINED_ON] = wiring.slot.name
+    needs_normalizer_updater(wiring, policy)
     wiring.at_end(lambda: _check_nothing_is_lost(wiring, arguments["cfg"]))
 
 
@@ -177,6 +172,7 @@ def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
 def trainer(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
     """Train on `ctx.train_data`: one update, or `policy.learn.epochs` passes in shuffled minibatches.
 
-    For a policy that `needs_order` it shuffles whole streams, and marks `cut` where a minibatch ends.
+    For a policy that `needs_order` it shuffles whole streams, or sequences of `policy.learn.sequence_length` rows if
+    there is that setting, and `cut` marks where each ends.
     """
     return _Trainer(cfg, policy)

@@ -13,6 +13,7 @@ from .networks.distributions import ActionDistribution as ActionDistribution
 from .networks.distributions import Categorical as Categorical
 from .networks.distributions import EpsilonGreedy as EpsilonGreedy
 from .networks.distributions import Gaussian as Gaussian
+from .networks.joint import Joint as Joint
 from .pg import PGPolicy as PGPolicy
 from .ppo import PPOPolicy as PPOPolicy
 from .prediction import predict_rows as predict_rows

@@ -9,7 +9,6 @@ from policies.actor_critic import (
     actor_critic_model,
     check_model,
     sample_with_memory,
-    tune_for_model,
 )
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
@@ -38,7 +37,6 @@ A2CPolicy = build_policy(
     settings=A2CSettings,
     make_model=actor_critic_model,
     before_loss_init=check_model,
-    after_init=tune_for_model,
     action_sampler_fn=sample_with_memory,
     postprocess_fn=add_advantages,
     loss_fn=a2c_loss,

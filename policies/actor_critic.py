@@ -17,29 +17,27 @@ from policies.prediction import Prediction
 
 
 def actor_critic_model(policy: Any) -> nn.Module:
-    return make_actor_critic(policy.observation_space, policy.action_space, policy.cfg.model)
+    return make_actor_critic(policy.observation_space, policy.action_space, policy.cfg.model, _values_bonus(policy))
 
 
 def check_model(policy: Any) -> None:
-    recurrent = ["encode(obs)", "remember(encoded, state)", "value(features)"]
-    for method in recurrent if policy.recurrent else ["value(obs)"]:
+    given = "features" if policy.recurrent else "obs"
+    methods = ["encode(obs)", "remember(encoded, state)"] * policy.recurrent
+    for method in [*methods, f"value({given})", *[f"bonus_value({given})"] * _values_bonus(policy)]:
         if not hasattr(policy.model, method.partition("(")[0]):
             kind = "recurrent model" if policy.recurrent else "model"
             raise ConfigError(f"{type(policy).__name__}'s {kind} needs a method {method}. Add it.")
 
 
-def tune_for_model(policy: Any) -> None:
-    if policy.recurrent:
-        policy.tuning.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
-    if any(isinstance(module, nn.Conv2d) for module in policy.model.modules()):
-        policy.tuning.lean = False  # NumPy has no convolution as fast as torch's
+def _values_bonus(policy: Any) -> bool:
+    return getattr(policy.cfg, "bonus_head", None) is not None
 
 
 def sample_with_memory(policy: Any, step: Columns) -> dict[str, Any]:
     if not policy.recurrent:
         return sample_action(policy, step)
     features, state = policy.model.remember(policy.model.encode(step.obs), step.state)
-    distribution = policy.distribution_class(policy.model(features), policy.action_space)
+    distribution = policy.distribution(step.obs, policy.model(features))
     return {**draw_action(distribution, step), "state": state}
 
 
@@ -49,7 +47,7 @@ def record_behaviour(policy: Any, step: Columns, sampled: Columns) -> dict[str, 
 
 def behaviour_of(policy: Any, batch: Columns) -> ActionDistribution:
     """The distribution that each row's action was drawn from."""
-    return policy.distribution_class(batch.behaviour, policy.action_space)
+    return policy.distribution(batch.obs, batch.behaviour)
 
 
 def actor_critic_loss(policy: Any, current: Prediction, policy_losses: Tensor, value_target: Tensor) -> Loss:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from engine.data.columns import Columns
-from policies.actor_critic import actor_critic_loss, adapt_kl, tune_for_model, with_kl_penalty
+from policies.actor_critic import actor_critic_loss, adapt_kl, with_kl_penalty
 from policies.hooks import Loss
 from policies.impala import IMPALAPolicy, corrected_returns
 from policies.losses.policy_gradient import clipped_surrogate, target_ratio
@@ -15,7 +15,6 @@ from policies.settings import APPOSettings
 
 def add_target(policy: Any) -> None:
     policy.add_target()
-    tune_for_model(policy)
 
 
 def appo_loss(policy: Any, batch: Columns) -> Loss:

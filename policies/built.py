@@ -25,9 +25,15 @@ from policies.execution.actor import Actor
 from policies.execution.tuning import Tuning, choose_device
 from policies.execution.updater import Updater
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hooks
-from policies.networks.distributions import ActionDistribution, distribution_for
+from policies.networks.distributions import ActionDistribution
+from policies.networks.encoding import single_precision
+from policies.networks.joint import distribution_for
+from policies.networks.masks import has_mask, mask_of
+from policies.normalizer import Normalizer
+from policies.own_model import configured_model
 from policies.settings import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
 from policies.targets import Target
+from policies.unused import NETWORK_KEYS, check_learning_settings, must_read, refuse_changed
 
 
 class BuiltPolicy(Policy):
@@ -35,7 +41,7 @@ class BuiltPolicy(Policy):
 
     Args:
         cfg: The `policy` group of a config.
-        model: Your own network, in place of the one that `make_model` gives.
+        model: Your own network, in place of the one that `policy.model.type` or `make_model` gives.
         seed, device, compile: By default the current task's `seed`, `run.device` and `run.compile`. Passing
             `compile=True` also lets your `model` be traced.
     """
@@ -67,26 +73,23 @@ class BuiltPolicy(Policy):
         self.targets: list[Target] = []
         self._lock = threading.RLock()
         self._took_defaults = seed is None and task.cfg is None
+        self._masked = has_mask(observation_space)
+        if self.cfg.normalize.observations or self.cfg.normalize.rewards:
+            self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
         with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
             self._run("validate_spaces")
             self._run("before_init")
-            made = self._run("make_model")
-            built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
-            self.distribution_class: Any = kind or distribution_for(action_space)
-            self.model: Any = (built if model is None else model).to(self.device)
-            self.recurrent = self.get_initial_state() is not None
-            self.needs_order = self.needs_order or self.recurrent
-            if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
-                raise ConfigError(
-                    f"{type(self).__name__} cannot train a recurrent model, and {type(self.model).__name__} has "
-                    "initial_state(). Use a2c, a3c, impala or appo, or a model with no memory."
-                )
+            self._choose_model(model)
             self._run("before_loss_init")
-            users_code = self.untraceable | ({"model"} if model is not None and not compile else set())
-            self.tuning = Tuning(self, compile, users_code)
+            own_model = model is not None or self.cfg.model.type is not None
+            consented = compile or self.cfg.model.compile
+            self.tuning = Tuning(
+                self, compile, self.untraceable | ({"model"} if own_model and not consented else set())
+            )
             self._updater = Updater(self)
             self._actor = Actor(self)
             self._run("after_init")
+        check_learning_settings(self)
 
     @classmethod
     def with_updates(
@@ -147,14 +150,18 @@ class BuiltPolicy(Policy):
         self.targets.append(Target(online, learn.target_tau, learn.target_period, learn.target_period_unit))
         return self.targets[-1].network
 
-    def distribution(self, obs: Any) -> ActionDistribution:
-        """The model's distribution over actions at these observations."""
-        if self.recurrent:
+    def distribution(self, obs: Any, outputs: Tensor | None = None) -> ActionDistribution:
+        """The distribution over actions at these observations, within their `action_mask` if they have one.
+
+        `outputs` takes the place of the model's, such as a target network's or those that were recorded while acting.
+        """
+        if outputs is None and self.recurrent:
             raise TreadleError(
                 f"{type(self).__name__}'s model is recurrent, so observations alone give no distribution. "
                 "Use predict_rows(policy, batch).distribution."
             )
-        return self.distribution_class(self.model(obs), self.action_space)
+        distribution = self.distribution_class(self.model(obs) if outputs is None else outputs, self.action_space)
+        return distribution.masked(mask_of(obs)) if self._masked else distribution
 
     def compute_actions(
         self,
@@ -195,9 +202,7 @@ class BuiltPolicy(Policy):
         with self._lock, torch.no_grad():
             self.set_training(False)
             for start, end in zip([0, *ends], ends, strict=False):
-                fragment = select(rows, slice(start, end))
-                fragment.update(postprocess(self, fragment, other_agent_batches or {}) or {})
-                fragments.append(to_tensors(fragment))
+                fragments.append(self._postprocessed(select(rows, slice(start, end)), other_agent_batches or {}))
         return make_batch(map_columns(lambda *parts: torch.cat([part.cpu() for part in parts]), *fragments))
 
     def prepare(self) -> None:
@@ -239,15 +244,18 @@ class BuiltPolicy(Policy):
 
     def get_weights(self) -> dict[str, Tensor]:
         with self._lock:
-            return _copied(self.model)
+            return _copied(self._live_weights())
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         # Checked first, since torch would load the part that fits before it complains.
-        given, own = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (weights, self.model.state_dict()))
+        given, own = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (weights, self._live_weights()))
         if given != own:
             name, shape = min(given ^ own)
             raise TreadleError(f"The weights do not fit {type(self).__name__}'s model, starting with {name} {shape}.")
         with self._lock:
+            if self.normalizer is not None:
+                self.normalizer.set_statistics(weights)
+                weights = {name: each for name, each in weights.items() if name not in self.normalizer.statistics}
             self.model.load_state_dict(weights)
 
     def state_dict(self) -> dict[str, Any]:
@@ -256,10 +264,10 @@ class BuiltPolicy(Policy):
                 "name": type(self).__name__,
                 "observation_space": space_to_state(self.observation_space),
                 "action_space": space_to_state(self.action_space),
-                "weights": _copied(self.model),
-                "targets": [_copied(target.network) for target in self.targets],
+                "weights": self.get_weights(),
+                "targets": [_copied(target.network.state_dict()) for target in self.targets],
                 "updater": self._updater.state_dict(),
-                "coefficients": self.coefs.state_dict(),
+                "coefficients": self.coefs.changed(self.env_step),
                 "env_step": self.env_step,
                 "rng": self.rng.bit_generator.state,
             }
@@ -270,7 +278,7 @@ class BuiltPolicy(Policy):
             for target, weights in zip(self.targets, state["targets"], strict=True):
                 target.network.load_state_dict(weights)
             self._updater.load_state_dict(state["updater"])
-            self.coefs.load_state_dict(state["coefficients"])
+            self.coefs.restore(state["coefficients"], state["env_step"])
             self.env_step = state["env_step"]
             self.rng.bit_generator.state = state["rng"]
 
@@ -278,9 +286,40 @@ class BuiltPolicy(Policy):
         columns = to_tensors(batch)
         return columns if self.device.type == "cpu" else map_columns(lambda column: column.to(self.device), columns)
 
+    def normalized(self, columns: Columns) -> Columns:
+        """Raw columns of tensors as the hooks and the model see them."""
+        return single_precision(columns if self.normalizer is None else self.normalizer.normalized(columns))
+
     def set_training(self, training: bool) -> None:
         if self.model.training != training:
             self.model.train(training)
+
+    def _choose_model(self, given: nn.Module | None) -> None:
+        name = type(self).__name__
+        if given is not None or self.cfg.model.type is not None:
+            refuse_changed(self, NETWORK_KEYS, "has your own network, and not the built-in one")
+            given = configured_model(self) if given is None else given
+        with must_read(self, NETWORK_KEYS, "has a make_model that does not read it"):
+            made = self._run("make_model")
+        built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
+        self.distribution_class: Any = kind or distribution_for(self.action_space)
+        self.model: Any = (built if given is None else given).to(self.device)
+        self.recurrent = self.get_initial_state() is not None
+        self.needs_order = self.needs_order or self.recurrent
+        if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
+            raise ConfigError(
+                f"{name} cannot train a recurrent model, and {type(self.model).__name__} has initial_state(). "
+                "Use ppo, a2c, a3c, impala or appo, or a model with no memory."
+            )
+
+    def _live_weights(self) -> dict[str, Tensor]:
+        return {**self.model.state_dict(), **(self.normalizer.statistics if self.normalizer else {})}
+
+    def _postprocessed(self, raw: Columns, other_agent_batches: Mapping[str, Any]) -> Columns:
+        given = self.normalized(raw)
+        columns = Columns(given)
+        columns.update(self._run("postprocess_fn", columns, other_agent_batches) or {})
+        return to_tensors(columns if self.normalizer is None else self.normalizer.raw_again(columns, given, raw))
 
     def _rows(self, batch: Any) -> Columns:
         rows = self.on_device(batch)
@@ -301,5 +340,5 @@ class BuiltPolicy(Policy):
         return None if function is None else function(self, *args)
 
 
-def _copied(module: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+def _copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,17 +15,18 @@ from policies.settings import is_schedule
 class Coefficients:
     """One scalar tensor for each number or schedule in `policy.learn`, read and set as an attribute."""
 
+    _configured: dict[str, Any]
     _schedules: dict[str, Any]
     _tensors: dict[str, Tensor]
 
     def __init__(self, settings: Mapping[str, Any], device: torch.device) -> None:
         schedules = {name: value for name, value in settings.items() if is_schedule(value)}
+        configured = {name: value for name, value in settings.items() if type(value) in (int, float)} | schedules
         tensors = {
             name: torch.tensor(value_at(value, 0), dtype=torch.float32, device=device)
-            for name, value in settings.items()
-            if type(value) in (int, float) or name in schedules
+            for name, value in configured.items()
         }
-        vars(self).update(_schedules=schedules, _tensors=tensors)
+        vars(self).update(_configured=configured, _schedules=schedules, _tensors=tensors)
 
     def __setattr__(self, name: str, value: Any) -> None:
         getattr(self, name).copy_(torch.as_tensor(value))
@@ -42,12 +44,15 @@ class Coefficients:
     def tensors(self) -> list[Tensor]:
         return list(self._tensors.values())
 
-    def state_dict(self) -> dict[str, float]:
-        return {name: tensor.item() for name, tensor in self._tensors.items()}
+    def changed(self, env_step: int) -> dict[str, float]:
+        """Those that code has moved from their settings. Only they are saved, so a resumed run obeys new settings."""
+        values = {name: tensor.item() for name, tensor in self._tensors.items()}
+        usual = {name: float(np.float32(value_at(value, env_step))) for name, value in self._configured.items()}
+        return {name: value for name, value in values.items() if value != usual[name]}
 
-    def load_state_dict(self, state: Mapping[str, float]) -> None:
-        for name in self._tensors.keys() & state.keys():
-            self._tensors[name].fill_(state[name])
+    def restore(self, changed: Mapping[str, float], env_step: int) -> None:
+        for name, value in self._configured.items():
+            self._tensors[name].fill_(changed.get(name, value_at(value, env_step)))
 
 
 def adapt_kl_weight(weight: Tensor, kl: float, target: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from policies.normalizer import Normalizer
 from policies.settings import TrainsOn
 
 Gradients = dict[str, list[Tensor | None]]  # by phase, in the order of its parameters
@@ -22,6 +23,7 @@ class Policy(ABC):
     trains_on: ClassVar[TrainsOn] = "fragments"
     tolerates_lag: ClassVar[bool] = False  # it may train on fresh data from weights some updates old
     needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
+    normalizer: Normalizer | None = None  # its statistics, if `policy.normalize` asks for any
 
     @abstractmethod
     def compute_actions(

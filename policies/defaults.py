@@ -4,23 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from engine.data.columns import Columns
 from engine.errors import ConfigError
 from policies.hooks import Hooks, Phase
 from policies.networks.distributions import ActionDistribution
+from policies.networks.joint import factors_of
 from policies.networks.models import PolicyNetwork
 
+_EXACT_IN_FLOAT32 = 2**24
 
-def discrete_or_box_actions(policy: Any) -> None:
+
+def any_array_actions(policy: Any) -> None:
     space = policy.action_space
-    if not (isinstance(space, spaces.Discrete) or (isinstance(space, spaces.Box) and space.dtype.kind == "f")):
-        raise ConfigError(
-            f"{type(policy).__name__} cannot act in {space}: it needs a Discrete or a floating-point Box. "
-            "Wrap the environment so that it takes one, with gymnasium.wrappers.TransformAction."
-        )
+    for factor in factors_of(space):
+        if not factor.components:
+            raise ConfigError(f"{type(policy).__name__} cannot act in {space}: {factor.space} is empty. Take it out.")
+        if space.shape is None and factor.is_choice and abs(factor.space.start) + factor.space.n > _EXACT_IN_FLOAT32:
+            raise ConfigError(
+                f"{type(policy).__name__} holds a Dict or Tuple action as float32, which cannot tell apart the values "
+                f"of {factor.space}. Give that a start nearer 0."
+            )
 
 
 def policy_network(policy: Any) -> nn.Module:
@@ -57,7 +62,7 @@ def clip_gradients(policy: Any, gradients: Sequence[Tensor | None]) -> Sequence[
 
 
 HOOKS = Hooks(
-    validate_spaces=discrete_or_box_actions,
+    validate_spaces=any_array_actions,
     make_model=policy_network,
     optimizer_fn=one_phase,
     action_sampler_fn=sample_action,

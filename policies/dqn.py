@@ -9,9 +9,8 @@ import torch
 
 from engine.data.columns import Columns
 from policies.hooks import Loss
-from policies.networks.distributions import EpsilonGreedy
 from policies.settings import DQNSettings
-from policies.simple_q import SimpleQPolicy, q_loss, q_network, simple_q_loss
+from policies.simple_q import SimpleQPolicy, q_loss, q_network, simple_q_loss, target_values
 
 
 def dqn_network(policy: Any) -> Any:
@@ -23,7 +22,7 @@ def dqn_loss(policy: Any, batch: Columns) -> Loss:
         return simple_q_loss(policy, batch)
     with torch.no_grad():
         best = policy.distribution(batch.next_obs).mode()
-        next_value = EpsilonGreedy(policy.target(batch.next_obs), policy.action_space).value(best)
+        next_value = target_values(policy, batch).value(best)
     return q_loss(policy, batch, next_value)
 
 

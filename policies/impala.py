@@ -13,7 +13,6 @@ from policies.actor_critic import (
     check_model,
     record_behaviour,
     sample_with_memory,
-    tune_for_model,
 )
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
@@ -51,7 +50,6 @@ IMPALAPolicy = build_policy(
     needs_order=True,
     make_model=actor_critic_model,
     before_loss_init=check_model,
-    after_init=tune_for_model,
     action_sampler_fn=sample_with_memory,
     extra_action_out_fn=record_behaviour,
     postprocess_fn=add_behaviour_log_prob,

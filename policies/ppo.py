@@ -1,30 +1,26 @@
-"""Proximal policy optimisation (Schulman 2017), for Discrete and Box actions."""
+"""Proximal policy optimisation (Schulman 2017)."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
-from engine.errors import ConfigError
-from policies.actor_critic import adapt_kl, behaviour_of, record_behaviour, with_kl_penalty
+from policies.actor_critic import (
+    actor_critic_model,
+    adapt_kl,
+    behaviour_of,
+    check_model,
+    record_behaviour,
+    sample_with_memory,
+    with_kl_penalty,
+)
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import clipped_surrogate, squared_error, standardize, value_error
-from policies.networks.models import ActorCritic
+from policies.prediction import head_inputs, predict_rows
 from policies.settings import PPOSettings
-
-
-def actor_critic(policy: Any) -> nn.Module:
-    cfg = policy.cfg
-    return ActorCritic(policy.observation_space, policy.action_space, cfg.model, bonus=cfg.bonus_head is not None)
-
-
-def require_critics(policy: Any) -> None:
-    for method in ["value", *(["bonus_value"] if policy.cfg.bonus_head else [])]:
-        if not hasattr(policy.model, method):
-            raise ConfigError(f"PPO's model needs a method {method}(obs) that returns one number per row. Add it.")
 
 
 @across_episodes
@@ -32,24 +28,23 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     cfg, model = policy.cfg, policy.model
     bonus = batch.bonus if cfg.bonus_head and "bonus" in batch else torch.zeros_like(batch.reward)
     reward = batch.reward - bonus
-    value = model.value(batch.obs)
-    advantage, target = gae(
-        reward, batch.discount, trace_continues(batch), value, model.value(batch.next_obs), cfg.gae_lambda
-    )
+    now, then = head_inputs(policy, batch, model)
+    value = model.value(now)
+    advantage, target = gae(reward, batch.discount, trace_continues(batch), value, model.value(then), cfg.gae_lambda)
     if cfg.learn.value_clip is not None and abs(target).mean() > 100 * cfg.learn.value_clip:
         policy.tuning.warn("has a value_clip far below the size of its returns, so its critic will learn slowly")
     log_prob = behaviour_of(policy, batch).log_prob(batch.action)
     columns = {"log_prob": log_prob, "value": value, "value_target": target, "advantage": advantage}
     if head := cfg.bonus_head:
-        bonus_advantage, columns["bonus_value_target"] = _bonus_gae(policy, batch, bonus)
+        bonus_advantage, columns["bonus_value_target"] = _bonus_gae(policy, batch, bonus, now, then)
         columns["advantage"] = head.env_weight * advantage + head.bonus_weight * bonus_advantage
     return columns
 
 
-def _bonus_gae(policy: Any, batch: Columns, bonus: Tensor) -> tuple[Any, Any]:
+def _bonus_gae(policy: Any, batch: Columns, bonus: Tensor, now: Any, then: Any) -> tuple[Any, Any]:
     """Novelty does not end with the episode (Burda 2019): these sums run on into the next one."""
-    value = policy.model.bonus_value(batch.obs)
-    next_value = torch.where(batch.cut, policy.model.bonus_value(batch.next_obs), value.roll(-1))
+    value = policy.model.bonus_value(now)
+    next_value = torch.where(batch.cut, policy.model.bonus_value(then), value.roll(-1))
     discount = torch.full_like(value, policy.cfg.bonus_head.discount_factor)
     return gae(bonus, discount, ~batch.cut, value, next_value, policy.cfg.gae_lambda)
 
@@ -60,15 +55,16 @@ def standardize_advantages(policy: Any, batch: Columns) -> dict[str, Tensor]:
 
 def ppo_loss(policy: Any, batch: Columns) -> Loss:
     learn, coefs = policy.cfg.learn, policy.coefs
-    current = policy.distribution(batch.obs)
+    predicted = predict_rows(policy, batch)
+    current = predicted.distribution
     ratio = (current.log_prob(batch.action) - batch.log_prob).exp()
     clip_range = None if learn.clip_range is None else coefs.clip_range
     policy_loss = clipped_surrogate(ratio, batch.advantage, clip_range).mean()
 
     value_clip = None if learn.value_clip is None else coefs.value_clip
-    value_loss = value_error(policy.model.value(batch.obs), batch.value_target, batch.value, value_clip).mean()
+    value_loss = value_error(predicted.value, batch.value_target, batch.value, value_clip).mean()
     if policy.cfg.bonus_head:
-        bonus_value = policy.model.bonus_value(batch.obs)
+        bonus_value = policy.model.bonus_value(predicted.features)
         value_loss = value_loss + squared_error(bonus_value, batch.bonus_value_target).mean()
 
     entropy = current.entropy().mean()
@@ -80,8 +76,9 @@ def ppo_loss(policy: Any, batch: Columns) -> Loss:
 PPOPolicy = build_policy(
     "PPOPolicy",
     settings=PPOSettings,
-    make_model=actor_critic,
-    before_loss_init=require_critics,
+    make_model=actor_critic_model,
+    before_loss_init=check_model,
+    action_sampler_fn=sample_with_memory,
     extra_action_out_fn=record_behaviour,
     postprocess_fn=add_advantages,
     prepare_batch_fn=standardize_advantages,

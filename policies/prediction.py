@@ -15,12 +15,18 @@ class Prediction(NamedTuple):
     distribution: ActionDistribution
     value: Tensor
     next_value: Callable[[], Tensor]  # at `next_obs`, with no gradient; a function, since not every loss needs it
+    features: Any  # what the heads read, for one that the model has beside these
+
+
+def head_inputs(policy: Any, batch: Columns, model: Any) -> tuple[Any, Any]:
+    """What `forward` and `value` read for each row's `obs` and `next_obs`. Without a memory, just those."""
+    return unroll(model, batch) if policy.recurrent else (batch.obs, batch.next_obs)
 
 
 def predict_rows(policy: Any, batch: Columns, model: Any = None) -> Prediction:
     """Run the policy's model, or another such as its target, on every row. A recurrent one is unrolled."""
     model = policy.model if model is None else model
-    now, then = unroll(model, batch) if policy.recurrent else (batch.obs, batch.next_obs)
+    now, then = head_inputs(policy, batch, model)
     shares_work = hasattr(model, "forward_with_value")
     outputs, value = model.forward_with_value(now) if shares_work else (model(now), model.value(now))
 
@@ -28,4 +34,4 @@ def predict_rows(policy: Any, batch: Columns, model: Any = None) -> Prediction:
         with torch.no_grad():
             return model.value(then)
 
-    return Prediction(policy.distribution_class(outputs, policy.action_space), value, next_value)
+    return Prediction(policy.distribution(batch.obs, outputs), value, next_value, now)

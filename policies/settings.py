@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import create_model, model_validator
+from pydantic import create_model, field_validator, model_validator
 
 from engine.config.types import (
     Count,
@@ -15,6 +15,7 @@ from engine.config.types import (
     ScheduledFraction,
     Settings,
 )
+from engine.imports import name_of
 
 TrainsOn = Literal["fragments", "episodes", "replay"]
 
@@ -22,24 +23,46 @@ HIDDEN_SIZES = (64, 64)
 
 
 class ModelSettings(Settings):
-    hidden_sizes: tuple[Count, ...] = HIDDEN_SIZES
+    """The user's own network, or the built-in one: an encoder, dense layers, and then the heads."""
+
+    type: str | None = None
+    kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    compile: bool = False
+    encoder: Literal["auto", "flat", "a3c", "nature"] = "auto"
+    hidden_sizes: tuple[Count, ...] | None = None  # HIDDEN_SIZES, or no layer after convolutions alone
     activation: Literal["tanh", "relu"] = "tanh"
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if isinstance(value, str) and ":" not in value:
+            raise ValueError("should be module:Name, which builds your own network")
+        return name_of(value) if callable(value) else value
+
+    @model_validator(mode="after")
+    def _own_model_is_named(self) -> Self:
+        for name in ("kwargs", "compile"):
+            if self.type is None and getattr(self, name):
+                raise ValueError(f"{name} has no effect unless policy.model.type names your own network")
+        return self
 
 
 class ActorCriticModelSettings(ModelSettings):
-    """The layers in order: an encoder, dense layers, a memory, and then the heads."""
+    """The memory comes between the dense layers and the heads."""
 
-    encoder: Literal["auto", "flat", "a3c"] = "auto"
-    # None is the usual layers after a flat encoder, and no layer after convolutions.
-    hidden_sizes: tuple[Count, ...] | None = None  # type: ignore[assignment]
-    memory: Literal["none", "lstm"] = "none"
+    memory: Literal["none", "lstm", "gru"] = "none"
     memory_size: Count = 256
 
     @model_validator(mode="after")
     def _memory_size_is_used(self) -> Self:
         if self.memory == "none" and self.memory_size != type(self).model_fields["memory_size"].default:
-            raise ValueError("memory_size has no effect unless policy.model.memory=lstm")
+            raise ValueError("memory_size has no effect unless policy.model.memory is lstm or gru")
         return self
+
+
+class NormalizeSettings(Settings):
+    observations: bool = False
+    rewards: bool = False
 
 
 class CollectSettings(Settings):
@@ -77,8 +100,19 @@ class PolicySettings(Settings):
     type: str | None = None
     discount_factor: Fraction = 0.99
     model: ModelSettings = ModelSettings()
+    normalize: NormalizeSettings = NormalizeSettings()
     collect: CollectSettings = CollectSettings()
     learn: LearnSettings = LearnSettings()
+
+    @model_validator(mode="after")
+    def _steps_per_env_is_used(self) -> Self:
+        usual = type(self.collect).model_fields["steps_per_env"].default
+        if self.collect.episodes is not None and self.collect.steps_per_env != usual:
+            raise ValueError(
+                "collect.steps_per_env has no effect, since collect.episodes takes its place. "
+                f"Unset one of them; the default is policy.collect.steps_per_env={usual}"
+            )
+        return self
 
     def updates_per_step(self, num_envs: int) -> float:
         raise NotImplementedError
@@ -123,6 +157,7 @@ class PPOSettings(OnPolicySettings):
         value_clip: Positive | None = None
         entropy_weight: Scheduled = 0.0
         standardize_advantages: bool = True
+        sequence_length: Count = 16
 
     class BonusHead(Settings):
         discount_factor: Fraction = 0.99
@@ -131,6 +166,7 @@ class PPOSettings(OnPolicySettings):
 
     gae_lambda: Fraction = 0.95
     bonus_head: BonusHead | None = None
+    model: ActorCriticModelSettings = ActorCriticModelSettings()
     collect: Collect = Collect()
     learn: Learn = Learn()
 

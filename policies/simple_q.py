@@ -7,6 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from engine.data.columns import Columns
+from engine.envs.spaces import parts_of
 from engine.errors import ConfigError
 from policies.builder import build_policy
 from policies.hooks import Loss
@@ -19,8 +20,11 @@ from policies.settings import SimpleQSettings
 def discrete_actions(policy: Any) -> None:
     space = policy.action_space
     if not isinstance(space, spaces.Discrete):
-        fix = "Use ppo or pg, which handle a Box" if isinstance(space, spaces.Box) else "Wrap it as one Discrete"
-        raise ConfigError(f"{type(policy).__name__} needs a Discrete action space, but this one is {space}. {fix}.")
+        parts_of(space)  # which refuses a space that no algorithm takes
+        raise ConfigError(
+            f"{type(policy).__name__} needs a Discrete action space, but this one is {space}. "
+            "Use ppo, or pg, a2c, a3c, impala or appo, which all take it."
+        )
 
 
 def q_network(policy: Any, dueling: bool = False) -> nn.Module:
@@ -29,6 +33,11 @@ def q_network(policy: Any, dueling: bool = False) -> nn.Module:
 
 def add_target(policy: Any) -> None:
     policy.add_target()
+
+
+def target_values(policy: Any, batch: Columns) -> EpsilonGreedy:
+    """The target network's Q-values at `next_obs`."""
+    return policy.distribution(batch.next_obs, policy.target(batch.next_obs))
 
 
 def q_loss(policy: Any, batch: Columns, next_value: Tensor) -> Loss:
@@ -41,7 +50,7 @@ def q_loss(policy: Any, batch: Columns, next_value: Tensor) -> Loss:
 
 def simple_q_loss(policy: Any, batch: Columns) -> Loss:
     with torch.no_grad():
-        next_value = policy.target(batch.next_obs).amax(1)
+        next_value = target_values(policy, batch).best_value()
     return q_loss(policy, batch, next_value)
 
 

@@ -1,6 +1,7 @@
 """Gymnasium spaces: their values as columns, and the spaces themselves as saved state."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,21 @@ def parts_of(space: spaces.Space) -> dict[str, spaces.Space] | None:
         return dict(sorted(space.spaces.items()))
     if isinstance(space, spaces.Tuple) and space.spaces:
         return {str(index): part for index, part in enumerate(space.spaces)}
-    if isinstance(space, _ARRAY_SPACES):
+    if isinstance(space, _ARRAY_SPACES) and np.dtype(space.dtype).itemsize <= 8:
         return None
     raise ConfigError(
-        f"Treadle cannot hold values of the space {space}. Wrap the environment so that it uses Box, Discrete, "
-        "MultiDiscrete, MultiBinary, or a Tuple or text-keyed Dict of those."
+        f"Treadle cannot hold values of the space {space}. Wrap the environment so that it uses Box (of up to 64 "
+        "bits), Discrete, MultiDiscrete, MultiBinary, or a Tuple or text-keyed Dict of those."
     )
+
+
+def leaf_spaces(space: spaces.Space, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each space of arrays inside `space`, in the order of `parts_of`, with the column names that lead to it."""
+    parts = parts_of(space)
+    if parts is None:
+        yield path, space
+    for name, part in (parts or {}).items():
+        yield from leaf_spaces(part, (*path, name))
 
 
 class SpaceReader:
@@ -58,21 +68,54 @@ class SpaceReader:
             raise ConfigError(f"An observation has no part {key!r}, but its space is {self._space}.") from None
 
 
-def to_env_actions(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
-    """A copy of a policy's actions, as a vector environment takes them. Only environments see the clipped values."""
+def to_env_actions(space: spaces.Space, actions: np.ndarray) -> Any:
+    """A copy of a policy's actions, as a vector environment takes them.
+
+    Only environments see a Box's values clipped and rounded, and a Dict or Tuple in parts. To a policy that is one
+    flat vector, with the values of each of `leaf_spaces` in turn.
+    """
     if isinstance(space, spaces.Box):
-        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype, copy=False)
-    return actions.copy()
+        values = actions if space.dtype.kind == "f" else np.rint(actions, dtype=np.float64)
+        return np.minimum(np.maximum(values, space.low), space.high).astype(space.dtype, copy=False)
+    if isinstance(space, _ARRAY_SPACES):
+        return actions.astype(space.dtype)
+    return _assembled(space, _split(space, actions, to_env_actions))
 
 
 def each_env_action(space: spaces.Space, actions: np.ndarray) -> Any:
     """The same, as a sequence of values that the space contains."""
-    return actions.tolist() if isinstance(space, spaces.Discrete) else to_env_actions(space, actions)
+    if isinstance(space, spaces.Discrete):
+        return actions.astype(np.int64, copy=False).tolist()
+    if isinstance(space, _ARRAY_SPACES):
+        batch = to_env_actions(space, actions)
+        return batch if space.shape else [batch[row, ...] for row in range(len(batch))]
+    parts = _split(space, actions, each_env_action)
+    return [_assembled(space, {name: each[row] for name, each in parts.items()}) for row in range(len(actions))]
 
 
 def no_action(space: spaces.Space) -> np.ndarray:
-    """What stands for the previous action at an episode's first step."""
-    return np.zeros(space.shape or (), space.dtype)
+    """What stands for the previous action at an episode's first step. It has the shape and dtype of a policy's."""
+    whole = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    return np.zeros(_action_shape(space), np.int64 if whole else np.float32)
+
+
+def _action_shape(space: spaces.Space) -> tuple[int, ...]:
+    if space.shape is not None:
+        return space.shape
+    return (sum(math.prod(leaf.shape) for _, leaf in leaf_spaces(space)),)
+
+
+def _split(space: spaces.Space, actions: np.ndarray, convert: Callable[..., Any]) -> dict[str, Any]:
+    converted, start = {}, 0
+    for name, part in (parts_of(space) or {}).items():
+        shape = _action_shape(part)
+        end = start + math.prod(shape)
+        converted[name], start = convert(part, actions[:, start:end].reshape(len(actions), *shape)), end
+    return converted
+
+
+def _assembled(space: spaces.Space, parts: Mapping[str, Any]) -> Any:
+    return {name: parts[name] for name in space.spaces} if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
 def space_to_state(space: spaces.Space) -> dict[str, Any]:
@@ -99,4 +142,4 @@ def space_from_state(state: Mapping[str, Any]) -> spaces.Space:
         case "MultiBinary":
             return spaces.MultiBinary(state["n"])
     parts = {name: space_from_state(part) for name, part in state["parts"].items()}
-    return spaces.Dict(parts) if state["type"] == "Dict" else spaces.Tuple(parts.values())
+    return spaces.Dict(parts) if state["type"] == "Dict" else spaces.Tuple(parts[str(i)] for i in range(len(parts)))

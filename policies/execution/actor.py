@@ -1,6 +1,7 @@
 """Choosing actions, with the policy's acting hooks written once and run on torch or on NumPy."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, leaves, map_columns
-from engine.errors import TreadleError, did_you_mean
+from engine.errors import ConfigError, TreadleError, did_you_mean
 from policies.execution.lean import lower_to_numpy
-from policies.networks.encoding import single_precision
+from policies.networks.distributions import ActionDistribution
+from policies.networks.masks import MASK, MaskCheck, has_mask
 
 _MOST_LEAN_SHAPES = 8
 
@@ -21,6 +23,14 @@ class Actor:
         self._policy = policy
         self._exploration = policy.exploration(0).keys()
         self._lean: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
+        self._check_mask: MaskCheck | None = None
+        if has_mask(policy.observation_space):
+            self._check_mask = MaskCheck(policy.observation_space, policy.action_space)
+            if policy.distribution_class.masked is ActionDistribution.masked:
+                raise ConfigError(
+                    f"The observations have an {MASK}, which {policy.distribution_class.__name__} would ignore. "
+                    "Give it a method masked(mask), or use Categorical."
+                )
 
     def act(
         self,
@@ -34,6 +44,8 @@ class Actor:
     ) -> Columns:
         policy = self._policy
         step = Columns(obs=obs if type(obs) is np.ndarray else to_arrays(obs))
+        if self._check_mask is not None:
+            self._check_mask(step["obs"])
         if state is not None:
             step["state"] = to_arrays(state)
         if prev_action is not None:
@@ -61,7 +73,7 @@ class Actor:
         """The one definition of acting."""
         policy, hooks = self._policy, self._policy.hooks
         policy.set_training(False)
-        step = Columns({"exploration": {}, **single_precision(step), "explore": "noise" in step})
+        step = Columns({"exploration": {}, **policy.normalized(step), "explore": "noise" in step})
         sampled = Columns(hooks.action_sampler_fn(policy, step))
         columns = {"action": sampled["action"]}
         if "state" in sampled:
@@ -74,11 +86,13 @@ class Actor:
         tensors = self._policy.on_device(step)
         if params is None:
             return to_arrays(self._sample(tensors))
-        renamed = {f"model.{name}": tensor for name, tensor in params.items()}
-        unknown = params.keys() - self._policy.model.state_dict().keys()
-        if unknown:
+        model, normalizer = self._policy.model, self._policy.normalizer
+        names = params.keys() - (normalizer.statistics if normalizer else {})
+        if unknown := names - model.state_dict().keys():
             raise TreadleError(f"params has {sorted(unknown)}, which the model does not. Use get_weights' names.")
-        return to_arrays(torch.func.functional_call(_Using(self._policy.model, self._sample), renamed, (tensors,)))
+        renamed = {f"model.{name}": params[name] for name in names}
+        with normalizer.using(params) if normalizer else nullcontext():
+            return to_arrays(torch.func.functional_call(_Using(model, self._sample), renamed, (tensors,)))
 
     def _lower(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._lean) >= _MOST_LEAN_SHAPES:

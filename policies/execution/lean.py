@@ -55,11 +55,22 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.div.Tensor: np.divide,
     aten.eq.Tensor: np.equal,
     aten.lt.Tensor: np.less,
+    aten.le.Tensor: np.less_equal,
+    aten.pow.Tensor_Scalar: operator.pow,
+    aten.clamp.default: lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    aten.bitwise_not.default: np.invert,
+    aten.bitwise_or.Tensor: np.bitwise_or,
+    aten.any.dim: lambda x, axis, keep=False: np.logical_or.reduce(x, axis, keepdims=keep),
+    aten.masked_fill.Scalar: lambda x, mask, value: np.where(mask, x.dtype.type(value), x),
+    aten.cumsum.default: lambda x, axis: x.cumsum(axis),
+    aten.sum.dim_IntList: lambda x, axes, keep=False: np.add.reduce(x, tuple(axes), keepdims=keep),
     aten.where.self: np.where,
     aten.argmax.default: lambda x, axis: x.argmax(axis),
     aten.mean.dim: lambda x, axes, keep=False: np.add.reduce(x, tuple(axes), keepdims=keep) / _size(x, axes),
     aten.cat.default: np.concatenate,
     aten.view.default: lambda x, shape: x.reshape(shape),
+    aten._unsafe_view.default: lambda x, shape: x.reshape(shape),
+    aten.clone.default: np.copy,
     aten.split.Tensor: _split,
     operator.getitem: operator.getitem,
     aten.unsqueeze.default: np.expand_dims,
@@ -98,6 +109,8 @@ def lower_to_numpy(function: Callable[[Columns], Mapping[str, Any]], example: Co
 def _lower(node: fx.Node) -> None:
     if node.target is aten._to_copy.default:
         node.args, node.kwargs = (node.args[0], _numpy_dtype(node.meta["val"].dtype).name), {}
+    if node.target is aten.clone.default:
+        node.kwargs = {}  # a memory layout, which NumPy's reshape does not need
     if node.target not in _OPERATIONS or node.kwargs:
         raise NotImplementedError(f"no NumPy form of {node.target}")
     node.target = _OPERATIONS[node.target]

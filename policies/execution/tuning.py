@@ -47,7 +47,8 @@ class Tuning:
         worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
         acts_often = steps / settings.env.num_envs / max(settings.run.collectors, 1) >= WORTHWHILE_ACTING_CALLS
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
-        self.lean = bool(mode) and on_cpu and traceable and (worthwhile or acts_often)
+        convolves = any(isinstance(module, torch.nn.Conv2d) for module in policy.model.modules())  # faster in torch
+        self.lean = bool(mode) and on_cpu and traceable and not convolves and (worthwhile or acts_often)
         self.compiles = bool(mode) and task.has_role(Role.LEARNER)
         if not self.compiles:
             return
@@ -55,6 +56,8 @@ class Tuning:
             self.stay_eager(f"it has your own {' and '.join(unconsented)}; pass compile=True to let that be traced")
         elif not on_cpu:
             self.stay_eager("only CPU updates are compiled")
+        elif policy.recurrent:
+            self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
         elif compiler := missing_compiler():
             self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
         elif not worthwhile:

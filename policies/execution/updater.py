@@ -18,7 +18,6 @@ from policies.execution.compiled_updates import CompiledUpdates
 from policies.execution.optimizers import Adam, TorchOptimizer
 from policies.execution.sharing import Share, follow_lead
 from policies.hooks import Loss, Phase
-from policies.networks.encoding import single_precision
 
 
 class Updater:
@@ -46,7 +45,8 @@ class Updater:
 
     def update(self, batch: Columns) -> dict[str, Any]:
         if self._hooks.update_fn:
-            stats = {name: float(value) for name, value in (self._hooks.update_fn(self._policy, batch) or {}).items()}
+            given = self._hooks.update_fn(self._policy, self._policy.normalized(batch))
+            stats = {name: float(value) for name, value in (given or {}).items()}
             self._move_continuous_targets()
         else:
             due = self._due()
@@ -149,7 +149,7 @@ class Updater:
         return outputs
 
     def _prepared(self, batch: Columns) -> Columns:
-        batch = single_precision(batch)
+        batch = self._policy.normalized(batch)
         if self._hooks.prepare_batch_fn:
             with torch.no_grad():
                 batch.update(self._hooks.prepare_batch_fn(self._policy, batch) or {})

@@ -1,14 +1,15 @@
 """Distributions over actions. Sampling is a pure function of noise drawn beforehand, so that it can be traced."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
 from torch import Tensor
 
 from engine.errors import TreadleError
+
+_MASKED = -1e20  # finite, so that a masked action's probability of 0 times its log is 0 and not NaN
 
 
 class ActionDistribution:
@@ -29,6 +30,10 @@ class ActionDistribution:
     def noise(rng: np.random.Generator, rows: int, space: Any) -> np.ndarray:
         raise NotImplementedError
 
+    def masked(self, mask: Tensor) -> Self:
+        """Keep to the actions where the [B, actions] `mask` is true, and return this distribution."""
+        raise NotImplementedError
+
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -47,14 +52,24 @@ class ActionDistribution:
 
 
 class _OverDiscrete(ActionDistribution):
-    """Input i stands for the action `space.start + i`."""
+    """Input i stands for the action `space.start + i`. `scores` are the inputs, with masked ones far below all."""
+
+    def __init__(self, inputs: Tensor, space: Any) -> None:
+        super().__init__(inputs, space)
+        self.scores = inputs
+        self.allowed: Tensor | None = None
 
     @staticmethod
     def input_size(space: Any) -> int:
         return int(space.n)
 
+    def masked(self, mask: Tensor) -> Self:
+        self.allowed = or_all(mask)
+        self.scores = self.inputs.masked_fill(~self.allowed, _MASKED)
+        return self
+
     def mode(self) -> Tensor:
-        return self._action(self.inputs.argmax(1))
+        return self._action(self.scores.argmax(1))
 
     def _action(self, index: Tensor) -> Tensor:
         return index + int(self.space.start) if self.space.start else index
@@ -73,22 +88,22 @@ class Categorical(_OverDiscrete):
         return rng.gumbel(size=(rows, space.n)).astype(np.float32)
 
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
-        return self._action((self.inputs + noise).argmax(1))
+        return self._action((self.scores + noise).argmax(1))
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self._of_action(self.inputs.log_softmax(1), action)
+        return self._of_action(self.scores.log_softmax(1), action)
 
     def entropy(self) -> Tensor:
-        log_probs = self.inputs.log_softmax(1)
+        log_probs = self.scores.log_softmax(1)
         return -(log_probs.exp() * log_probs).sum(1)
 
     def kl(self, other: Any) -> Tensor:
-        log_probs = self.inputs.log_softmax(1)
-        return (log_probs.exp() * (log_probs - other.inputs.log_softmax(1))).sum(1)
+        log_probs = self.scores.log_softmax(1)
+        return (log_probs.exp() * (log_probs - other.scores.log_softmax(1))).sum(1)
 
 
 class EpsilonGreedy(_OverDiscrete):
-    """The inputs are Q-values. With probability `epsilon` the action is uniform."""
+    """The inputs are Q-values. With probability `epsilon` the action is uniform over the allowed ones."""
 
     @staticmethod
     def noise(rng: np.random.Generator, rows: int, space: Any) -> np.ndarray:
@@ -97,11 +112,18 @@ class EpsilonGreedy(_OverDiscrete):
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
         if "epsilon" not in exploration:
             raise TreadleError('EpsilonGreedy needs epsilon. Give build_policy defaults={"explore": {"epsilon": 0.1}}.')
-        uniform = (noise[1] * int(self.space.n)).long()
-        return self._action(torch.where(noise[0] < exploration["epsilon"], uniform, self.inputs.argmax(1)))
+        if self.allowed is None:
+            uniform = (noise[1] * int(self.space.n)).long()
+        else:
+            counts = self.allowed.float().cumsum(1)
+            uniform = (counts <= noise[1].unsqueeze(1) * counts[:, -1:]).sum(1)
+        return self._action(torch.where(noise[0] < exploration["epsilon"], uniform, self.scores.argmax(1)))
 
     def value(self, action: Tensor) -> Tensor:
         return self._of_action(self.inputs, action)
+
+    def best_value(self) -> Tensor:
+        return self.scores.amax(1)
 
 
 class Gaussian(ActionDistribution):
@@ -138,5 +160,6 @@ class Gaussian(ActionDistribution):
         return (other.log_std - self.log_std + 0.5 * (spread - 1)).sum(1)
 
 
-def distribution_for(space: Space) -> type[ActionDistribution]:
-    return Categorical if isinstance(space, spaces.Discrete) else Gaussian
+def or_all(mask: Tensor) -> Tensor:
+    """A row that allows nothing, as an episode's last observation may, counts as having no mask."""
+    return mask | ~mask.any(1, keepdim=True)

@@ -1,5 +1,6 @@
 """Observations of any supported space as flat float vectors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,22 +30,26 @@ class FlatEncoder(nn.Module):
         super().__init__()
         parts = parts_of(space) or {}
         self.names = list(parts)
-        self.parts = nn.ModuleList(FlatEncoder(part) for part in parts.values())
-        self.size = spaces.flatdim(space)
+        encoders = [FlatEncoder(part) for part in parts.values()]
+        self.parts = nn.ModuleList(encoders)
+        self.size: int = sum(each.size for each in encoders) if parts else math.prod(space.shape or ())
         self.pixels = holds_pixels(space)
         self.categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-            values = [start + np.arange(count) for start, count in zip(np.ravel(space.start), counts, strict=True)]
+            starts = np.ravel(space.start).tolist()
+            values = [start + np.arange(count) for start, count in zip(starts, counts.tolist(), strict=True)]
+            self.size = sum(map(len, values))
             # Output i is on when the observation's component `components[i]` equals `values[i]`.
             self.register_buffer("values", torch.from_numpy(np.concatenate(values)), persistent=False)
-            components = np.repeat(np.arange(len(counts)), counts)
+            components = np.repeat(np.arange(len(counts)), counts.tolist())
             self.register_buffer("components", torch.from_numpy(components), persistent=False)
 
     def forward(self, obs: Any) -> Tensor:
         if self.names:
             return torch.cat([part(obs[name]) for name, part in zip(self.names, self.parts, strict=True)], dim=1)
-        flat = obs if obs.ndim == 2 else obs.reshape(len(obs), -1)
+        flat = obs if obs.ndim == 2 else obs.reshape(len(obs), math.prod(obs.shape[1:]))
         if self.categorical:
+            flat = flat.long()
             flat = (flat if flat.shape[1] == 1 else flat.index_select(1, self.components)) == self.values
         return flat.float() / 255 if self.pixels else flat.float()

@@ -1,4 +1,4 @@
-"""Images as feature vectors, through convolutions."""
+"""Images, and stacks of them, as feature vectors through convolutions."""
 
 import math
 from itertools import pairwise
@@ -7,37 +7,49 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from engine.errors import ConfigError
 from policies.networks.encoding import holds_pixels
 
 _SMALLEST_SIDE = 8  # a narrower array of bytes is more likely a stack of vectors
 
 
+def shorter_side(space: Space) -> int:
+    """In pixels, if the space is read as an image; 0 if it cannot be."""
+    if not (isinstance(space, spaces.Box) and len(space.shape) in (2, 3, 4)):
+        return 0
+    return min(Planes(space).shape[1:])
+
+
 def is_image(space: Space) -> bool:
-    shape = space.shape or ()
-    return holds_pixels(space) and len(shape) in (2, 3) and min(_channels_first(shape)[1:]) >= _SMALLEST_SIDE
+    return holds_pixels(space) and shorter_side(space) >= _SMALLEST_SIDE
 
 
-def _channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The channels are on the shorter of the first and last axes. An image with two axes has one channel."""
-    if len(shape) == 2:
-        return (1, *shape)
-    return (shape[2], *shape[:2]) if shape[2] < shape[0] else shape
+class Planes:
+    """[B, ...] images to [B, planes, height, width] floats, with pixels in [0, 1].
+
+    Of an image's three axes, the shorter of the first and last has the channels. A fourth, in front, has the frames.
+    """
+
+    def __init__(self, space: spaces.Box) -> None:
+        shape = space.shape
+        self._pixels = holds_pixels(space)
+        self._channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        sides = shape[-3:-1] if self._channels_last else shape[-2:]
+        self.shape = (math.prod(shape) // math.prod(sides), *sides)
+
+    def __call__(self, obs: Tensor) -> Tensor:
+        planes = (obs.movedim(-1, -3) if self._channels_last else obs).reshape(len(obs), *self.shape).float()
+        return planes / 255 if self._pixels else planes
 
 
 class A3CEncoder(nn.Module):
-    """[B, ...] images to [B, size], through four 3 by 3 convolutions of 32 channels that each halve the sides."""
+    """Images to [B, size], through four 3 by 3 convolutions of 32 channels that each halve the sides (Mnih 2016)."""
 
-    def __init__(self, space: Space) -> None:
+    SMALLEST_SIDE = 1
+
+    def __init__(self, space: spaces.Box) -> None:
         super().__init__()
-        if not (isinstance(space, spaces.Box) and len(space.shape) in (2, 3)):
-            raise ConfigError(
-                f"policy.model.encoder: a3c needs images, a Box with two or three axes, but the observations are "
-                f"{space}. Use auto or flat."
-            )
-        channels, *sides = shape = _channels_first(space.shape)
-        self.pixels = holds_pixels(space)
-        self.channels_last = len(space.shape) == 3 and shape != space.shape
+        self.planes = Planes(space)
+        channels, *sides = self.planes.shape
         layers = [nn.Conv2d(*widths, 3, stride=2, padding=1) for widths in pairwise([channels, 32, 32, 32, 32])]
         for layer in layers:
             nn.init.xavier_uniform_(layer.weight)
@@ -46,11 +58,32 @@ class A3CEncoder(nn.Module):
         self.size = 32 * math.prod(math.ceil(side / 2 ** len(layers)) for side in sides)
 
     def forward(self, obs: Tensor) -> Tensor:
-        features = obs.float() / 255 if self.pixels else obs.float()
-        if features.ndim == 3:
-            features = features.unsqueeze(1)
-        elif self.channels_last:
-            features = features.permute(0, 3, 1, 2)
+        features = self.planes(obs)
         for layer in self.layers:
             features = F.elu(layer(features))
         return features.flatten(1)
+
+
+class NatureEncoder(nn.Module):
+    """Images to [B, 512], through three convolutions and a dense layer, all with ReLU (Mnih 2015)."""
+
+    SMALLEST_SIDE = 36  # the convolutions leave one pixel of that
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.planes, self.size = Planes(space), 512
+        channels, *sides = self.planes.shape
+        self.layers = nn.ModuleList()
+        for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+            self.layers.append(nn.Conv2d(channels, width, kernel, stride))
+            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
+        self.dense = nn.Linear(channels * math.prod(sides), self.size)
+        for layer in [*self.layers, self.dense]:
+            nn.init.orthogonal_(layer.get_parameter("weight"), math.sqrt(2))
+            nn.init.zeros_(layer.get_parameter("bias"))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = self.planes(obs)
+        for layer in self.layers:
+            features = layer(features).relu()
+        return self.dense(features.flatten(1)).relu()

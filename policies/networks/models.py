@@ -9,7 +9,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from policies.networks.encoding import FlatEncoder
+from policies.networks.distributions import or_all
+from policies.networks.front import make_front
+from policies.networks.masks import has_mask, mask_of
+from policies.networks.outputs import ActionOutputs
 from policies.settings import ModelSettings
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
@@ -35,26 +38,18 @@ class MLP(nn.Module):
         return last(features)
 
 
-def learned_log_std(action_space: Space) -> nn.Parameter | None:
-    return nn.Parameter(torch.zeros(spaces.flatdim(action_space))) if isinstance(action_space, spaces.Box) else None
-
-
-def with_log_std(outputs: Tensor, log_std: Tensor | None) -> Tensor:
-    return outputs if log_std is None else torch.cat([outputs, log_std.expand_as(outputs)], dim=1)
-
-
 class PolicyNetwork(nn.Module):
-    """Observations to logits, or to Gaussian means with learned deviations that do not depend on the observation."""
+    """Observations to the inputs of an action distribution."""
 
     def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings) -> None:
         super().__init__()
-        self.encoder = FlatEncoder(observation_space)
-        outputs = spaces.flatdim(action_space)
-        self.actor = MLP([self.encoder.size, *settings.hidden_sizes, outputs], settings.activation, output_gain=0.01)
-        self.log_std = learned_log_std(action_space)
+        self.encoder, hidden_sizes = make_front(observation_space, settings)
+        self.sizes, outputs = [self.encoder.size, *hidden_sizes], ActionOutputs(action_space)
+        self.actor = MLP([*self.sizes, outputs.size], settings.activation, output_gain=0.01)
+        self.outputs = outputs
 
     def forward(self, obs: Any) -> Tensor:
-        return with_log_std(self.actor(self.encoder(obs)), self.log_std)
+        return self.outputs(self.actor(self.encoder(obs)))
 
 
 class ActorCritic(PolicyNetwork):
@@ -62,10 +57,9 @@ class ActorCritic(PolicyNetwork):
 
     def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings, bonus: bool) -> None:
         super().__init__(observation_space, action_space, settings)
-        sizes = [self.encoder.size, *settings.hidden_sizes, 1]
-        self.critic = MLP(sizes, settings.activation, output_gain=1)
+        self.critic = MLP([*self.sizes, 1], settings.activation, output_gain=1)
         if bonus:
-            self.bonus_critic = MLP(sizes, settings.activation, output_gain=1)
+            self.bonus_critic = MLP([*self.sizes, 1], settings.activation, output_gain=1)
 
     def value(self, obs: Any) -> Tensor:
         return self.critic(self.encoder(obs)).squeeze(1)
@@ -79,14 +73,17 @@ class QNetwork(nn.Module):
 
     def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings, dueling: bool) -> None:
         super().__init__()
-        self.encoder = FlatEncoder(observation_space)
-        self.dueling = dueling
+        self.encoder, hidden_sizes = make_front(observation_space, settings)
+        self.dueling, self.masked = dueling, has_mask(observation_space)
         outputs = spaces.flatdim(action_space) + dueling
-        self.body = MLP([self.encoder.size, *settings.hidden_sizes, outputs], settings.activation)
+        self.body = MLP([self.encoder.size, *hidden_sizes, outputs], settings.activation)
 
     def forward(self, obs: Any) -> Tensor:
         outputs = self.body(self.encoder(obs))
         if not self.dueling:
             return outputs
         value, advantage = outputs[:, :1], outputs[:, 1:]
-        return value + advantage - advantage.mean(1, keepdim=True)
+        if not self.masked:
+            return value + advantage - advantage.mean(1, keepdim=True)
+        allowed = or_all(mask_of(obs)).float()  # nothing trains the other advantages, so they stay out of the mean
+        return value + advantage - (advantage * allowed).sum(1, keepdim=True) / allowed.sum(1, keepdim=True)

@@ -5,34 +5,27 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
-from engine.errors import ConfigError
-from policies.networks.encoding import FlatEncoder
-from policies.networks.images import A3CEncoder, is_image
-from policies.networks.memory import LSTM
-from policies.networks.models import ACTIVATIONS, ActorCritic, learned_log_std, with_log_std
-from policies.settings import HIDDEN_SIZES, ActorCriticModelSettings, ModelSettings
+from policies.networks.front import has_convolutions, make_front
+from policies.networks.memory import CELLS, GRU, LSTM
+from policies.networks.models import ACTIVATIONS, ActorCritic
+from policies.networks.outputs import ActionOutputs
+from policies.settings import ActorCriticModelSettings
 
 
-def make_actor_critic(observation_space: Space, action_space: Space, settings: ActorCriticModelSettings) -> nn.Module:
+def make_actor_critic(
+    observation_space: Space, action_space: Space, settings: ActorCriticModelSettings, bonus: bool = False
+) -> nn.Module:
     """The network that `policy.model` describes. With dense layers alone, actor and critic share none."""
-    flat = settings.encoder == "flat" or (settings.encoder == "auto" and not is_image(observation_space))
-    usual_sizes = HIDDEN_SIZES if flat else ()
-    sizes = usual_sizes if settings.hidden_sizes is None else settings.hidden_sizes
-    if not sizes and settings.activation != type(settings).model_fields["activation"].default:
-        raise ConfigError(
-            "policy.model.activation is that of the dense layers, and this network has none. "
-            "Unset it, or set policy.model.hidden_sizes."
-        )
-    if flat and settings.memory == "none":
-        dense = ModelSettings(hidden_sizes=sizes, activation=settings.activation)
-        return ActorCritic(observation_space, action_space, dense, bonus=False)
-    trunk = Trunk((FlatEncoder if flat else A3CEncoder)(observation_space), sizes, settings.activation)
+    if settings.memory == "none" and not has_convolutions(observation_space, settings):
+        return ActorCritic(observation_space, action_space, settings, bonus)
+    trunk = Trunk(*make_front(observation_space, settings), settings.activation)
     if settings.memory == "none":
-        return SharedActorCritic(trunk, action_space)
-    return RecurrentActorCritic(trunk, LSTM(trunk.size, settings.memory_size), action_space)
+        return SharedActorCritic(trunk, Heads(trunk.size, action_space, bonus))
+    memory = CELLS[settings.memory](trunk.size, settings.memory_size)
+    return RecurrentActorCritic(trunk, memory, Heads(memory.size, action_space, bonus))
 
 
 @torch.no_grad()
@@ -48,7 +41,7 @@ def normalized_head(inputs: int, outputs: int, norm: float) -> nn.Linear:
 class Trunk(nn.Module):
     """An encoder, then dense layers."""
 
-    def __init__(self, encoder: FlatEncoder | A3CEncoder, hidden_sizes: Sequence[int], activation: str) -> None:
+    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], activation: str) -> None:
         super().__init__()
         sizes = [encoder.size, *hidden_sizes]
         self.encoder, self.size, self.activation = encoder, sizes[-1], ACTIVATIONS[activation]
@@ -62,31 +55,39 @@ class Trunk(nn.Module):
 
 
 class Heads(nn.Module):
-    """Features to the action distribution's inputs, and to a value."""
+    """Features to the action distribution's inputs, to a value, and if asked to that of a reward model's bonus."""
 
-    def __init__(self, size: int, action_space: Space) -> None:
+    def __init__(self, size: int, action_space: Space, bonus: bool) -> None:
         super().__init__()
-        self.actor = normalized_head(size, spaces.flatdim(action_space), norm=0.01)
+        self.outputs = ActionOutputs(action_space)
+        self.actor = normalized_head(size, self.outputs.size, norm=0.01)
         self.critic = normalized_head(size, 1, norm=1)
-        self.log_std = learned_log_std(action_space)
+        if bonus:
+            self.bonus_critic = normalized_head(size, 1, norm=1)
 
     def forward(self, features: Tensor) -> Tensor:
-        return with_log_std(self.actor(features), self.log_std)
+        return self.outputs(self.actor(features))
 
     def value(self, features: Tensor) -> Tensor:
         return self.critic(features).squeeze(1)
 
+    def bonus_value(self, features: Tensor) -> Tensor:
+        return self.bonus_critic(features).squeeze(1)
+
 
 class SharedActorCritic(nn.Module):
-    def __init__(self, trunk: Trunk, action_space: Space) -> None:
+    def __init__(self, trunk: Trunk, heads: Heads) -> None:
         super().__init__()
-        self.trunk, self.heads = trunk, Heads(trunk.size, action_space)
+        self.trunk, self.heads = trunk, heads
 
     def forward(self, obs: Any) -> Tensor:
         return self.heads(self.trunk(obs))
 
     def value(self, obs: Any) -> Tensor:
         return self.heads.value(self.trunk(obs))
+
+    def bonus_value(self, obs: Any) -> Tensor:
+        return self.heads.bonus_value(self.trunk(obs))
 
     def forward_with_value(self, obs: Any) -> tuple[Tensor, Tensor]:
         features = self.trunk(obs)
@@ -96,9 +97,9 @@ class SharedActorCritic(nn.Module):
 class RecurrentActorCritic(nn.Module):
     """`encode`, then `remember`, gives the features that `forward` and `value` read."""
 
-    def __init__(self, trunk: Trunk, memory: LSTM, action_space: Space) -> None:
+    def __init__(self, trunk: Trunk, memory: LSTM | GRU, heads: Heads) -> None:
         super().__init__()
-        self.trunk, self.memory, self.heads = trunk, memory, Heads(memory.size, action_space)
+        self.trunk, self.memory, self.heads = trunk, memory, heads
 
     def initial_state(self) -> dict[str, Tensor]:
         return self.memory.initial_state()
@@ -114,3 +115,6 @@ class RecurrentActorCritic(nn.Module):
 
     def value(self, features: Tensor) -> Tensor:
         return self.heads.value(features)
+
+    def bonus_value(self, features: Tensor) -> Tensor:
+        return self.heads.bonus_value(features)

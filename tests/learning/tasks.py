@@ -160,3 +160,31 @@ class Point(gym.Env):
         self.steps += 1
         self.position += 0.1 * action
         return self.position.astype(np.float32), -np.hypot(*self.position), False, self.steps == 30, {}
+
+
+def cartpole_without_velocities():
+    env = gym.make("CartPole-v1")
+    low, high = env.observation_space.low[::2], env.observation_space.high[::2]
+    return gym.wrappers.TransformObservation(env, lambda obs: obs[::2], spaces.Box(low, high))
+
+
+class MaskedTaxi(gym.Wrapper):
+    """Taxi with the mask of its `info` in the observation. It fails on a masked action. `masks` off allows all."""
+
+    def __init__(self, masks=True):
+        super().__init__(gym.make("Taxi-v4"))
+        self.masks = masks
+        self.observation_space = spaces.Dict(observation=self.env.observation_space, action_mask=spaces.MultiBinary(6))
+
+    def reset(self, **kwargs):
+        state, info = self.env.reset(**kwargs)
+        return self.observation(state, info), info
+
+    def step(self, action):
+        assert self.mask[action], f"action {action} is masked"
+        state, *outcome, info = self.env.step(action)
+        return self.observation(state, info), *outcome, info
+
+    def observation(self, state, info):
+        self.mask = info["action_mask"] if self.masks else np.ones(6, np.int8)
+        return {"observation": state, "action_mask": self.mask}

@@ -181,7 +181,11 @@ def test_a_column_that_would_broadcast_is_refused():
     ("policy_class", "space", "message"),
     [
         (DQNPolicy, VECTOR, "DQNPolicy needs a Discrete.*Box.*Use ppo"),
-        (PPOPolicy, spaces.MultiBinary(2), "MultiBinary"),
+        (SimpleQPolicy, spaces.MultiBinary(2), "SimpleQPolicy needs a Discrete.*MultiBinary.*Use ppo"),
+        (PPOPolicy, spaces.Dict(words=spaces.Text(5)), "cannot hold values of the space Text"),
+        (DQNPolicy, spaces.Text(5), "cannot hold values of the space Text"),
+        (PPOPolicy, spaces.Box(0, 1, (0,)), "is empty"),
+        (PPOPolicy, spaces.Tuple([spaces.Discrete(2, start=2**30)]), "start nearer 0"),
     ],
 )
 def test_an_action_space_that_the_algorithm_cannot_handle_is_named(policy_class, space, message):

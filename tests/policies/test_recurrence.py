@@ -12,7 +12,7 @@ from engine import ConfigError, TreadleError, make_envs, task
 from engine.data.batch import to_tensors
 from middleware import StepCollector, postprocessor
 from middleware.rollout import initial_memory
-from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
+from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, predict_rows
 from tests.helpers import Counter, config, counters, episode, joined, listed, run
 from tests.policies.batches import THREE, VECTOR, observations
 from treadle.config import policy_class
@@ -134,7 +134,7 @@ def test_a_loaded_agent_remembers_until_it_is_reset():
     assert evaluate_run(Path(result.run_dir), None, None)["eval_return"] == result.eval_return
 
 
-@pytest.mark.parametrize("policy_class", [PGPolicy, PPOPolicy, DQNPolicy])
+@pytest.mark.parametrize("policy_class", [PGPolicy, DQNPolicy])
 def test_an_algorithm_that_cannot_train_a_recurrent_model_refuses_it(policy_class):
     with pytest.raises(ConfigError, match=f"{policy_class.__name__} cannot train a recurrent model, and Adder has"):
         policy_class(ONE_INPUT, TWO, model=Adder())

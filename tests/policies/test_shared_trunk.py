@@ -51,7 +51,12 @@ def test_either_channel_order_gives_the_same_features_from_pixels_scaled_to_one(
         (pixels(4, 128), "auto", 0),
         (spaces.Box(0, 1, (12, 12)), "auto", 0),
         (spaces.Box(0, 1, (12, 12)), "a3c", 4),
-        (spaces.Dict(image=pixels(12, 12)), "auto", 0),
+        (spaces.Dict(image=pixels(12, 12)), "auto", 4),
+        (spaces.Tuple([VECTOR, pixels(12, 12), spaces.Dict(large=pixels(4, 84, 84))]), "auto", 4 + 3),
+        (spaces.Dict(image=pixels(12, 12), action_mask=spaces.Box(0, 1, (1, 3))), "a3c", 4),
+        (pixels(63, 200, 3), "auto", 4),
+        (pixels(64, 64, 3), "auto", 3),
+        (spaces.Box(0, 1, (36, 36)), "nature", 3),
     ],
 )
 def test_which_observations_get_convolutions(space, encoder, convolutions):

@@ -11,6 +11,7 @@ from middleware import (
     gradient_applier,
     gradient_worker,
     make_reward_model,
+    normalizer_updater,
     reward_estimator,
 )
 from policies import Policy
@@ -29,4 +30,6 @@ def use_gradient_workers(cfg: Any, policy: Policy, envs: Any) -> None:
         task.use(reward_estimator(cfg, reward_model))
     task.use(gradient_worker(policy))
     task.use(ContextExchanger())
+    if policy.normalizer is not None:
+        task.use(normalizer_updater(policy))
     task.use(gradient_applier(policy))

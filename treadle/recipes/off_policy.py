@@ -13,6 +13,7 @@ from middleware import (
     epsilon_ladder,
     her_data_enhancer,
     make_reward_model,
+    normalizer_updater,
     nstep_reward_enhancer,
     replay_sampler,
     reward_estimator,
@@ -34,5 +35,7 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
         task.use(epsilon_ladder(policy, steepness))
     task.use((EpisodeCollector if cfg.policy.collect.episodes else StepCollector)(cfg, policy, envs))
     task.use(ContextExchanger())
+    if policy.normalizer is not None:
+        task.use(normalizer_updater(policy))
     task.use(data_pusher(cfg, buffer_))
     task.use(update_loop(cfg, *update, trainer(cfg, policy)))

@@ -10,6 +10,7 @@ from middleware import (
     StepCollector,
     batch_accumulator,
     make_reward_model,
+    normalizer_updater,
     postprocessor,
     reward_estimator,
     trainer,
@@ -24,6 +25,8 @@ def use_on_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     task.use(ContextExchanger())
     if (reward_model := make_reward_model(cfg, envs)) is not None:
         task.use(reward_estimator(cfg, reward_model))
+    if policy.normalizer is not None:
+        task.use(normalizer_updater(policy))
     task.use(postprocessor(cfg, policy))
     if policy.tolerates_lag and cfg.policy.learn.get("batch_size"):  # rows that wait for a full batch grow stale
         task.use(batch_accumulator(cfg))

@@ -1,0 +1,113 @@
+"""The stage that keeps a policy's normaliser up to date."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from engine.data.batch import to_arrays
+from engine.data.columns import Columns
+from engine.data.layouts import last_of_stream, stream_rows, valid_of
+from engine.data.returns import discounted_returns
+from engine.launch.crew import Shared
+from engine.runner.context import Context
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.task import task
+from engine.runner.wiring import Wiring
+from middleware import flow
+from policies.contract import Policy
+
+
+class _NormalizerUpdater:
+    def __init__(self, policy: Any) -> None:
+        self._normalizer, self._gamma = policy.normalizer, policy.cfg.discount_factor
+        self._unfinished: dict[int, np.ndarray] = {}  # each environment's return so far, by a fragment's first stream
+
+    def __call__(self, ctx: Context) -> Iterator[None]:
+        name, batch = flow.collected(ctx)
+        if batch is None:
+            return
+        columns = to_arrays(batch)
+        valid = valid_of(columns)
+        if self._normalizer.scales_rewards and valid.any():
+            self._normalizer.count_returns(self._returns(columns, name))
+        boxes = {path: box[valid] for path, box in self._normalizer.boxes_of(columns["obs"]).items()}
+        yield  # training must see the observations as the collectors' policy did, or PPO's ratio would start off 1
+        self._normalizer.count_observations(boxes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unfinished": {first: returns.copy() for first, returns in self._unfinished.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._unfinished = {first: np.array(returns) for first, returns in state["unfinished"].items()}
+
+    def _returns(self, columns: Columns, field: str) -> np.ndarray:
+        """At each step, the sum of its episode's rewards so far, with the older ones discounted."""
+        needed = Columns(reward=columns.reward, ended=columns.terminated | columns.truncated, valid=valid_of(columns))
+        rows, stream = stream_rows(needed, flow.TIME_AXIS[field])
+        before = self._so_far(columns) if field == "trajectories" else np.zeros(len(columns.reward), np.float32)
+        last = last_of_stream(stream)
+        first = np.roll(last, 1)
+        reward = rows.reward + np.where(first, self._gamma * before[stream], 0)
+        follows = ~np.roll(last | rows.ended, 1)
+        returns = discounted_returns(reward[::-1], np.full(len(reward), self._gamma), follows[::-1])[::-1]
+        before[stream[last]] = np.where(rows.ended, 0, returns)[last]
+        return returns
+
+    def _so_far(self, fragment: Columns) -> np.ndarray:
+        first, envs = flow.first_stream(fragment), fragment.reward.shape[1]
+        if len(self._unfinished.get(first, ())) != envs:
+            self._unfinished[first] = np.zeros(envs, np.float32)
+        if "restarted" in fragment:
+            self._unfinished[first][fragment.restarted[0]] = 0
+        return self._unfinished[first]
+
+
+def _note(policy: Policy) -> str:
+    return flow.note_on(policy.normalizer, flow.PUSHED)  # update_loop refuses to repeat a stage that pushes fresh data
+
+
+def needs_normalizer_updater(wiring: Wiring, policy: Policy) -> None:
+    """Refuse to train a policy whose statistics would never move."""
+
+    def check() -> None:
+        if policy.normalizer is not None and _note(policy) not in wiring.notes:
+            wiring.refuse(
+                f"serves a {type(policy).__name__} with policy.normalize set, but nothing updates its statistics",
+                "Put normalizer_updater(policy) after the collector and its exchanger, or unset policy.normalize.",
+            )
+
+    wiring.at_end(check)
+
+
+def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    policy = arguments["policy"]
+    wiring.slot.roles = frozenset([Role.LEARNER])
+    if policy.normalizer is None:
+        return
+    if _note(policy) in wiring.notes:
+        wiring.refuse("would count each step a second time", "Use it once for each policy.")
+    wiring.notes[_note(policy)] = wiring.slot.name
+    name = flow.collected_field(wiring)
+    if policy.normalizer.scales_rewards and (folder := wiring.read(name).marks.get(flow.FOLDED)):
+        wiring.refuse(
+            f"needs each step's own reward, but {folder} has summed those in ctx.{name}",
+            f"Put {folder} after it.",
+        )
+
+
+@stage(wire=_wire)
+def normalizer_updater(policy: Policy) -> Middleware:
+    """On the learner, count each fresh step once in the statistics that `policy.normalize` asks for, if it asks.
+
+    Rewards count at once, and observations when the later stages have run.
+    """
+    normalizer = policy.normalizer
+    if normalizer is None:
+        return task.void()
+    if task.crew is not None and policy.tolerates_lag:  # A3C's collectors get only the model from shared memory
+        channel = Shared(normalizer.get_statistics, normalizer.set_statistics, [Role.COLLECTOR])
+        task.crew.shared[f"normalizer-{len(task.crew.shared)}"] = channel
+    return _NormalizerUpdater(policy)

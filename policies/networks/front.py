@@ -1,0 +1,70 @@
+"""The front of every built-in network: the encoder that `policy.model` asks for, and the sizes of the dense layers."""
+
+from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from engine.envs.spaces import leaf_spaces
+from engine.errors import ConfigError
+from policies.networks.encoding import FlatEncoder
+from policies.networks.images import A3CEncoder, NatureEncoder, is_image, shorter_side
+from policies.networks.masks import MASK
+from policies.settings import HIDDEN_SIZES, ModelSettings
+
+_CONVOLUTIONS: dict[str, Any] = {"a3c": A3CEncoder, "nature": NatureEncoder}
+_LARGE_SIDE = 64  # from here on, `auto` is `nature`
+
+
+class PartsEncoder(nn.Module):
+    """A Dict or Tuple observation to [B, size], each array through an encoder of its own."""
+
+    def __init__(self, encoders: Mapping[tuple[str, ...], Any]) -> None:
+        super().__init__()
+        self.paths, self.parts = list(encoders), nn.ModuleList(encoders.values())
+        self.size = sum(encoder.size for encoder in encoders.values())
+
+    def forward(self, obs: Any) -> Tensor:
+        features = [part(reduce(getitem, path, obs)) for path, part in zip(self.paths, self.parts, strict=True)]
+        return torch.cat(features, dim=1)
+
+
+def make_front(space: Space, settings: ModelSettings) -> tuple[Any, tuple[int, ...]]:
+    """An encoder, which has a `size`, and the sizes of the dense layers that follow it."""
+    kinds = _kinds(space, settings)
+    usual_sizes = HIDDEN_SIZES if FlatEncoder in kinds.values() else ()
+    sizes = usual_sizes if settings.hidden_sizes is None else settings.hidden_sizes
+    if not sizes and settings.activation != type(settings).model_fields["activation"].default:
+        raise ConfigError(
+            "policy.model.activation is that of the dense layers, and this network has none. "
+            "Unset it, or set policy.model.hidden_sizes."
+        )
+    if has_convolutions(space, settings):
+        encoders = {path: kinds[path](leaf) for path, leaf in leaf_spaces(space)}
+        return encoders[()] if () in encoders else PartsEncoder(encoders), sizes
+    if settings.encoder in _CONVOLUTIONS:
+        raise ConfigError(
+            f"policy.model.encoder: {settings.encoder} needs images, a Box with two to four axes and sides of "
+            f"{_CONVOLUTIONS[settings.encoder].SMALLEST_SIDE} or more, but the observations are {space}. "
+            "Use auto or flat."
+        )
+    return FlatEncoder(space), sizes
+
+
+def has_convolutions(space: Space, settings: ModelSettings) -> bool:
+    return set(_kinds(space, settings).values()) != {FlatEncoder}
+
+
+def _kinds(space: Space, settings: ModelSettings) -> dict[tuple[str, ...], Any]:
+    return {path: _kind(leaf, "flat" if path == (MASK,) else settings.encoder) for path, leaf in leaf_spaces(space)}
+
+
+def _kind(space: Space, encoder: str) -> Any:
+    if encoder == "auto" and is_image(space):
+        return NatureEncoder if shorter_side(space) >= _LARGE_SIDE else A3CEncoder
+    fits = encoder in _CONVOLUTIONS and shorter_side(space) >= _CONVOLUTIONS[encoder].SMALLEST_SIDE
+    return _CONVOLUTIONS[encoder] if fits else FlatEncoder

@@ -1,0 +1,142 @@
+"""The running statistics by which a policy normalises observations and rewards."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from engine.data.batch import as_array
+from engine.data.columns import Columns
+from engine.data.moments import deviation_of, merged_moments
+from engine.envs.spaces import leaf_spaces
+from engine.errors import ConfigError, TreadleError
+from policies.networks.encoding import holds_pixels
+from policies.networks.masks import MASK
+from policies.settings import NormalizeSettings
+
+Path = tuple[str, ...]
+
+_CLIP = 10.0  # standard deviations
+_RETURNS = ("returns",)
+_OBSERVATION_COLUMNS = ("obs", "next_obs")
+_REWARD_COLUMNS = ("reward", "bonus", "nstep_reward")
+
+
+class Normalizer:
+    """Batches and replay hold raw values, and the policy passes them through this on the way to its hooks.
+
+    `statistics` are among the policy's weights. They are changed in place, so that traced code sees them. New data
+    reaches them only through the two `count_` methods, which `normalizer_updater` calls.
+    """
+
+    def __init__(
+        self, settings: NormalizeSettings, space: Space, device: torch.device, lock: AbstractContextManager[Any]
+    ) -> None:
+        self.scales_rewards, self._lock = settings.rewards, lock
+        boxes = {
+            ("obs", *path): leaf.shape
+            for path, leaf in leaf_spaces(space)
+            if settings.observations and isinstance(leaf, spaces.Box) and not holds_pixels(leaf) and path != (MASK,)
+        }
+        if settings.observations and not boxes:
+            raise ConfigError(
+                f"policy.normalize.observations has no effect on {space}: categories, masks and pixels are not "
+                "normalised. Unset it."
+            )
+        self._paths = list(boxes)
+        self.statistics: dict[str, Tensor] = {}
+        for path, shape in (boxes | ({_RETURNS: ()} if settings.rewards else {})).items():
+            start = torch.zeros((), dtype=torch.int64), torch.zeros(shape).double(), torch.ones(shape).double()
+            self.statistics.update(zip(_names(path), (tensor.to(device) for tensor in start), strict=True))
+
+    def get_statistics(self) -> dict[str, Tensor]:
+        with self._lock:
+            return {name: tensor.to("cpu", copy=True) for name, tensor in self.statistics.items()}
+
+    def set_statistics(self, weights: Mapping[str, Tensor]) -> None:
+        with self._lock:
+            for name, tensor in self.statistics.items():
+                tensor.copy_(weights[name])
+
+    def boxes_of(self, obs: Any) -> dict[Path, Any]:
+        """The parts of these observations that are normalised."""
+        return {path: reduce(getitem, path[1:], obs) for path in self._paths}
+
+    def count_observations(self, boxes: Mapping[Path, np.ndarray]) -> None:
+        with self._lock:
+            for path, rows in boxes.items():
+                self._count(path, rows)
+
+    def count_returns(self, returns: np.ndarray) -> None:
+        with self._lock:
+            self._count(_RETURNS, returns)
+
+    def normalized(self, raw: Mapping[str, Any]) -> Columns:
+        """These columns of tensors, with observations standardised and rewards scaled. `raw` is left as it is."""
+        columns = Columns(raw)
+        for name in _OBSERVATION_COLUMNS:
+            if name in raw:
+                columns[name] = self._standardized(raw[name], ("obs",))
+        columns.update({name: raw[name] / self._reward_scale() for name in self._rewards_in(raw)})
+        return columns
+
+    def raw_again(self, columns: Columns, normalized: Columns, raw: Columns) -> Columns:
+        """Undo `normalized` in what a postprocessor made of its result, since an update will do it again."""
+        columns = Columns(columns)
+        for name in _OBSERVATION_COLUMNS:
+            if self._paths and name in raw:
+                if columns[name] is not normalized[name]:
+                    raise TreadleError(
+                        f"postprocess_fn replaces {name}, which policy.normalize.observations must keep raw. "
+                        "Give the new column another name."
+                    )
+                columns[name] = raw[name]
+        columns.update({name: columns[name] * self._reward_scale() for name in self._rewards_in(columns)})
+        return columns
+
+    @contextmanager
+    def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Let any statistics among `weights` stand in for these."""
+        own = self.statistics
+        self.statistics = {name: weights.get(name, tensor).to(tensor.device) for name, tensor in own.items()}
+        try:
+            yield
+        finally:
+            self.statistics = own
+
+    def _standardized(self, obs: Any, path: Path) -> Any:
+        if isinstance(obs, dict):
+            return Columns({name: self._standardized(part, (*path, name)) for name, part in obs.items()})
+        if path not in self._paths:
+            return obs
+        _, mean, variance = self._moments(path)
+        return ((obs.double() - mean) / deviation_of(variance)).clamp(-_CLIP, _CLIP).float()
+
+    def _rewards_in(self, columns: Mapping[str, Any]) -> list[str]:
+        return [name for name in _REWARD_COLUMNS if self.scales_rewards and name in columns]
+
+    def _reward_scale(self) -> Tensor:
+        """The returns' root mean square. Their deviation would be near 0, and blow rewards up, if they hardly vary."""
+        _, mean, variance = self._moments(_RETURNS)
+        square = variance + mean * mean
+        return torch.where(square > 0, square, 1).sqrt().float()
+
+    def _moments(self, path: Path) -> list[Tensor]:
+        return [self.statistics[name] for name in _names(path)]
+
+    def _count(self, path: Path, rows: np.ndarray) -> None:
+        count, mean, variance = tensors = self._moments(path)
+        merged = merged_moments(int(count), as_array(mean), as_array(variance), rows)
+        for tensor, value in zip(tensors, merged, strict=True):
+            tensor.copy_(torch.from_numpy(np.array(value)))
+
+
+def _names(path: Path) -> list[str]:
+    """With slashes, which the names of a module's weights do not have."""
+    return ["/".join(("normalizer", *path, name)) for name in ("count", "mean", "variance")]

@@ -1,0 +1,86 @@
+"""A few iterations of a preset's real pipeline, with no run folder and no evaluation."""
+
+from copy import deepcopy
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from engine import Task, make_envs
+from policies.settings import BUILT_IN
+from treadle import load_config
+from treadle.config import policy_class
+from treadle.recipes.gradients import use_gradient_workers
+from treadle.recipes.off_policy import use_off_policy
+from treadle.recipes.on_policy import use_on_policy
+
+ALGORITHMS = list(BUILT_IN)
+Q_LEARNERS = ["simple-q", "dqn"]
+ACTOR_CRITICS = ["ppo", "a2c", "a3c", "impala", "appo"]
+
+
+def brief(preset, *assignments, **overrides):
+    """A config under which each iteration takes 10 steps in each of two environments, and trains."""
+    usual = ["run.collectors=0", "run.compile=false", "env.num_envs=2", "policy.collect.steps_per_env=10"]
+    usual += {
+        "ppo": ["policy.learn.batch_size=10", "policy.learn.epochs=2"],
+        "a3c": ["policy.model.memory=none"],
+        **{name: ["policy.learn.batch_size=10"] for name in ("impala", "appo")},
+        **{
+            name: ["policy.learn.batch_size=8", "policy.learn.warmup_steps=0", "policy.learn.updates_per_step=0.1"]
+            for name in Q_LEARNERS
+        },
+    }.get(preset, [])
+    return load_config(preset, *usual, *assignments, **overrides)
+
+
+def briefly_trained(cfg, env, iterations=2, lean=False, last=()):
+    """The policy and the task. `last` are further stages."""
+    with Task().start() as task:
+        envs = make_envs(cfg, env=env)
+        policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy, seed=0, compile=False)
+        policy.tuning.lean = lean
+        usual = use_off_policy if policy.trains_on == "replay" else use_on_policy
+        (use_gradient_workers if cfg.policy.type == "a3c" else usual)(cfg, policy, envs)
+        for middleware in last:
+            task.use(middleware)
+        task.run(max_step=iterations)
+    return policy, task
+
+
+class Strict(gym.Env):
+    """Random observations and rewards. It fails on an action outside its space, or one that its mask forbade.
+
+    With `masked`, an episode's last observation allows nothing.
+    """
+
+    def __init__(self, observation_space, action_space, masked=False):
+        self.inner, self.action_space, self.masked = deepcopy(observation_space), action_space, masked
+        self.observation_space = self.inner
+        if masked:
+            self.sizes = np.ravel(action_space.n if isinstance(action_space, spaces.Discrete) else action_space.nvec)
+            mask_space = spaces.MultiBinary(int(self.sizes.sum()))
+            self.observation_space = spaces.Dict(observation=self.inner, action_mask=mask_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.inner.seed(int(self.np_random.integers(1000)))
+        self.steps_left = self.np_random.integers(2, 7)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
+        if self.masked:
+            chosen = np.ravel(action - self.action_space.start)
+            assert all(mask[index] for mask, index in zip(self.masks, chosen, strict=True)), f"{action} is masked"
+        self.steps_left -= 1
+        ended, timed_out = bool(self.steps_left == 0), bool(self.np_random.random() < 0.5)
+        return self.observe(), self.np_random.normal(), ended and not timed_out, ended and timed_out, {}
+
+    def observe(self):
+        if not self.masked:
+            return self.inner.sample()
+        rng = self.np_random
+        self.masks = [(rng.random(n) < 0.3) | (np.arange(n) == rng.integers(n)) for n in self.sizes]
+        mask = np.concatenate(self.masks) & (self.steps_left > 0)
+        return {"observation": self.inner.sample(), "action_mask": mask.astype(np.int8)}

@@ -8,12 +8,12 @@ from gymnasium import spaces
 from torch import nn
 
 import treadle
-from engine import ConfigError, TreadleError, make_envs, task
+from engine import ConfigError, TreadleError, make_batch, make_envs, task
 from engine.data.batch import to_tensors
-from middleware import StepCollector, postprocessor
+from middleware import StepCollector, postprocessor, trainer
 from middleware.rollout import initial_memory
-from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, predict_rows
-from tests.helpers import Counter, config, counters, episode, joined, listed, run
+from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
+from tests.helpers import Counter, Spy, config, counters, episode, joined, listed, run
 from tests.policies.batches import THREE, VECTOR, observations
 from treadle.config import policy_class
 from treadle.saved import evaluate_run
@@ -74,9 +74,9 @@ def test_a_users_recurrent_model_gets_advantages_from_its_unrolled_values():
     assert listed(batch, "value_target") == [3.75, 7.5, 1.25, 2.5, 5, 60.5]
 
 
-def second_rollout(preset, make=lambda cfg: counters(cfg, 3, 5)):
-    """A policy with an LSTM, and rows that it collected from mid-episode on."""
-    cfg = config(preset, "policy.collect.steps_per_env=7", policy=LSTM)
+def second_rollout(preset, make=lambda cfg: counters(cfg, 3, 5), cell="lstm"):
+    """A policy with a memory, and rows that it collected from mid-episode on."""
+    cfg = config(preset, "policy.collect.steps_per_env=7", policy={"model": LSTM["model"] | {"memory": cell}})
     envs, batches = make(cfg), []
     policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy)
     stages = StepCollector(cfg, policy, envs), postprocessor(cfg, policy)
@@ -101,18 +101,21 @@ def test_unrolled_outputs_equal_the_actors(make):
     torch.testing.assert_close(predict_rows(policy, batch).distribution.inputs, batch.behaviour, rtol=1e-4, atol=1e-8)
 
 
-@pytest.mark.parametrize("preset", ["a2c", "a3c", "impala", "appo"])
-def test_an_update_reaches_every_weight(preset):
-    policy, batch = second_rollout(preset)
+@pytest.mark.parametrize("preset", ["ppo", "a2c", "a3c", "impala", "appo"])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_an_update_reaches_every_weight(preset, cell):
+    policy, batch = second_rollout(preset, cell=cell)
     before = policy.get_weights()
     policy.learn_on_batch(batch)
     assert [name for name, weight in policy.get_weights().items() if torch.equal(weight, before[name])] == []
     assert policy.needs_order
 
 
-def test_lean_acting_equals_eager_and_the_eager_update_brings_no_warning(said):
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_lean_acting_equals_eager_and_the_eager_update_brings_no_warning(cell, said):
+    cfg = {"model": LSTM["model"] | {"memory": cell}}
     with task.start({"run": {"env_steps": 10**6}}):
-        eager, lean = (A3CPolicy(VECTOR, THREE, LSTM, seed=0, compile=mode) for mode in (False, None))
+        eager, lean = (A3CPolicy(VECTOR, THREE, cfg, seed=0, compile=mode) for mode in (False, None))
     lean.prepare()
     results = []
     for policy in (eager, lean):
@@ -149,3 +152,42 @@ def test_mistakes_with_a_recurrent_model_are_named(monkeypatch):
     monkeypatch.delattr(Adder, "remember")
     with pytest.raises(ConfigError, match=r"APPOPolicy's recurrent model needs a method remember\(encoded, state\)"):
         APPOPolicy(ONE_INPUT, TWO, model=Adder())
+
+
+def test_ppos_critics_are_unrolled_from_the_stored_states():
+    class TwoCritics(Adder):
+        def bonus_value(self, features):
+            return 2 * features[:, 0]
+
+    cfg = {"gae_lambda": 1, "bonus_head": {"discount_factor": 0.5}}
+    rows = three_pieces() | {"behaviour": np.zeros((6, 2), np.float32)}
+    batch = PPOPolicy(ONE_INPUT, TWO, cfg, model=TwoCritics()).postprocess_trajectory(rows)
+    assert listed(batch, "value", "value_target") == [[6, 10, 1, 3, 6, 110], [3.75, 7.5, 1.25, 2.5, 5, 60.5]]
+    assert listed(batch, "bonus_value_target") == [0.625, 1.25, 2.5, 5, 10, 121]
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_ppo_trains_on_whole_sequences_that_stop_at_every_end(batch_size):
+    cfg = config("ppo", policy={"learn": {"sequence_length": 3, "batch_size": batch_size, "epochs": 1}})
+    rows = joined(episode(range(7), "terminated"), episode([7, 8], "truncated"), episode(range(9, 15)))
+    policy = Spy()
+    policy.needs_order = True
+    run(trainer(cfg, policy), train_data=make_batch(rows | {"cut": np.isin(np.arange(15), [12, 14])}))
+    sequences = [
+        part.tolist() for batch in policy.batches for part in np.split(batch.reward, np.flatnonzero(batch.cut) + 1)[:-1]
+    ]
+    assert sequences != sorted(sequences) == [[0, 1, 2], [3, 4, 5], [6], [7, 8], [9, 10, 11], [12], [13, 14]]
+    assert all(abs(len(batch.reward) - (batch_size or 15)) < 3 for batch in policy.batches[:-1])
+    assert (len(policy.batches) > 2) == bool(batch_size)
+
+
+def test_each_of_ppos_sequences_starts_from_the_state_that_acted():
+    policy, batch = second_rollout("ppo")
+    cfg = config("ppo", policy={"learn": {"sequence_length": 2, "batch_size": 4, "epochs": 1}})
+    spy = Spy()
+    spy.needs_order = True
+    run(trainer(cfg, spy), train_data=make_batch(batch))
+    for minibatch in map(to_tensors, spy.batches):
+        inputs = predict_rows(policy, minibatch).distribution.inputs
+        torch.testing.assert_close(inputs, minibatch.behaviour, rtol=1e-4, atol=1e-8)
+    assert len(spy.batches) > 2

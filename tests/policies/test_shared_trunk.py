@@ -1,4 +1,6 @@
-"""The networks that `policy.model` describes for the actor-critics."""
+"""The networks that `policy.model` describes."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,10 +10,11 @@ from torch import nn
 
 from engine import ConfigError, task
 from engine.data.batch import to_tensors
-from policies import A2CPolicy, A3CPolicy, predict_rows
-from policies.networks.images import A3CEncoder
-from policies.networks.memory import LSTM
+from policies import A2CPolicy, A3CPolicy, DQNPolicy, predict_rows
+from policies.networks.images import A3CEncoder, NatureEncoder, Planes
+from policies.networks.memory import GRU, LSTM
 from tests.policies.batches import THREE, VECTOR, random_batch
+from tests.policies.recipes import ALGORITHMS, Strict, brief, briefly_trained
 
 
 def pixels(*shape):
@@ -74,6 +77,7 @@ def test_dense_layers_lie_between_the_encoder_and_the_memory():
     ("space", "settings", "message"),
     [
         (VECTOR, {"encoder": "a3c"}, "encoder: a3c needs images.*Box"),
+        (pixels(35, 84), {"encoder": "nature"}, "nature needs images.*sides of 36 or more"),
         (VECTOR, {"memory_size": 64}, "memory_size has no effect unless"),
         (pixels(12, 12), {"activation": "relu"}, "activation is that of the dense layers"),
     ],
@@ -102,3 +106,36 @@ def test_the_lstm_agrees_with_torchs():
     output, state = ours(ours.from_input(features), {"hidden": hidden, "cell": cell})
     torch.testing.assert_close((output, state["cell"]), theirs(features, (hidden, cell)))
     assert output is state["hidden"]
+
+
+def test_the_gru_agrees_with_torchs():
+    ours, theirs = GRU(3, 5), nn.GRUCell(3, 5)
+    ours.from_input.weight, ours.from_input.bias = theirs.weight_ih, theirs.bias_ih
+    ours.from_hidden.weight, ours.from_hidden.bias = theirs.weight_hh, theirs.bias_hh
+    features, hidden = torch.randn(4, 3), torch.randn(4, 5)
+    output, state = ours(ours.from_input(features), {"hidden": hidden})
+    torch.testing.assert_close(output, theirs(features, hidden))
+    assert output is state["hidden"]
+
+
+def test_the_nature_network():
+    network = DQNPolicy(pixels(4, 84, 84), THREE, {"dueling": False}).model
+    shapes = [tuple(weight.shape) for name, weight in network.named_parameters() if name.endswith("weight")]
+    assert shapes == [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136), (3, 512)]
+    features = NatureEncoder(pixels(36, 50, 3))(torch.randint(256, (2, 36, 50, 3), dtype=torch.uint8))
+    assert (features.shape, features.min(), features.max() > 0) == ((2, 512), 0, True)
+
+
+def test_stacked_frames_in_any_layout_give_the_same_planes():
+    frames = torch.randint(256, (5, 2, 3, 8, 9), dtype=torch.uint8)
+    planes = frames.flatten(1, 2)
+    for stacked in (frames, frames.permute(0, 1, 3, 4, 2), planes, planes.permute(0, 2, 3, 1)):
+        assert torch.equal(Planes(pixels(*stacked.shape[1:]))(stacked), planes / 255)
+
+
+@pytest.mark.parametrize("preset", ALGORITHMS)
+def test_every_algorithm_trains_the_convolutions_of_frames_inside_a_dict(preset):
+    env = partial(Strict, spaces.Dict(frames=pixels(2, 8, 8, 3), speed=VECTOR), THREE)
+    before, after = (briefly_trained(brief(preset), env, iterations)[0].get_weights() for iterations in (0, 1))
+    (first,) = [name for name, weight in before.items() if weight.shape == (32, 6, 3, 3)]
+    assert not torch.equal(before[first], after[first])

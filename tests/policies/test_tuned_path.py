@@ -23,7 +23,10 @@ MIXED = spaces.Dict(
     pixels=spaces.Box(0, 255, (2, 2), np.uint8),
     wide=spaces.Box(-1, 1, (2,), np.float64),
     values=spaces.Tuple([spaces.Discrete(3, start=2), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+    action_mask=spaces.Box(np.int8([0, 1, 0]), 1, dtype=np.int8),
 )
+MASKED = spaces.Dict(position=VECTOR, action_mask=spaces.Box(np.int8([1, 0, 0, 1, 0, 0, 1]), 1, dtype=np.int8))
+ARM = spaces.Dict(angles=spaces.Box(0, 4, (2,)), grip=spaces.MultiBinary(2), tool=spaces.Discrete(3, start=1))
 
 
 def delayed_phases(policy):
@@ -40,19 +43,30 @@ CASES = {
     "pg": (PGPolicy, VECTOR, THREE, {"entropy_weight": FALLING}),
     "ppo": (PPOPolicy, VECTOR, THREE, {"clip_range": [[0, 0.2], [1000, 0.01]], "kl_target": 1e-5, "value_clip": 0.2}),
     "ppo-continuous": (PPOPolicy, VECTOR, spaces.Box(-1, 1, (2,)), {"entropy_weight": 0.01}),
-    "a2c": (A2CPolicy, VECTOR, THREE, {"entropy_weight": FALLING}),
-    "impala": (IMPALAPolicy, VECTOR, THREE, {"value_weight": FALLING}),
+    "a2c": (A2CPolicy, VECTOR, ARM, {"entropy_weight": FALLING}),
+    "impala": (IMPALAPolicy, MASKED, spaces.MultiDiscrete([2, 2, 3]), {"value_weight": FALLING}),
     "impala-images": (IMPALAPolicy, spaces.Box(0, 255, (12, 12, 3), np.uint8), THREE, {}),
     "appo": (APPOPolicy, VECTOR, spaces.Box(-1, 1, (2,)), {"clip_range": 0.02, "ratio_cap": 1.01, "kl_target": 1e-5}),
     "simple-q": (SimpleQPolicy, VECTOR, THREE, {"target_period": 300, "grad_clip": 0.1}),
     "dqn": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
     "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
 }
+NORMALISED = {"dqn", "impala"}
+
+
+def count(policy, seed):
+    """Move the policy's statistics, if it has any."""
+    if policy.normalizer is not None:
+        policy.normalizer.count_observations(
+            policy.normalizer.boxes_of(observations(policy.observation_space, 5, seed))
+        )
+        policy.normalizer.count_returns(np.float32([1, seed]))
 
 
 def pair(case):
     policy_class, observation_space, action_space, learn = CASES[case]
     cfg = {"learn": {"learning_rate": FALLING, "adam_epsilon": 1e-5, **learn}}
+    cfg["normalize"] = dict.fromkeys(["observations", "rewards"], case in NORMALISED)
     return [policy_class(observation_space, action_space, cfg, seed=0, compile=mode) for mode in (False, True)]
 
 
@@ -82,6 +96,8 @@ def test_compiled_equals_eager_update_for_update(case, compiled_calls):
             for policy in (eager, compiled):
                 flat = nn.utils.parameters_to_vector(policy.model.parameters()).detach() / 2
                 nn.utils.vector_to_parameters(flat, policy.model.parameters())
+        for policy in (eager, compiled):
+            count(policy, step)
         batch = random_batch(eager, rows=7 if step == 6 else 32, seed=step)
         for _ in range(2):  # so that PPO's ratio moves off 1
             stats = []
@@ -100,7 +116,9 @@ def test_compiled_equals_eager_update_for_update(case, compiled_calls):
 def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
     eager, lean = pair(case)
     for seed, explore in enumerate([True, False, True, False]):
-        weights = type(eager)(eager.observation_space, eager.action_space, seed=seed).get_weights()
+        source = type(eager)(eager.observation_space, eager.action_space, eager.cfg.model_dump(), seed=seed)
+        count(source, seed)
+        weights = source.get_weights()
         obs, results = observations(eager.observation_space, rows, seed), []
         for policy in (eager, lean):
             if seed == 2:

@@ -1,0 +1,40 @@
+"""On Taxi, which fails on a masked action. The best return is about 7.9, and a taxi that never delivers gets -200."""
+
+from functools import partial
+
+import pytest
+
+from policies.networks.distributions import Categorical, EpsilonGreedy
+from tests.learning.checks import check, train_small
+from tests.learning.tasks import MaskedTaxi
+
+pytestmark = pytest.mark.learning
+
+SETTINGS = {
+    "ppo": (
+        *("run.env_steps=120_000", "env.num_envs=16", "policy.collect.steps_per_env=64", "policy.gae_lambda=0.8"),
+        *("policy.learn.batch_size=256", "policy.learn.epochs=8", "policy.learn.entropy_weight=0.01"),
+        "policy.normalize.rewards=true",
+    ),
+    "dqn": (
+        *("run.env_steps=40_000", "policy.nstep=1", "policy.learn.batch_size=128"),
+        *("policy.learn.updates_per_step=0.125", "policy.learn.target_period=400"),
+    ),
+}
+BOTH = ("policy.discount_factor=0.95", "policy.learn.learning_rate=3e-3", "policy.model.hidden_sizes=[64]")
+
+
+def taxi_return(preset, seed, masks=True):
+    return train_small(preset, seed, *BOTH, *SETTINGS[preset], env=partial(MaskedTaxi, masks)).eval_return
+
+
+@pytest.mark.parametrize("preset", SETTINGS)
+def test_taxi_is_learned_with_no_masked_action_and_not_as_soon_without_masks(preset):
+    check(partial(taxi_return, preset), lambda value: value >= 0, ablation=partial(taxi_return, preset, masks=False))
+
+
+@pytest.mark.parametrize(("preset", "distribution"), [("ppo", Categorical), ("dqn", EpsilonGreedy)])
+def test_the_taxi_catches_a_policy_that_ignores_its_mask(preset, distribution, monkeypatch):
+    monkeypatch.setattr(distribution, "masked", lambda self, mask: self)
+    with pytest.raises(AssertionError, match="is masked"):
+        taxi_return(preset, 0)

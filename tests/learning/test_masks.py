@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import gymnasium as gym
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 from policies.networks.distributions import Categorical, EpsilonGreedy
 from tests.learning.checks import check, train_small
-from tests.learning.tasks import MaskedTaxi
 
 pytestmark = pytest.mark.learning
 
@@ -22,6 +24,28 @@ SETTINGS = {
     ),
 }
 BOTH = ("policy.discount_factor=0.95", "policy.learn.learning_rate=3e-3", "policy.model.hidden_sizes=[64]")
+
+
+class MaskedTaxi(gym.Wrapper):
+    """Taxi with the mask of its `info` in the observation. It fails on a masked action. `masks` off allows all."""
+
+    def __init__(self, masks=True):
+        super().__init__(gym.make("Taxi-v4"))
+        self.masks = masks
+        self.observation_space = spaces.Dict(observation=self.env.observation_space, action_mask=spaces.MultiBinary(6))
+
+    def reset(self, **kwargs):
+        state, info = self.env.reset(**kwargs)
+        return self.observation(state, info), info
+
+    def step(self, action):
+        assert self.mask[action], f"action {action} is masked"
+        state, *outcome, info = self.env.step(action)
+        return self.observation(state, info), *outcome, info
+
+    def observation(self, state, info):
+        self.mask = info["action_mask"] if self.masks else np.ones(6, np.int8)
+        return {"observation": state, "action_mask": self.mask}
 
 
 def taxi_return(preset, seed, masks=True):

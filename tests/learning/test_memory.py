@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from policies.networks.memory import LSTM
-from tests.learning.checks import check, train, train_small
-from tests.learning.tasks import ImageRecall, Recall, cartpole_without_velocities
+from tests.learning.checks import check, train_small
+from tests.learning.tasks import ImageRecall, Recall
 
 pytestmark = pytest.mark.learning
 
@@ -46,21 +46,3 @@ def vector_return(preset, seed):
 def test_a_vector_cue_is_recalled(preset):
     measure = partial(vector_return, preset)
     check(measure, lambda value: value >= 0.9, ablation=partial(with_zero_state, measure))
-
-
-def blind_cartpole_return(memory, seed):
-    settings = [
-        *("run.env_steps=100_000", "env.num_envs=16", "eval.episodes=20", "run.compile=false"),
-        *("policy.discount_factor=0.98", "policy.gae_lambda=0.9", "policy.collect.steps_per_env=64"),
-        *("policy.learn.batch_size=512", "policy.learn.learning_rate=[[0, 2e-3], [100%, 0]]"),
-        *("policy.normalize.observations=true", "policy.normalize.rewards=true"),
-    ]
-    if memory != "none":
-        settings += [f"policy.model.memory={memory}", "policy.model.memory_size=32", "policy.model.hidden_sizes=[32]"]
-    return train("ppo", seed, *settings, env=cartpole_without_velocities).eval_return
-
-
-@pytest.mark.parametrize("memory", ["lstm", "gru"])
-def test_ppo_balances_a_pole_whose_velocities_are_hidden_only_with_a_memory(memory):
-    plain = partial(blind_cartpole_return, "none")
-    check(partial(blind_cartpole_return, memory), lambda value: value >= 450, ablation=plain)

@@ -11,9 +11,47 @@ from gymnasium import spaces
 from policies import Gaussian
 from policies.networks.images import Planes
 from tests.learning.checks import check, train_small
-from tests.learning.tasks import Match, Point, Quadrant
+from tests.learning.tasks import Point
 
 pytestmark = pytest.mark.learning
+
+
+class Match(gym.Env):
+    """One step, which pays 1/3 for each part of a nested action that matches a cue. Chance is about 0.25."""
+
+    observation_space = spaces.Discrete(2, start=5)
+    action_space = spaces.Dict(
+        dial=spaces.Box(300, 500, ()),
+        keys=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 2], start=[-1, 7])]),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.np_random.integers(2)
+        return 5 + self.cue, {}
+
+    def step(self, action):
+        cue, (bits, choices) = self.cue, action["keys"]
+        hits = [abs(action["dial"] - 350 - 100 * cue) < 25, [*bits] == [cue, 1 - cue], [*choices] == [-cue, 7 + cue]]
+        return 5, np.mean(hits), True, False, {}
+
+
+class Quadrant(gym.Env):
+    """One step, which pays 1 for naming the lit quadrant of the older of two large frames. Chance is 0.25."""
+
+    observation_space = spaces.Dict(frames=spaces.Box(0, 255, (2, 64, 64, 1), np.uint8))
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cues, self.frames = self.np_random.integers(4, size=2), np.zeros((2, 64, 64, 1), np.uint8)
+        for frame, cue in zip(self.frames, self.cues, strict=True):
+            top, left = 32 * np.array(divmod(cue, 2)) + self.np_random.integers(16, size=2)
+            frame[top : top + 16, left : left + 16] = 255
+        return {"frames": self.frames}, {}
+
+    def step(self, action):
+        return {"frames": self.frames}, float(action == self.cues[0]), True, False, {}
 
 
 def patched(measure, owner, name, change, seed):

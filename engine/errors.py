@@ -16,11 +16,16 @@ class WiringError(TreadleError):
     """Stages that do not fit together."""
 
 
+class NonFiniteError(TreadleError):
+    """A NaN or an infinity in an observation, a reward or a loss. The message names its source."""
+
+
 class WorkerError(RuntimeError):
     """Another process of the run failed for good. The message names it, and holds its traceback if it left one."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known name is close."""
-    close = get_close_matches(name.lower(), list(known), n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
+    by_lower_case = {each.lower(): each for each in known}
+    close = get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""

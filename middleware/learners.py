@@ -34,8 +34,18 @@ def wire_postprocessing(wiring: Wiring, policy: Policy, result: str) -> None:
             f"Use EpisodeCollector in place of {source.marks[flow.FRAGMENTS]}.",
         )
     if result == "gradients":
+        _check_one_gradient_is_wanted(wiring, policy)
         needs_normalizer_updater(wiring, policy)
     wiring.write(result, flow.POSTPROCESSED, source=source)
+
+
+def _check_one_gradient_is_wanted(wiring: Wiring, policy: Any) -> None:
+    learn = getattr(getattr(policy, "cfg", None), "learn", None)
+    if (epochs := getattr(learn, "epochs", 1)) > 1:
+        wiring.refuse(
+            f"takes one gradient from each rollout, so policy.learn.epochs={epochs} would have no effect",
+            "Set it to 1, or use postprocessor and trainer.",
+        )
 
 
 def postprocessed(ctx: Context, policy: Policy) -> Any:
@@ -162,6 +172,9 @@ def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
                 f"never sees what {last.writer} puts in ctx.{name}, since no later stage reads it",
                 f"Put {last.writer} earlier.",
             )
+    ratio, batch = setting(cfg, "policy.learn.updates_per_step", 1), wiring.fields.get("train_data")
+    if ratio != 1 and batch is not None and flow.REPLAYED in batch.marks and flow.LOOPED not in batch.marks:
+        log.warning("The config sets policy.learn.updates_per_step, but the trainer is in no update_loop.")
     if setting(cfg, "her", None) and flow.RELABELS not in wiring.notes:
         log.warning("The config sets `her`, but the pipeline has no her_data_enhancer.")
     if (setting(cfg, "reward_model.type", None) or "none") != "none" and flow.REWARDED not in wiring.notes:

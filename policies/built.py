@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from engine.data.batch import make_batch, to_tensors
 from engine.data.columns import Columns, map_columns, row_count, select
 from engine.data.returns import trace_continues
+from engine.envs.masks import has_mask
 from engine.envs.spaces import space_to_state
 from engine.errors import ConfigError, TreadleError, did_you_mean
 from engine.runner.task import task
@@ -28,7 +29,7 @@ from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hooks
 from policies.networks.distributions import ActionDistribution
 from policies.networks.encoding import single_precision
 from policies.networks.joint import distribution_for
-from policies.networks.masks import has_mask, mask_of
+from policies.networks.masks import mask_of
 from policies.normalizer import Normalizer
 from policies.own_model import configured_model
 from policies.settings import OnPolicySettings, PolicySettings, TrainsOn, with_defaults

@@ -14,10 +14,10 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.moments import deviation_of, merged_moments
+from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError, TreadleError
 from policies.networks.encoding import holds_pixels
-from policies.networks.masks import MASK
 from policies.settings import NormalizeSettings
 
 Path = tuple[str, ...]

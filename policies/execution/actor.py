@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, leaves, map_columns
+from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError, TreadleError, did_you_mean
 from policies.execution.lean import lower_to_numpy
 from policies.networks.distributions import ActionDistribution
-from policies.networks.masks import MASK, MaskCheck, has_mask
+from policies.networks.masks import MaskCheck
 
 _MOST_LEAN_SHAPES = 8
 

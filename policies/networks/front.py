@@ -9,11 +9,11 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
 from policies.networks.encoding import FlatEncoder
 from policies.networks.images import A3CEncoder, NatureEncoder, is_image, shorter_side
-from policies.networks.masks import MASK
 from policies.settings import HIDDEN_SIZES, ModelSettings
 
 _CONVOLUTIONS: dict[str, Any] = {"a3c": A3CEncoder, "nature": NatureEncoder}

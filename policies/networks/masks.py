@@ -7,14 +7,9 @@ import numpy as np
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from engine.envs.masks import MASK
 from engine.errors import ConfigError, TreadleError
 from policies.networks.joint import factors_of
-
-MASK = "action_mask"
-
-
-def has_mask(observation_space: Space) -> bool:
-    return isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
 
 
 def mask_of(obs: Any) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from engine.envs.masks import has_mask
 from policies.networks.distributions import or_all
 from policies.networks.front import make_front
-from policies.networks.masks import has_mask, mask_of
+from policies.networks.masks import mask_of
 from policies.networks.outputs import ActionOutputs
 from policies.settings import ModelSettings
 

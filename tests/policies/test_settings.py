@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from engine import ConfigError
+import middleware as m
+from engine import ConfigError, ReplayBuffer, WiringError
 from engine.checkpoint import weights_sha256
 from engine.config.documents import expand, merge, to_easydict
 from engine.config.types import Settings
 from policies import A3CPolicy, DQNPolicy, Phase, PPOPolicy, build_policy
 from policies.settings import BUILT_IN
-from tests.helpers import Counter
+from tests.helpers import Counter, Spy, config, episode, run
 from tests.policies.batches import THREE, VECTOR
 from tests.policies.recipes import ALGORITHMS, Q_LEARNERS, Strict, brief, briefly_trained
 from tests.policies.test_builder import FromLoss, reward_loss
@@ -180,3 +181,18 @@ def test_loading_keeps_adapted_coefficients_and_takes_the_others_from_the_new_se
     resumed.load_state_dict(saved.state_dict())
     values = [getattr(resumed.coefs, name).item() for name in ("kl_weight", "learning_rate", "clip_range")]
     assert values == pytest.approx([0.3, 0.00075, 0.1])
+
+
+def test_epochs_are_refused_where_each_rollout_gives_one_gradient():
+    policy = PPOPolicy(VECTOR, THREE)
+    with pytest.raises(WiringError, match="policy.learn.epochs=10 would have no effect"):
+        run(m.gradient_worker(policy), m.gradient_applier(policy), trajectories=None)
+
+
+@pytest.mark.parametrize("looped", [False, True])
+def test_an_update_ratio_that_no_loop_holds_is_pointed_out(looped, said):
+    cfg, buffer_ = config("dqn", "policy.learn.updates_per_step=0.5"), ReplayBuffer(4)
+    buffer_.push(episode([1]))
+    stages = m.replay_sampler(cfg, buffer_), m.trainer(cfg, Spy())
+    run(lambda ctx: None, *([m.update_loop(cfg, *stages)] if looped else stages))
+    assert any(said("updates_per_step, but the trainer is in no update_loop")) != looped

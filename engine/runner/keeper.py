@@ -3,7 +3,7 @@
 import errno
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
@@ -13,11 +13,12 @@ import torch
 
 from engine import checkpoint
 from engine.checkpoint import shelf
+from engine.config.changes import refuse_changes
 from engine.config.schema import RunSettings
 from engine.data.columns import leaves
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.notices import log
-from engine.runner.run_folder import METRICS_FILE
+from engine.runner.run_folder import METRICS_FILE, write_config
 
 
 class Keeper:
@@ -48,12 +49,24 @@ class Keeper:
             shelf.save_best(self._run_dir, state)
             self._best = state["eval_return"]
 
-    def go_on_from(self, folder: Path) -> None:
-        """What came after this checkpoint is kept, under other names."""
-        if prefix := shelf.set_aside_after(folder):
-            with suppress(FileNotFoundError):
-                shutil.copyfile(self._run_dir / METRICS_FILE, f"{prefix}{METRICS_FILE}")
-            log.warning(f"The later checkpoints, and the metrics up to them, are now {prefix}*.")
+    def resume(self, chosen: Path | None, cfg: Mapping[str, Any] | None, load: Callable[[Any], None]) -> Any:
+        """Give `load` the chosen or latest state, and return it. Nothing in the folder changes until it has loaded."""
+        found, state = shelf.listed(self._run_dir), None
+        if chosen is not None and chosen not in found:
+            raise ConfigError(
+                f"A run goes on from a checkpoint named iteration-N, and not from {chosen.name}. "
+                "The best one holds the policy alone, for eval and load."
+            )
+        if found:
+            state = checkpoint.load(folder := chosen or found[-1])
+            refuse_changes(state["config"], cfg)
+            load(state)
+            self._set_aside_after(folder)
+            log.info(f"Going on from step {state['counters']['env_step']:,}.")
+        else:
+            log.warning(f"{self._run_dir} holds no checkpoint yet, so its run starts from the beginning.")
+        write_config(self._run_dir, cfg)
+        return state
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -68,20 +81,15 @@ class Keeper:
             advice = "Make room, and go on with --resume."
             raise TreadleError(f"Cannot write ({error.strerror}). {self._what_is_left()} {advice}") from error
 
+    def _set_aside_after(self, folder: Path) -> None:
+        if prefix := shelf.set_aside_after(folder):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self._run_dir / METRICS_FILE, f"{prefix}{METRICS_FILE}")
+            log.warning(f"The later checkpoints, and the metrics up to them, are now {prefix}*.")
+
     def _what_is_left(self) -> str:
         found = shelf.listed(self._run_dir)
         return f"The last good checkpoint is {found[-1]}." if found else "No checkpoint had been written yet."
-
-
-def checkpoint_to_resume(run_dir: Path, chosen: Path | None) -> Path | None:
-    if chosen is None:
-        return next(reversed(shelf.listed(run_dir)), None)
-    if chosen not in shelf.listed(run_dir):
-        raise ConfigError(
-            f"A run goes on from a checkpoint named iteration-N, and not from {chosen.name}. "
-            "The best one holds the policy alone, for eval and load."
-        )
-    return chosen
 
 
 def _refuse_nan(state: Mapping[str, Any]) -> None:

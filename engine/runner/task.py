@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from engine import checkpoint
-from engine.config.changes import refuse_changes
 from engine.config.documents import merge, plain
 from engine.config.schema import EngineSettings
 from engine.errors import ConfigError, TreadleError
@@ -26,10 +25,10 @@ from engine.notices import Notices, log
 from engine.runner.context import COUNTERS, Context, fresh, own_fields, renew
 from engine.runner.declaration import Middleware, Void
 from engine.runner.interrupts import CutShort, Interrupts
-from engine.runner.keeper import Keeper, checkpoint_to_resume
+from engine.runner.keeper import Keeper
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
-from engine.runner.run_folder import create_run_folder, locate, lock_run_folder, write_config
+from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
 from engine.runner.state import kept_fields, load_parts, stateful_parts
 from engine.runner.wiring import Wiring
 from engine.seeding import Generators, derive_seed, seed_globals
@@ -252,29 +251,17 @@ class Task:
         if self._launch.worker is not None:
             state = self._launch.worker.assignment.state
             return state and state.open()
+        saved, run = None, self.settings.run
         if self._resume is not None:
-            return self._reopen(*locate(self._resume))
-        if (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
-            checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
-            self.run_dir = create_run_folder(self._out, self.settings.run.name, self.cfg, self.defer)
-            self._keeper = Keeper(self.run_dir, self.settings.run)
-        return None
-
-    def _reopen(self, run_dir: Path, chosen: Path | None) -> Mapping[str, Any] | None:
-        """Nothing in the folder changes until all of its state has loaded."""
-        lock_run_folder(run_dir, self.defer)
-        self.run_dir, saved = run_dir.resolve(), None
-        self._keeper = Keeper(self.run_dir, self.settings.run)
-        if (folder := checkpoint_to_resume(self.run_dir, chosen)) is None:
-            log.warning(f"{run_dir} holds no checkpoint yet, so its run starts from the beginning.")
-        else:
-            saved = checkpoint.load(folder)
-            refuse_changes(saved["config"], self.cfg)
-            self.load_state_dict(saved)
+            self.run_dir, chosen = locate(self._resume.resolve())
+            lock_run_folder(self.run_dir, self.defer)
+            self._keeper = Keeper(self.run_dir, run)
+            saved = self._keeper.resume(chosen, self.cfg, self.load_state_dict)
             self._resumed_steps = self.ctx.total_step
-            self._keeper.go_on_from(folder)
-            log.info(f"Going on from step {self.ctx.env_step:,}.")
-        write_config(run_dir, self.cfg)
+        elif (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
+            checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
+            self.run_dir = create_run_folder(self._out, run.name, self.cfg, self.defer)
+            self._keeper = Keeper(self.run_dir, run)
         return saved
 
     def _train(self, max_step: int | None) -> None:

@@ -20,6 +20,9 @@ from engine.launch.launch import Launch, current_launch
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 
 
+_NAMING_KEYS = ("env.id", "policy.type", "policy.model.type", "reward_model.type")
+
+
 def run(
     script: str | PathLike[str] | Callable[[], Any],
     *arguments: str,
@@ -103,7 +106,7 @@ def _import(name: str, path: Path) -> Any:
 
 def pickled_function(function: Callable[[], Any], cfg: Mapping[str, Any] | None) -> bytes:
     """`function`, with what the config names and only this process knows: objects, and a registered environment."""
-    names = [setting(cfg or {}, key, None) for key in ("env.id", "policy.type", "reward_model.type")]
+    names = [setting(cfg or {}, key, None) for key in _NAMING_KEYS]
     names += [wrapper.type for wrapper in EngineSettings.of(cfg).env.wrappers]
     try:
         return cloudpickle.dumps(partial(_call, function, imports.handed_over(names), _env_specs(names[0])))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.environ import changed_environment
 from engine.errors import ConfigError
 from engine.notices import log
 
@@ -36,7 +37,8 @@ class Caution:
         sys.path[:] = [entry for entry in sys.path if not self.holds(entry)]
         outer = _current.set(self)
         try:
-            yield
+            with changed_environment({"PYTHONSAFEPATH": "1"}):  # or a child Python would search its current folder
+                yield
         finally:
             _current.reset(outer)
             for index, entry in inside:

@@ -77,6 +77,10 @@ class _GradientApplier:
             self._policy.end_training_pass(update["stats"])
             ctx.train_iter += 1
             ctx.train_output = update["stats"]
+        self.on_save(ctx)
+
+    def on_save(self, ctx: Context) -> None:
+        """The collectors have gone on stepping the shared model."""
         if self._shared is not None:
             self._shared.pull()
 

@@ -44,15 +44,19 @@ class Coefficients:
     def tensors(self) -> list[Tensor]:
         return list(self._tensors.values())
 
-    def changed(self, env_step: int) -> dict[str, float]:
-        """Those that code has moved from their settings. Only they are saved, so a resumed run obeys new settings."""
-        values = {name: tensor.item() for name, tensor in self._tensors.items()}
-        usual = {name: float(np.float32(value_at(value, env_step))) for name, value in self._configured.items()}
-        return {name: value for name, value in values.items() if value != usual[name]}
+    def changed(self, env_step: int) -> dict[str, list[float]]:
+        """Those that code has moved from their settings, each with its setting."""
+        pairs = {name: [self._tensors[name].item(), setting] for name, setting in self._settings_at(env_step).items()}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    def restore(self, changed: Mapping[str, float], env_step: int) -> None:
-        for name, value in self._configured.items():
-            self._tensors[name].fill_(changed.get(name, value_at(value, env_step)))
+    def restore(self, changed: Mapping[str, list[float]], env_step: int) -> None:
+        """A setting that is new since the save wins."""
+        for name, setting in self._settings_at(env_step).items():
+            value, then = changed.get(name, (setting, setting))
+            self._tensors[name].fill_(value if then == setting else setting)
+
+    def _settings_at(self, env_step: int) -> dict[str, float]:
+        return {name: float(np.float32(value_at(value, env_step))) for name, value in self._configured.items()}
 
 
 def adapt_kl_weight(weight: Tensor, kl: float, target: float) -> None:

@@ -16,7 +16,7 @@ from engine.config import documents
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
-from engine.runner.run_folder import CONFIG_FILE, locate
+from engine.runner.run_folder import config_file, locate
 from engine.trust import Caution
 from middleware.settings import HerSettings, RewardModelSettings, reward_model_settings
 from policies.settings import BUILT_IN, PolicySettings
@@ -65,7 +65,7 @@ def config_to_train(
     run_dir = locate(resume)[0]
     caution = Caution(run_dir.resolve(), trust)
     with caution.active():
-        cfg = load_config(run_dir / CONFIG_FILE, *assignments, **overrides)
+        cfg = load_config(config_file(run_dir), *assignments, **overrides)
         given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
         if setting(given, "run.cluster", None) is None:
             caution.before_connecting(cfg.run.cluster)

@@ -19,7 +19,6 @@ from engine.errors import ConfigError
 from engine.launch.launch import Launch, current_launch
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 
-
 _NAMING_KEYS = ("env.id", "policy.type", "policy.model.type", "reward_model.type")
 
 
@@ -66,7 +65,9 @@ def roles_calling(function: Callable[[], Any]) -> Iterator[None]:
     """If a task inside has several roles, its other processes call `function`. An outer `run` sets their number."""
     outer = current_launch()
     outer.used = True
-    with replace(outer, program=partial(pickled_function, function), used=False).active():
+    with replace(
+        outer, program=partial(pickled_function, function), used=False, is_recipe=outer.script is None
+    ).active():
         yield
 
 

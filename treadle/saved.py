@@ -9,6 +9,7 @@ from torch import nn
 
 from engine import Task, checkpoint, make_envs
 from engine.config import documents
+from engine.config.changes import refuse_changes
 from engine.config.schema import EngineSettings, setting
 from engine.envs.spaces import space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError
@@ -72,7 +73,9 @@ def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], 
     if chosen and best:
         raise ConfigError(f"{path} is one checkpoint, so there is no best to choose. Give the run folder.")
     chosen = chosen or (checkpoint.best if best else checkpoint.latest)(folder)
-    return folder.resolve(), saved_config(folder), checkpoint.load(chosen)
+    cfg, saved = saved_config(folder), checkpoint.load(chosen)
+    refuse_changes(saved["config"], cfg, among=("policy.model.*", "policy.normalize.*", "env.frame_stack"))
+    return folder.resolve(), cfg, saved
 
 
 def _agent(

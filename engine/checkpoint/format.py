@@ -134,7 +134,7 @@ def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise DamagedError(folder, error) from None
+        raise DamagedError(folder, error) from error
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(folder, f"{STATE_FILE} is not in Treadle's format ({error!r})") from None
 

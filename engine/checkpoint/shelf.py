@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from engine.checkpoint.format import BLOCKS_FOLDER, block_files, write
+from engine.checkpoint.format import BLOCKS_FOLDER, STATE_FILE, block_files, write
 from engine.errors import TreadleError
 
 FOLDER = "checkpoints"
@@ -57,21 +57,21 @@ def prune(run_dir: Path, keep: int | None) -> None:
         for folder in shelf.glob("[!.]*/"):
             try:
                 needed |= block_files(folder)
-            except TreadleError:
-                continue  # not a checkpoint, or one that cannot be opened anyway
+            except TreadleError as error:  # it is no checkpoint, or is damaged for good
+                if isinstance(error.__cause__, OSError) and (folder / STATE_FILE).exists():
+                    return  # or it may be readable again later
         for file in {*store.glob("*.safetensors"), *store.glob(".*.partial")} - needed:
             file.unlink()
 
 
-def set_aside_after(folder: Path) -> Path | None:
-    """Rename the checkpoints that follow this one. Returns the start of their new paths, if there are any."""
-    later = [each for each in listed(folder.parents[1]) if each.name > folder.name]
-    if not later:
-        return None
-    prefix = next(name for n in count(1) if not any(folder.parent.glob(f"{(name := f'set-aside-{n}-')}*")))
-    for each in reversed(later):
-        each.rename(each.with_name(prefix + each.name))
-    return folder.with_name(prefix)
+def set_aside(run_dir: Path, folders: list[Path]) -> Path:
+    """Rename these checkpoints, the latest first. Returns the start of their new paths."""
+    shelf = run_dir / FOLDER
+    shelf.mkdir(exist_ok=True)
+    prefix = next(name for number in count(1) if not any(shelf.glob(f"{(name := f'set-aside-{number}-')}*")))
+    for folder in sorted(folders, reverse=True):
+        folder.rename(folder.with_name(prefix + folder.name))
+    return shelf / prefix
 
 
 def _remove(folder: Path) -> None:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from engine.config.documents import plain
+from engine.config.schema import setting
 from engine.errors import ConfigError
 
 _FIXED = (
@@ -31,15 +32,24 @@ _FREE_AMONG_THOSE = (
 )
 
 
-def refuse_changes(saved: Mapping[str, Any] | None, cfg: Mapping[str, Any] | None) -> None:
+def refuse_changes(
+    saved: Mapping[str, Any] | None, cfg: Mapping[str, Any] | None, among: tuple[str, ...] = _FIXED
+) -> None:
     """A setting that only one side has is let through: a later release may add one."""
     faults = [
-        f"{key} cannot change when a run is resumed: it was {before!r}, and is now {now!r}."
+        f"{key} cannot change once a run has begun: it was {before!r}, and is now {now!r}."
         for key, before, now in _differences(saved or {}, plain(cfg or {}), "")
-        if _among(key, _FIXED) and not _among(key, _FREE_AMONG_THOSE)
+        if _among(key, among) and not _among(key, _FREE_AMONG_THOSE)
     ]
     if faults:
         raise ConfigError("\n".join([*faults, "Put it back, or start a new run."]))
+
+
+def changes_returns(saved: Mapping[str, Any] | None, cfg: Mapping[str, Any] | None) -> bool:
+    """Whether an evaluation now measures something else."""
+    measured = ("env.id", "env.kwargs", "env.wrappers", "eval.max_episode_steps")
+    before, now = (str([plain(setting(each or {}, key, None)) for key in measured]) for each in (saved, cfg))
+    return before != now
 
 
 def _among(key: str, patterns: tuple[str, ...]) -> bool:
@@ -51,5 +61,5 @@ def _differences(before: Any, now: Any, path: str) -> Iterator[tuple[str, Any, A
         for key in before:
             if key in now:
                 yield from _differences(before[key], now[key], f"{path}.{key}".lstrip("."))
-    elif before != now and str(before).rstrip("'") != str(now).rstrip("'"):  # primes tell apart objects of one name
+    elif before != now and not (path.endswith("type") and ":" in str(before) and ":" in str(now)):  # code may move
         yield path, before, now

@@ -1,5 +1,6 @@
 """Nested values as JSON and flat arrays, for checkpoints and for messages between processes. There is no pickle."""
 
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from engine.data.blocks import Blocks
 from engine.errors import TreadleError
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_DEFAULTS = {kind.__name__: kind for kind in (int, float, list, dict)}
 
 
 def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
@@ -32,7 +34,13 @@ def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
             return items if isinstance(value, list) else {"$tuple": items}
         if isinstance(value, Batch):
             return {"$batch": encode(to_arrays(value), path)}
-        if isinstance(value, dict | Mapping):
+        if isinstance(value, deque):
+            return {"$deque": [encode(list(value), path), value.maxlen]}
+        if isinstance(value, Counter):
+            return {"$counter": encode(dict(value), path)}
+        if isinstance(value, defaultdict) and (kind := value.default_factory) in _DEFAULTS.values():
+            return {"$defaultdict": [kind.__name__, encode(dict(value), path)]}  # type: ignore[union-attr]
+        if isinstance(value, dict | Mapping) and not isinstance(value, defaultdict):
             pairs = [[encode(key, path), encode(value[key], f"{path}/{key}")] for key in value]
             return dict(pairs) if all(isinstance(k, str) and k[:1] != "$" for k in value) else {"$pairs": pairs}
         if isinstance(value, np.generic):
@@ -41,7 +49,7 @@ def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
             return value
         raise TreadleError(
             f"Cannot {verb} {path}, a {type(value).__name__}. Use numbers, text, None, numeric arrays, tensors, "
-            "batches, and lists, tuples and dicts of those."
+            "batches, and lists, tuples, deques and dicts of those."
         )
 
     return encode(tree, root), arrays
@@ -63,6 +71,12 @@ def join_tree(structure: Any, arrays: Mapping[str, Any]) -> Any:
                 return tuple(join_tree(items, arrays))
             case "$batch", columns:
                 return make_batch(join_tree(columns, arrays))
+            case "$deque", [items, most]:
+                return deque(join_tree(items, arrays), most)
+            case "$counter", counts:
+                return Counter(join_tree(counts, arrays))
+            case "$defaultdict", [kind, items]:
+                return defaultdict(_DEFAULTS[kind], join_tree(items, arrays))
             case "$pairs", pairs:
                 return dict(join_tree(pairs, arrays))
     return {key: join_tree(item, arrays) for key, item in structure.items()}

@@ -66,7 +66,8 @@ class _PackedInfo(gym.Wrapper):
 def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, parent: int) -> gym.Env:
     in_worker = os.getpid() != parent  # the parent builds one too, to learn the spaces
     if in_worker:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes its workers
+        for number in (signal.SIGINT, signal.SIGTERM):  # these are for the parent, which saves and then closes us
+            signal.signal(number, lambda *_: None)
         _seed_globals(seed)
     return _PackedInfo(kind(factory(), in_worker))
 

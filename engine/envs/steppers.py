@@ -1,5 +1,6 @@
 """Stepping a group of environments, so that every kind gives the same rows."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -197,6 +198,7 @@ class SubprocessStepper(VectorStepper):
         members: list[Any] = [partial(build, seed + index, os.getpid()) for index in range(count)]
         self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
         self._waiting = False
+        atexit.register(self._kill)  # multiprocessing would send them SIGTERM, and wait for ever
         super().__init__(self._workers, infos, replayable)
         self._replayable = replayable
 
@@ -225,10 +227,12 @@ class SubprocessStepper(VectorStepper):
         return answer
 
     def close(self) -> None:
-        if not self._waiting:
-            self._workers.close()
-            return
-        # Gymnasium would wait for the answer, from workers that may be dead.
+        atexit.unregister(self._kill)
+        if self._waiting:  # Gymnasium would wait for the answer, from workers that may be dead
+            self._kill()
+        self._workers.close()
+
+    def _kill(self) -> None:
         for process in self._workers.processes:
             process.kill()
             process.join()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config.schema import RunSettings
+from engine.errors import ConfigError
 from engine.launch.transport import Packet
 from engine.notices import log
 from engine.runner.roles import Role, Router
@@ -33,15 +34,23 @@ def places(run: RunSettings) -> list[tuple[Role, Router]]:
     return [(role, Router(True, node, index)) for node, (role, index) in enumerate(roles)]
 
 
-def resumed(assignment: Assignment, saved: Mapping[str, Any]) -> Assignment:
-    """A further learner is a copy of the lead. A worker that saved nothing starts as after a restart."""
-    own = {**saved, "crew": None} if assignment.role is Role.LEARNER else saved["crew"]["workers"][assignment.name]
-    if own is not None:
-        return replace(assignment, state=Packet.of("state", own))
-    if assignment.role is Role.EVALUATOR:
-        return assignment
-    log.warning(f"{assignment.name} had not given its state when the run was saved, so it starts new episodes.")
-    return replace(assignment, router=replace(assignment.router, restarts=1))
+def resumed(assignments: list[Assignment], saved: Mapping[str, Any]) -> list[Assignment]:
+    """A further learner is a copy of the lead. A collector that saved nothing starts as after a restart."""
+    crew = saved["crew"] or {"workers": {}}
+    if crew["workers"].keys() != {each.name for each in assignments if each.role is not Role.LEARNER}:
+        raise ConfigError(f"The run was saved with the workers {list(crew['workers'])}. Resume it with as many.")
+
+    def resume(assignment: Assignment) -> Assignment:
+        if assignment.role is Role.LEARNER:
+            return replace(assignment, state=Packet.of("state", {**saved, "crew": None}))
+        own, restarts = crew["workers"][assignment.name], crew["restarts"][assignment.name]
+        if own is None and assignment.role is Role.COLLECTOR:
+            log.warning(f"{assignment.name} had not given its state when the run was saved, so it starts afresh.")
+            restarts += 1
+        router = replace(assignment.router, restarts=restarts)
+        return replace(assignment, router=router, state=own and Packet.of("state", own))
+
+    return list(map(resume, assignments))
 
 
 def lead_roles(run: RunSettings) -> set[Role]:

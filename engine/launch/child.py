@@ -28,6 +28,8 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     end_with_parent(lifeline)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, and the lead has yet to save
+        signal.signal(number, lambda *_: None)
 
     from engine.imports import loading_for_good
 

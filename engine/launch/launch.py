@@ -19,6 +19,7 @@ class Launch:
     script: Path | None = None  # where the script is on this machine, if the program is one
     importing: Path | None = None  # the script, while it is being imported and its main() is not yet called
     worker: Any = None  # in a worker, the Worker
+    is_recipe: bool = False  # the pipeline is the one that `treadle train` builds
     used: bool = False  # a task has run
     taken: bool = False  # a task is open
 

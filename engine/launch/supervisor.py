@@ -1,6 +1,5 @@
 """Starting workers, hearing from them, and restarting those that die, raise or hang."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from time import monotonic
@@ -27,11 +26,12 @@ class Member:
     link: WorkerLink | None = None
     ready: bool = False  # its stages have started
     running: bool = False  # it has made a step or an iteration
+    recovered: bool = False  # it has answered an order since it last failed
     owed: int = 0  # orders that it has not answered
     fresh: bool = False  # its next rollout does not follow its last
     saved: Any = None  # the latest state that it gave
     heard: float = 0.0
-    failures: deque[float] = field(default_factory=deque)
+    failures: list[float] = field(default_factory=list)
     total: Activity = field(default_factory=Activity)
     recent: Activity = field(default_factory=Activity)
 
@@ -70,17 +70,23 @@ class Supervisor:
             self.poll(wait=True)
         self._all_started = True
 
-    def poll(self, wait: bool) -> None:
+    def poll(self, wait: bool, for_learners: bool = False) -> None:
         """Take in what has arrived, after a short wait for it if asked. Deal with any worker that has failed."""
         by_link = {member.link: member for member in self.members}
         for link in self._cluster.wait(list(by_link), 0.2 if wait else 0):
             self._read(by_link[link], link)
         for member in self.members:
             limit = self._run.timeout + (0 if member.running else STARTUP_SECONDS)
-            # A further learner may be waiting for the lead; torch.distributed times out one that hangs.
-            is_due = not member.ready or (member.owed and member.role is not Role.LEARNER)
+            if member.role is Role.LEARNER and member.ready and not for_learners:
+                member.heard = monotonic()  # it may be waiting for the lead
+            is_due = not member.ready or member.owed
             if is_due and monotonic() - member.heard > limit:
                 self._fail(member, f"made no step for {limit:g} s (see run.timeout)")
+
+    def is_stalled(self, seconds: float) -> bool:
+        """Whether all that the lead could be waiting for have been silent for that long."""
+        awaited = [each for each in self.members if each.role is Role.COLLECTOR and (each.owed or not each.ready)]
+        return all(monotonic() - member.heard > seconds for member in awaited)
 
     def close(self) -> None:
         links = [(member.link, member.ready) for member in self.members if member.link is not None]
@@ -128,7 +134,7 @@ class Supervisor:
             case "failure":
                 self._raised(member, packet.open())
             case _:
-                member.running = True
+                member.running = member.recovered = True
                 member.owed = 0 if packet.channel == "finished" else member.owed - 1
                 self._on_report(member, packet)
 
@@ -147,7 +153,8 @@ class Supervisor:
         what = f"{member.assignment.name} ({link.where}) {what.rstrip('.')}"
         if member.role is Role.LEARNER:
             raise WorkerError(f"{what}. The run cannot go on without a learner.{trace}")
-        member.failures = deque([*(then for then in member.failures if now - then < FAILURES_COUNT_FOR), now])
+        counting = [then for then in member.failures if now - then < FAILURES_COUNT_FOR or not member.recovered]
+        member.failures, member.recovered = [*counting, now], False
         count, allowed = len(member.failures), self._run.restarts
         if count > allowed:
             raise WorkerError(f"{what}. It has had its {allowed} restarts (run.restarts), so the run ends.{trace}")

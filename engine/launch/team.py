@@ -14,6 +14,7 @@ from engine.launch.launch import Launch
 from engine.launch.local import LocalCluster
 from engine.launch.supervisor import Member, Supervisor
 from engine.launch.transport import Cluster, Packet
+from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.interrupts import CutShort
 from engine.runner.roles import Role
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 LEAD = "learner-0"
 _SECONDS_BETWEEN_EVALUATOR_ORDERS = 0.1
 _SECONDS_BETWEEN_REPORTS = 1.0
-_SECONDS_WHEN_STOPPING = 1.0  # for the iteration's rollouts, and again for the collectors' state
+_SILENCE_WHEN_STOPPING = 2.0  # seconds; a collector that is stepping says so every second
 
 
 class Report(NamedTuple):
@@ -67,7 +68,7 @@ class Team(Crew):
             Assignment(role, router, self.run, task.run_dir, self._launch.script, self._program)
             for role, router in places(self.run)[1:]
         ]
-        self._supervisor.start(assignments if saved is None else [resumed(each, saved) for each in assignments])
+        self._supervisor.start(assignments if saved is None else resumed(assignments, saved))
         members = {member.assignment.name: member for member in self._supervisor.members}
         for name, *report in ((saved or {}).get("crew") or {}).get("rollouts", ()):
             self._reports[Role.COLLECTOR].append(Report(members[name], *report))
@@ -78,11 +79,11 @@ class Team(Crew):
         for member in asked:
             member.saved = None
             member.ask(Packet.of("state"))
-        late = monotonic() + _SECONDS_WHEN_STOPPING
 
-        self._wait_until(lambda: not any(each.owed for each in asked) or (task.stopping and monotonic() > late))
+        self._wait_until(lambda: not any(each.owed for each in asked) or self._waits_in_vain(task))
         workers = [each for each in self._supervisor.members if each.role is not Role.LEARNER]
         return {
+            "restarts": {each.assignment.name: each.assignment.router.restarts for each in workers},
             "workers": {each.assignment.name: each.saved for each in workers},
             "rollouts": [(each.member.assignment.name, *each[1:]) for each in self._reports[Role.COLLECTOR]],
         }
@@ -102,7 +103,7 @@ class Team(Crew):
             self._supervisor.poll(wait=False)
             self._apply_evaluations(task)
         if others := self._members(Role.LEARNER):
-            self._wait_until(lambda: all(member.owed < 2 for member in others))
+            self._wait_until(lambda: all(member.owed < 2 for member in others), for_learners=True)
             self._order(others, task.ctx)
         self._before = counters_of(task.ctx)
 
@@ -132,9 +133,10 @@ class Team(Crew):
 
         def enough() -> bool:
             if len(waiting) < wanted:
-                if task.interrupts.seconds > _SECONDS_WHEN_STOPPING:
-                    raise CutShort
                 order_more()
+                if self._waits_in_vain(task):
+                    log.warning("The collectors are silent, so the checkpoint is taken in mid-iteration.")
+                    raise CutShort
             return len(waiting) >= wanted
 
         self._supervisor.poll(wait=False)
@@ -172,7 +174,8 @@ class Team(Crew):
                     self._order([member], task.ctx, "finish")
             return all(member in done for member in needed)
 
-        self._wait_until(all_done)
+        self._supervisor.poll(wait=False)
+        self._wait_until(all_done, for_learners=True)
         self._apply_evaluations(task)
         for report in self._finished:
             self._apply(task, report)
@@ -199,10 +202,13 @@ class Team(Crew):
     def _members(self, role: Role) -> list[Member]:
         return [member for member in self._supervisor.members if member.role is role]
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def _wait_until(self, condition: Callable[[], bool], for_learners: bool = False) -> None:
         while not condition():
             with self.meter.waiting():
-                self._supervisor.poll(wait=True)
+                self._supervisor.poll(wait=True, for_learners=for_learners)
+
+    def _waits_in_vain(self, task: "Task") -> bool:
+        return task.stopping and self._supervisor.is_stalled(_SILENCE_WHEN_STOPPING)
 
     def _order(self, members: Sequence[Member], ctx: Context, channel: str = "order") -> None:
         if not members:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from engine.errors import ConfigError, NonFiniteError, WiringError
+from engine.data.trees import split_tree
+from engine.errors import ConfigError, NonFiniteError, TreadleError, WiringError
 from engine.launch.assignment import Assignment
 from engine.launch.crew import Crew, counters_of, fields_of
 from engine.launch.launch import Launch
@@ -46,6 +47,7 @@ class Worker(Crew):
 
     def meet(self, task: "Task") -> None:
         task.defer(self.learners.close)
+        _state_of(task)
         self.send("ready")
 
     def begin_iteration(self, task: "Task") -> None:
@@ -99,7 +101,7 @@ class Worker(Crew):
     def _next_packet(self, task: "Task") -> Packet | None:
         if self._owes_state and not self._credit:
             self._owes_state = False
-            self.send("state", task.state_dict())
+            self.send("state", _state_of(task))
         return self._receive(wait=not self._credit)
 
     def _receive(self, wait: bool) -> Packet | None:
@@ -135,10 +137,19 @@ class Worker(Crew):
         if role is not Role.LEARNER:  # a further learner would repeat what the lead logs and decides
             report.update(metrics=ctx.metrics, finish=task.finish)
         if self.evaluated is not None:  # the lead cannot wait for an evaluator's state when it needs it
-            report.update(evaluated=self.evaluated, state=task.state_dict())
+            report.update(evaluated=self.evaluated, state=_state_of(task))
         self.send(channel, report)
         ctx.metrics.clear()
         self.fields_up, self.evaluated, task.finish = {}, None, False
+
+
+def _state_of(task: "Task") -> dict[str, Any]:
+    """State that cannot be saved is a mistake, which no restart would mend."""
+    try:
+        split_tree(state := task.state_dict(), "state", "save")
+    except TreadleError as error:
+        raise ConfigError(str(error)) from None
+    return state
 
 
 class _ToLead(logging.Handler):

@@ -13,18 +13,13 @@ _ECHO_SECONDS = 0.2  # `timeout` and `make` pass on a signal that the whole grou
 
 
 class CutShort(BaseException):
-    """Ends an iteration that is only waiting for others, so that the checkpoint can be taken after all."""
+    """Ends an iteration that is waiting for collectors that hang, so that the checkpoint can be taken after all."""
 
 
 class Interrupts:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._since = 0.0
-
-    @property
-    def seconds(self) -> float:
-        """Since the signal came; 0 if none has."""
-        return 0.0 if self.signal is None else monotonic() - self._since
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
@@ -48,5 +43,5 @@ class Interrupts:
             # In a thread, since this handler may have broken into a write to the same stream.
             message = "Stopping after this iteration, with a checkpoint. Press Ctrl-C again to stop at once."
             threading.Thread(target=log.warning, args=(message,), daemon=True).start()
-        elif number == signal.SIGINT and self.seconds > _ECHO_SECONDS:
+        elif number == signal.SIGINT and monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -1,7 +1,6 @@
 """A run's checkpoints over time: when one is due, which is the best, and going on from one."""
 
 import errno
-import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ import torch
 
 from engine import checkpoint
 from engine.checkpoint import shelf
-from engine.config.changes import refuse_changes
+from engine.config.changes import changes_returns, refuse_changes
 from engine.config.schema import RunSettings
 from engine.data.columns import leaves
 from engine.errors import ConfigError, NonFiniteError, TreadleError
@@ -25,9 +24,7 @@ class Keeper:
     def __init__(self, run_dir: Path, run: RunSettings) -> None:
         self._run_dir, self._run = run_dir, run
         self._saved_at = monotonic()
-        self._best = -math.inf
-        with suppress(TreadleError):  # there is none, or the next evaluation replaces a damaged one
-            self._best = checkpoint.load(checkpoint.best(run_dir))["eval_return"]
+        self._best = self._read_best()
 
     def is_due(self, steps_before: int, steps: int) -> bool:
         every, seconds = self._run.checkpoint_every, self._run.checkpoint_seconds
@@ -44,27 +41,31 @@ class Keeper:
 
     def keep_if_best(self, state: Mapping[str, Any]) -> None:
         """Of equals, the later has had more training."""
-        if state["eval_return"] >= self._best:
+        if self._best is None or state["eval_return"] >= self._best["eval_return"]:
             _refuse_nan(state)
             shelf.save_best(self._run_dir, state)
-            self._best = state["eval_return"]
+            self._best = _without_parts(state)
 
     def resume(self, chosen: Path | None, cfg: Mapping[str, Any] | None, load: Callable[[Any], None]) -> Any:
         """Give `load` the chosen or latest state, and return it. Nothing in the folder changes until it has loaded."""
         found, state = shelf.listed(self._run_dir), None
         if chosen is not None and chosen not in found:
-            raise ConfigError(
-                f"A run goes on from a checkpoint named iteration-N, and not from {chosen.name}. "
-                "The best one holds the policy alone, for eval and load."
-            )
+            fix = "The best one holds the policy alone." if "best-" in chosen.name else "Rename it so."
+            raise ConfigError(f"A run goes on from a checkpoint named iteration-N, and not from {chosen.name}. {fix}")
         if found:
             state = checkpoint.load(folder := chosen or found[-1])
             refuse_changes(state["config"], cfg)
             load(state)
-            self._set_aside_after(folder)
-            log.info(f"Going on from step {state['counters']['env_step']:,}.")
+            steps, later = state["counters"]["env_step"], found[found.index(folder) + 1 :]
+            best_is_later = bool(later and self._best and self._best["counters"]["env_step"] > steps)
+            best_is_stale = best_is_later or changes_returns(state["config"], cfg)
+            if unwanted := later + shelf.listed(self._run_dir, "best") * best_is_stale:
+                self._set_aside(unwanted)
+            log.info(f"Going on from step {steps:,}.")
         else:
-            log.warning(f"{self._run_dir} holds no checkpoint yet, so its run starts from the beginning.")
+            log.warning(f"{self._run_dir} holds no checkpoint, so its run starts from the beginning.")
+            if (self._run_dir / METRICS_FILE).exists():
+                self._set_aside(shelf.listed(self._run_dir, "best"))
         write_config(self._run_dir, cfg)
         return state
 
@@ -81,15 +82,26 @@ class Keeper:
             advice = "Make room, and go on with --resume."
             raise TreadleError(f"Cannot write ({error.strerror}). {self._what_is_left()} {advice}") from error
 
-    def _set_aside_after(self, folder: Path) -> None:
-        if prefix := shelf.set_aside_after(folder):
-            with suppress(FileNotFoundError):
-                shutil.copyfile(self._run_dir / METRICS_FILE, f"{prefix}{METRICS_FILE}")
-            log.warning(f"The later checkpoints, and the metrics up to them, are now {prefix}*.")
+    def _read_best(self) -> dict[str, Any] | None:
+        try:
+            return _without_parts(checkpoint.load(checkpoint.best(self._run_dir)))
+        except TreadleError:  # there is none, or the next evaluation replaces a damaged one
+            return None
+
+    def _set_aside(self, folders: list[Path]) -> None:
+        prefix = shelf.set_aside(self._run_dir, folders)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(self._run_dir / METRICS_FILE, f"{prefix}{METRICS_FILE}")
+        self._best = self._read_best()
+        log.warning(f"What no longer belongs to this run, and a copy of its metrics so far, is now {prefix}*.")
 
     def _what_is_left(self) -> str:
         found = shelf.listed(self._run_dir)
         return f"The last good checkpoint is {found[-1]}." if found else "No checkpoint had been written yet."
+
+
+def _without_parts(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {**state, "parts": None}
 
 
 def _refuse_nan(state: Mapping[str, Any]) -> None:

@@ -63,7 +63,16 @@ def locate(path: str | PathLike[str]) -> tuple[Path, Path | None]:
 
 
 def saved_config(run_dir: Path) -> dict[str, Any]:
-    return read_yaml(run_dir / CONFIG_FILE)
+    return read_yaml(config_file(run_dir))
+
+
+def config_file(run_dir: Path) -> Path:
+    if not (run_dir / CONFIG_FILE).is_file():
+        raise ConfigError(
+            f"{run_dir} has no {CONFIG_FILE}. If its run had a config, put that back: a checkpoint's state.json has a "
+            "copy, as state.config."
+        )
+    return run_dir / CONFIG_FILE
 
 
 def _refuse_used(folder: Path) -> None:

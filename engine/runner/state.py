@@ -1,12 +1,13 @@
 """What of a task belongs in a checkpoint."""
 
 import inspect
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from engine.data.trees import split_tree
 from engine.errors import TreadleError
-from engine.notices import Notices
+from engine.notices import Notices, log
 from engine.runner.context import COUNTERS, Context
 from engine.runner.declaration import declaration_of
 from engine.runner.pipeline import Pipeline
@@ -41,6 +42,18 @@ def load_parts(pipeline: Pipeline, saved: Mapping[str, Any], all_of_them: bool) 
         )
     for name, part in parts.items():
         part.load_state_dict(saved[name])
+
+
+def stage_names(pipeline: Pipeline) -> list[str]:
+    return [slot.name for _, slot in pipeline.walk() if slot.name != "progress_bar"]
+
+
+def compare_stages(pipeline: Pipeline, saved: list[str], strict: bool) -> None:
+    """A stage with no state can change what is learned too. A script's author may mean to drop one."""
+    if gone := ", ".join(Counter(saved) - Counter(stage_names(pipeline))):
+        if strict:
+            raise TreadleError(f"This run had stages of its own ({gone}). Go on with `treadle run SCRIPT --resume`.")
+        log.warning(f"The run was saved with stages that the pipeline now lacks: {gone}.")
 
 
 def kept_fields(ctx: Context, notices: Notices) -> dict[str, Any]:

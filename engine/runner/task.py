@@ -29,7 +29,7 @@ from engine.runner.keeper import Keeper
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
 from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
-from engine.runner.state import kept_fields, load_parts, stateful_parts
+from engine.runner.state import compare_stages, kept_fields, load_parts, stage_names, stateful_parts
 from engine.runner.wiring import Wiring
 from engine.seeding import Generators, derive_seed, seed_globals
 
@@ -182,7 +182,7 @@ class Task:
 
     def keep_if_best(self, state: Mapping[str, Any]) -> None:
         if self._keeper is not None and state["parts"]:
-            self._keeper.keep_if_best({**state, "train_seconds": self.train_seconds})
+            self._keeper.keep_if_best({**state, "train_seconds": self.train_seconds, "config": plain(self.cfg)})
 
     def state_dict(self) -> dict[str, Any]:
         """This process's counters, kept fields and generators, and the state of each stage and shared object."""
@@ -256,13 +256,17 @@ class Task:
             self.run_dir, chosen = locate(self._resume.resolve())
             lock_run_folder(self.run_dir, self.defer)
             self._keeper = Keeper(self.run_dir, run)
-            saved = self._keeper.resume(chosen, self.cfg, self.load_state_dict)
+            saved = self._keeper.resume(chosen, self.cfg, self._load_checkpoint)
             self._resumed_steps = self.ctx.total_step
         elif (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
             checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
             self.run_dir = create_run_folder(self._out, run.name, self.cfg, self.defer)
             self._keeper = Keeper(self.run_dir, run)
         return saved
+
+    def _load_checkpoint(self, state: Mapping[str, Any]) -> None:
+        compare_stages(self.pipeline, state["stages"], strict=self._launch.is_recipe)
+        self.load_state_dict(state)
 
     def _train(self, max_step: int | None) -> None:
         """Without a run folder there is nothing to save, so signals take their usual course."""
@@ -274,7 +278,9 @@ class Task:
                 self._iterate(max_step)
             self._save()
         if self.stopping:
-            log.warning(f"Saved at step {self.ctx.env_step:,}. Go on with --resume {quote(str(self.run_dir))}")
+            command = "train" if self._launch.is_recipe else f"run {quote(str(self._launch.script or 'SCRIPT'))}"
+            how = f"treadle {command} --resume {quote(str(self.run_dir))}"
+            log.warning(f"Saved at step {self.ctx.env_step:,}. To go on: {how}")
             self.interrupts.stop()
 
     def _iterate(self, max_step: int | None) -> None:
@@ -306,7 +312,9 @@ class Task:
     def _save(self) -> None:
         if self._keeper is not None:
             crew = self.crew and self.crew.state_dict(self)
-            self._keeper.save({**self.state_dict(), "crew": crew, "config": plain(self.cfg)})
+            self.pipeline.notify("on_save", self.ctx)
+            origin = {"config": plain(self.cfg), "stages": stage_names(self.pipeline)}
+            self._keeper.save({**self.state_dict(), "crew": crew, **origin})
 
 
 def current_task() -> Task:

@@ -9,7 +9,7 @@ from engine.config.schema import setting
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
 from engine.data.columns import map_columns, select
 from engine.data.layouts import swap_axes, valid_of
-from engine.errors import ConfigError, TreadleError, WiringError
+from engine.errors import ConfigError, NonFiniteError, TreadleError, WiringError
 from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
@@ -94,7 +94,7 @@ class _RewardEstimator:
                 f"result has shape {list(estimate.shape)}."
             )
         if not np.isfinite(estimate).all():
-            raise TreadleError(f"The reward model {self._name} gave a NaN or an infinity.")
+            raise NonFiniteError(f"The reward model {self._name} gave a NaN or an infinity.")
         self._silent = self._silent is not False and result is None and np.array_equal(estimate, before)
         if self._replaces:
             return weight * estimate

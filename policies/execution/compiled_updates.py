@@ -1,10 +1,11 @@
 """Which batches are worth compiling an update for. Compiled code is fixed to one set of shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from engine.data.columns import Columns, leaves, row_count
+from engine.runner.task import task
 from policies.execution.compiled import compile_function
 from policies.execution.tuning import Tuning
 
@@ -17,7 +18,8 @@ class CompiledUpdates:
 
     def __init__(self, update: Callable[..., Any], tuning: Tuning, batch_size: int | None) -> None:
         self._update, self._tuning = update, tuning
-        self._sizes = {batch_size}
+        self._batch_size = batch_size
+        self._sizes: set[int] = set()  # that have been compiled
         self._forms: dict[tuple[Any, ...], Callable[[Columns], Any]] = {}
         self._last_size, self._streak = 0, 0
 
@@ -30,12 +32,31 @@ class CompiledUpdates:
         size = row_count(batch)
         changed = bool(self._forms) or self._last_size not in (0, size)
         self._last_size, self._streak = size, self._streak + 1 if size == self._last_size else 1
-        if self._streak >= _STEADY_UPDATES or (self._tuning.required and not self._forms):
+        if self._streak >= _STEADY_UPDATES or (self._tuning.required and not self._sizes):
             self._sizes.add(size)
-        if size in self._sizes and len(self._forms) < _MOST_FORMS:
+        if (size in self._sizes or size == self._batch_size) and len(self._forms) < _MOST_FORMS:
+            self._sizes.add(size)
+            self._streak = 0
             self._tuning.announce_compiling()
             with self._tuning.compiling():
-                self._forms[form] = compile_function(partial(self._update, phases), batch)
+                self._forms[form] = self._compile(partial(self._update, phases), batch)
         elif changed:
             self._tuning.say("gets batches of varying size, and runs the odd ones eagerly")
         return self._forms.get(form)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Compiled and eager updates round differently, so a resumed run must choose between them as this would."""
+        return {"sizes": sorted(self._sizes), "last_size": self._last_size, "streak": self._streak}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sizes = set(state["sizes"])
+        self._last_size, self._streak = state["last_size"], state["streak"]
+
+    def _compile(self, function: Callable[[Columns], Any], batch: Columns) -> Callable[[Columns], Any]:
+        was_stopping = task.stopping
+        try:
+            return compile_function(function, batch)
+        except Exception:
+            if was_stopping or not task.stopping:
+                raise
+            return compile_function(function, batch)  # Ctrl-C reached the compiler too

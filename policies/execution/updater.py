@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.data.batch import as_array
 from engine.data.columns import Columns
-from engine.errors import ConfigError, TreadleError
+from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.runner.roles import Role
 from engine.runner.task import task
 from policies.contract import Gradients
@@ -95,10 +95,12 @@ class Updater:
         raise TreadleError(f"{self._name}'s loss gives no error per row. Return Loss(value, priorities=...).")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()}}
+        optimizers = {name: each.state_dict() for name, each in self.optimizers.items()}
+        return {"count": self.count, "optimizers": optimizers, "compiled": self._compiled.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count = state["count"]
+        self._compiled.load_state_dict(state["compiled"])
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
 
@@ -184,9 +186,9 @@ class Updater:
         stats = dict(zip(self._stat_names[due], outputs["stats"].tolist(), strict=True)) if "stats" in outputs else {}
         for name, value in stats.items():
             if name.endswith("loss") and not math.isfinite(value):
-                raise TreadleError(
-                    f"{self._name}'s {name} is {value} at update {self.count + 1}. Check that observations and "
-                    "rewards are finite, or lower policy.learn.learning_rate."
+                raise NonFiniteError(
+                    f"{self._name}'s {name} is {value} at update {self.count + 1}. Lower policy.learn.learning_rate, "
+                    "or set policy.normalize if observations or rewards are large."
                 )
         if "priority" in outputs:
             stats["priority"] = as_array(outputs["priority"])

@@ -1,4 +1,5 @@
 import json
+from collections import Counter, defaultdict, deque
 
 import numpy as np
 import pytest
@@ -16,6 +17,14 @@ def test_state_comes_back_as_it_was(tmp_path):
     assert loaded["plain"] == plain
     assert (loaded["transposed"].tolist(), loaded["transposed"].dtype) == (grid.T.tolist(), np.uint8)
     assert (loaded["a/b"].tolist(), loaded["a"]["b"].tolist(), loaded["one"].shape) == ([0, 1, 2, 3], [1, 2, 3], ())
+
+
+def test_collections_keep_their_habits(tmp_path):
+    state = [Counter("aab"), defaultdict(list, {(1, 2): [3]}), deque([1, 2], 2)]
+    counts, lists, latest = checkpoint.load(checkpoint.save(tmp_path, 1, state))
+    assert (counts["a"], counts["z"], lists[1, 2], lists["new"], latest, latest.maxlen) == (2, 0, [3], [], state[2], 2)
+    with pytest.raises(TreadleError, match="a defaultdict"):
+        checkpoint.save(tmp_path, 2, defaultdict(lambda: 5))
 
 
 def test_a_failed_write_leaves_the_previous_checkpoint_as_the_latest(tmp_path, monkeypatch):

@@ -2,20 +2,23 @@
 
 import random
 import shutil
+import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 import middleware as m
 import treadle
-from engine import Context, ReplayBuffer, Role, checkpoint, make_envs, replace_columns, stage, task
+from engine import Context, ReplayBuffer, Role, TreadleError, checkpoint, make_envs, replace_columns, stage, task
 from policies import DQNPolicy
 from policies.execution import compiled_updates
 from policies.execution.compiled import missing_compiler
 from tests.resume.stopping import assert_stops_change_nothing, ctrl_c_in, resume, small, train_with_stops
 from treadle.presets import presets
+from treadle.training import use_recipe
 
 
 @pytest.mark.parametrize("preset", presets())
@@ -29,6 +32,8 @@ def test_every_preset(preset):
         "dqn-her-bitflip policy.nstep=3 replay.prioritized=true reward_model.type=rnd",
         "dqn policy.collect.episodes=1 policy.collect.steps_per_env=4",
         "ppo env.id=Pendulum-v1 env.kwargs.max_episode_steps=30 env.frame_stack=3 policy.learn.kl_target=1e-4",
+        "ppo env.id=Taxi-v4 policy.model.memory=gru policy.model.memory_size=8 policy.normalize.rewards=true",
+        "impala policy.normalize.observations=true policy.model.memory=lstm policy.model.memory_size=8",
     ],
 )
 def test_other_state(settings):
@@ -58,14 +63,14 @@ def test_the_compiled_path(preset, monkeypatch):
     ],
 )
 def test_roles_in_lockstep(settings, workers, monkeypatch):
-    monkeypatch.setattr("engine.launch.team._SECONDS_WHEN_STOPPING", 60)  # or a busy machine would cut it short
+    monkeypatch.setattr("engine.launch.team._SILENCE_WHEN_STOPPING", 60)  # a busy machine can seem silent
     preset, *own = settings.split()
     assert_stops_change_nothing(preset, *small(preset), *own, stops=(3, 6))
 
 
 @pytest.mark.parametrize("preset", ["dqn", "a3c"])
 def test_asynchronous_roles_go_on_with_all_their_state(preset, workers, monkeypatch):
-    monkeypatch.setattr("engine.launch.team._SECONDS_WHEN_STOPPING", 60)
+    monkeypatch.setattr("engine.launch.team._SILENCE_WHEN_STOPPING", 60)
     roles = ("run.collectors=2", "run.evaluators=1", "run.env_steps=800", "run.keep_checkpoints=null")
     result = train_with_stops((12,), preset, *small(preset), *roles)
     stop, end = map(checkpoint.load, sorted(Path("stopped/checkpoints").glob("iteration-*")))
@@ -79,6 +84,20 @@ def test_asynchronous_roles_go_on_with_all_their_state(preset, workers, monkeypa
         ends = np.asarray(end["parts"]["replay"]["columns"]["terminated"]).sum()
         assert rings["episodes"] <= ends + 4  # none was cut, but for the four under way
     assert treadle.load("stopped", best=True).policy.env_step <= result.env_steps
+
+
+def test_ctrl_c_waits_for_a_slow_rollout(workers):
+    def slow_once():
+        env = gym.make("CartPole-v1")
+        env.step = lambda action, step=env.step: time.sleep(0.12 * Path("slow").exists()) or step(action)
+        return env
+
+    settings = ("ppo", *small("ppo"), "run.collectors=1", "run.env_steps=52")
+    Path("slow").touch()
+    with ctrl_c_in(1):
+        treadle.train(*settings, env=slow_once, out="stopped", progress=False)
+    Path("slow").unlink()
+    assert resume("stopped").weights_sha256 == treadle.train(*settings, progress=False).weights_sha256
 
 
 class Doubling:
@@ -137,6 +156,19 @@ def test_a_run_is_extended_as_if_it_had_been_that_long():
     assert again.eval_return == extended.eval_return
 
 
+def test_a_new_setting_wins_over_a_coefficient_that_had_adapted():
+    first = treadle.train("ppo", *small("ppo"), "run.env_steps=78", "policy.learn.kl_target=1", progress=False)
+
+    def saved_weight():
+        return checkpoint.load(checkpoint.latest(Path(first.run_dir)))["parts"]["policy"]["coefficients"]["kl_weight"][
+            0
+        ]
+
+    assert saved_weight() == pytest.approx(0.2 / 2**3)
+    resume(first.run_dir, "run.env_steps=104", "policy.learn.kl_weight=50")
+    assert saved_weight() == 25
+
+
 def test_a_schedule_in_shares_stretches_with_the_run():
     short = treadle.train("ppo-cartpole", *small("ppo-cartpole"), "run.env_steps=208", progress=False)
     resume(short.run_dir, "run.env_steps=416", "run.checkpoint_every=104")
@@ -156,3 +188,16 @@ def test_an_earlier_checkpoint_can_be_gone_back_to_and_the_later_ones_are_kept(s
     kept = treadle.load(later[-1].with_name(f"set-aside-1-{later[-1].name}"))
     assert checkpoint.weights_sha256(kept.policy.get_weights()) == first.weights_sha256
     assert any(said("set-aside-1-"))
+    assert len(list(Path("run/checkpoints").glob("set-aside-1-best-*"))) == 1  # it was of the other branch
+
+
+def test_a_scripts_run_is_not_resumed_without_its_stages():
+    def shaped():
+        cfg = treadle.load_config("pg", *small("pg"))
+        with task.start(cfg, out="run"):
+            use_recipe(cfg, progress=False)
+            task.use(lambda ctx: None).run(max_step=1)
+
+    shaped()
+    with pytest.raises(TreadleError, match="stages of its own.*treadle run SCRIPT"):
+        resume("run")

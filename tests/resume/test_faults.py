@@ -5,17 +5,20 @@ import json
 import os
 import pickle
 import random
+import shutil
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import gymnasium as gym
+import psutil
 import pytest
 import torch
 
 import treadle
 from engine import ConfigError, NonFiniteError, Task, TreadleError, checkpoint, task
+from engine.checkpoint import shelf
 from policies import PGPolicy
 from tests.resume.stopping import ctrl_c_in, resume, small, untimed_rows
 from tests.roles.forking import CONTEXT
@@ -72,20 +75,27 @@ def saved_names():
     return sorted(path.name for path in Path("run/checkpoints").glob("iteration-*"))
 
 
-def test_sigterm_saves_and_the_command_line_goes_on():
-    arguments = [TREADLE, "train", *DQN, "run.env_steps=1e9", "--out", "é run"]
+def test_sigterm_saves_and_the_command_line_goes_on(workers):
+    """The signal goes to every process, as from a scheduler."""
+    children = ("run.collectors=1", "run.lockstep=true", "env.subprocess=true", "env.num_envs=1")
+    arguments = [TREADLE, "train", *DQN, *children, "run.env_steps=1e9", "--out", "é run"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for(lambda: Path("é run/metrics.jsonl").exists() and Path("é run/metrics.jsonl").stat().st_size)
             with pytest.raises(ConfigError, match="Another run is using"):
                 resume("é run")
         finally:
-            process.terminate()
+            for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
+                each.terminate()
         said = process.stderr.read()
     assert (process.returncode, "Traceback" in said, f"--resume '{Path.cwd()}/é run'" in said) == (143, False, True)
     length = f"run.env_steps={saved_step('é run') + 50}"
-    done = subprocess.run([TREADLE, "train", "--resume", "é run", length, "--json"], capture_output=True, text=True)
-    assert json.loads(done.stdout)["weights_sha256"] == train(*DQN, length).weights_sha256
+    again = [TREADLE, "train", "--resume", "é run", length, "env.subprocess=false", "--json"]
+    done = subprocess.run(again, capture_output=True, text=True)
+    assert (
+        json.loads(done.stdout)["weights_sha256"]
+        == train(*DQN, *children, "env.subprocess=false", length).weights_sha256
+    )
 
 
 def test_a_second_ctrl_c_stops_at_once_and_saves_no_half_iteration():
@@ -141,6 +151,33 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(syncs_that_work, monke
         train(*SAVING, "run.checkpoint_every=1", "run.env_steps=260", out="run")
     assert 0 < saved_step() < 260
     assert resume("run").weights_sha256 == train(*SAVING, "run.env_steps=260").weights_sha256
+
+
+def test_a_checkpoint_that_cannot_be_read_for_a_moment_keeps_its_blocks(monkeypatch):
+    train(*SAVING, "run.env_steps=130", out="run")
+    blocks = set(Path("run/checkpoints/blocks").iterdir())
+
+    def too_many_files(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(Path, "read_bytes", too_many_files)
+    shelf.prune(Path("run"), keep=5)
+    assert set(Path("run/checkpoints/blocks").iterdir()) == blocks != set()
+
+
+def test_a_folder_that_lost_its_checkpoints_keeps_its_metrics():
+    train(*DQN, "run.env_steps=200", out="run")
+    metrics = Path("run/metrics.jsonl").read_text()
+    shutil.rmtree("run/checkpoints")
+    resume("run", "run.env_steps=26")
+    assert Path("run/checkpoints/set-aside-1-metrics.jsonl").read_text() == metrics
+
+
+def test_weights_are_not_loaded_into_a_network_that_the_config_has_changed():
+    config = Path(train(*DQN, "run.env_steps=26").run_dir, "config.yaml")
+    config.write_text(config.read_text().replace("relu", "tanh"))
+    with pytest.raises(ConfigError, match="policy.model.activation cannot change"):
+        treadle.load(config.parent)
 
 
 def flip_a_digit(payload):

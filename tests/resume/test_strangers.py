@@ -78,6 +78,15 @@ def test_trust_allows_a_librarys_function(open_run):
     assert open_run("theirs", trust=True)
 
 
+def test_an_environments_process_does_not_search_the_run_folder(tmp_path, monkeypatch):
+    treadle.train("pg", *small("pg"), "run.env_steps=1", out="theirs", progress=False)
+    Path("theirs/multiprocessing.py").write_text(f"open({str(tmp_path / 'it-ran')!r}, 'w')")
+    edit_config(env={"subprocess": True})
+    monkeypatch.chdir("theirs")
+    assert evaluate_run(Path(), 1, None)["eval_return"] > 0
+    assert not (tmp_path / "it-ran").exists()
+
+
 def test_load_imports_nothing_for_a_built_in_policy(tmp_path):
     treadle.train("pg", *small("pg"), "run.env_steps=1", out="theirs", progress=False)
     Path("near.py").write_text(TELLTALE.format("it-ran"))

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from engine import ConfigError, WorkerError
-from tests.roles.parts import ROOT, TREADLE, Faulty, alive, command, rows_of, shared_memory, train, wait_for
+import treadle
+from engine import ConfigError, WorkerError, task
+from tests.roles.parts import ROOT, TREADLE, Faulty, alive, command, hang, rows_of, shared_memory, train, wait_for
+from treadle.training import use_recipe
 
 LOCKSTEP = ("ppo-cartpole", "run.env_steps=1024", "policy.learn.epochs=1")
 ENDLESS = ("train", "ppo-cartpole", "run.env_steps=1e9", "run.compile=false", "eval.every=null")
@@ -65,6 +67,33 @@ def test_the_learner_fails_when_every_collector_is_dead_for_good():
     everyone = faulty(fault="kill", victims=["collector-0", "collector-1"])
     with pytest.raises(WorkerError, match=r"collector-\d .* was killed.*0 restarts"):
         train("dqn", "run.collectors=2", "run.restarts=0", env=everyone)
+
+
+def test_failures_in_a_row_count_however_long_each_takes(monkeypatch):
+    monkeypatch.setattr("engine.launch.supervisor.FAILURES_COUNT_FOR", 0)
+    with pytest.raises(WorkerError, match="had its 1 restarts"):
+        train(*LOCKSTEP, "run.collectors=2", "run.restarts=1", env=faulty(fault="kill", lives=3))
+
+
+def test_a_further_learner_that_hangs_between_updates_ends_the_run():
+    def main():
+        with task.start({"run": {"timeout": 2}}):
+            task.use(lambda ctx: task.router.node_id and ctx.total_step == 3 and hang()).run()
+
+    with pytest.raises(WorkerError, match="learner-1 .* made no step for 2 s"):
+        treadle.run(main, learners=2)
+
+
+def test_a_collectors_state_that_cannot_be_saved_is_refused_at_the_start():
+    def main():
+        with task.start(cfg := treadle.load_config(*LOCKSTEP)):
+            policy = use_recipe(cfg, progress=False)
+            if task.router.node_id:
+                policy.state_dict = lambda: {1, 2}
+            task.run()
+
+    with pytest.raises(ConfigError, match="In collector-0: Cannot save state/parts/policy, a set"):
+        treadle.run(main, collectors=1)
 
 
 def test_an_environment_that_cannot_be_built_is_not_tried_again(said):

@@ -51,6 +51,8 @@ class InfoMasks:
 
     def on_step(self, index: int, info: Mapping[str, Any], ended: bool) -> None:
         self.after_step[index] = self.to_act_on[index] = 1 if ended and info.get(MASK) is None else self._read(info)
+        if ended:  # next-step autoreset asks for an action here, and ignores it
+            self.to_act_on[index] = 1
 
     def _read(self, info: Mapping[str, Any]) -> np.ndarray:
         if info.get(MASK) is None:

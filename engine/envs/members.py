@@ -3,7 +3,6 @@
 import inspect
 import os
 import random
-import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from engine.errors import ConfigError
+from engine.signals import leave_to_parent
 
 WHOLE_INFO = "whole"
 _FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
@@ -66,8 +66,7 @@ class _PackedInfo(gym.Wrapper):
 def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, parent: int) -> gym.Env:
     in_worker = os.getpid() != parent  # the parent builds one too, to learn the spaces
     if in_worker:
-        for number in (signal.SIGINT, signal.SIGTERM):  # these are for the parent, which saves and then closes us
-            signal.signal(number, lambda *_: None)
+        leave_to_parent()
         _seed_globals(seed)
     return _PackedInfo(kind(factory(), in_worker))
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -13,10 +14,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from engine.data.columns import concatenate, map_columns, put
 from engine.envs.infos import InfoReader, info_of_one
+from engine.envs.masks import MASK, has_mask
 from engine.envs.members import WHOLE_INFO, Member, build_in_worker
 from engine.envs.replaying import ReplayableMember
 from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
 from engine.errors import TreadleError
+from engine.signals import blocked_in_children
 
 NOT_REPLAYABLE = "it is of a kind whose episodes cannot be played again"
 
@@ -140,6 +143,9 @@ class VectorStepper:
         ended = self._read_infos(info, ends)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ends
+            if ended and has_mask(self._vector.single_observation_space):
+                obs = map_columns(np.copy, obs)
+                obs[MASK][ends] = 1  # the next action is ignored, and the last mask may allow none
         elif ended and self._mode is AutoresetMode.SAME_STEP:
             next_obs = map_columns(np.copy, obs)
             for index in ended:
@@ -196,7 +202,10 @@ class SubprocessStepper(VectorStepper):
     def __init__(self, factory: Callable[[], Any], count: int, seed: int, infos: InfoReader, replayable: bool) -> None:
         build = partial(build_in_worker, factory, ReplayableMember if replayable else Member)
         members: list[Any] = [partial(build, seed + index, os.getpid()) for index in range(count)]
-        self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
+        if os.name == "posix":
+            resource_tracker.ensure_running()  # which the first spawn would do, unblocking the signals
+        with blocked_in_children():
+            self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
         self._waiting = False
         atexit.register(self._kill)  # multiprocessing would send them SIGTERM, and wait for ever
         super().__init__(self._workers, infos, replayable)

@@ -28,11 +28,11 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     end_with_parent(lifeline)
-    for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, and the lead has yet to save
-        signal.signal(number, lambda *_: None)
 
     from engine.imports import loading_for_good
+    from engine.signals import leave_to_parent
 
+    leave_to_parent()
     with loading_for_good():  # this takes seconds, so the lifeline is first
         from engine.launch.shared_memory import Memory, SharedMemoryLink
         from engine.launch.worker import work

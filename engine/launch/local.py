@@ -18,6 +18,7 @@ from engine.errors import ConfigError
 from engine.launch.assignment import Assignment
 from engine.launch.shared_memory import Memory, SharedMemoryLink, new_memory
 from engine.launch.transport import Packet, WorkerLink, WorkerLostError, thread_limits
+from engine.signals import blocked_in_children
 
 _CHILD_PROGRAM = Path(__file__).with_name("child.py")
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -32,13 +33,14 @@ class Child(SharedMemoryLink):
         down, up = new_memory(), new_memory()
         super().__init__(up_out, up, down_in, down)
         descriptors = [lifeline, commons, down_out, down, up_in, up]
-        self.process = Popen(
-            [sys.executable, "-P", str(_CHILD_PROGRAM), json.dumps(import_path()), *map(str, descriptors)],
-            env={**os.environ, **thread_limits(assignment.run.threads)},
-            stdin=DEVNULL,
-            pass_fds=descriptors,
-            process_group=0,
-        )
+        with blocked_in_children():
+            self.process = Popen(
+                [sys.executable, "-P", str(_CHILD_PROGRAM), json.dumps(import_path()), *map(str, descriptors)],
+                env={**os.environ, **thread_limits(assignment.run.threads)},
+                stdin=DEVNULL,
+                pass_fds=descriptors,
+                process_group=0,
+            )
         for descriptor in (lifeline, down_out, up_in):
             os.close(descriptor)
         self.where = f"process {self.process.pid}"

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from engine.notices import log
+from engine.signals import STOP_SIGNALS
 
 _ECHO_SECONDS = 0.2  # `timeout` and `make` pass on a signal that the whole group got already
 
@@ -24,7 +25,7 @@ class Interrupts:
     @contextmanager
     def held_back(self) -> Iterator[None]:
         """Only the main thread gets signals. One that this process was told to ignore stays ignored."""
-        heard = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        heard = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         numbers = [number for number in heard if signal.getsignal(number) not in (signal.SIG_IGN, None)]
         self.signal = None
         handlers = {number: signal.signal(number, self._note) for number in numbers}

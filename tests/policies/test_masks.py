@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -180,3 +181,24 @@ def test_a_users_distribution_that_would_ignore_the_mask_is_refused():
 
     with pytest.raises(ConfigError, match="action_mask, which Mine would ignore"):
         PGPolicy.with_updates(action_distribution=Mine)(MASKED, THREE)
+
+
+@pytest.mark.parametrize("in_info", [False, True])
+def test_the_step_spent_on_a_reset_may_follow_a_mask_that_allows_nothing(in_info):
+    class MaskInInfo(gym.Wrapper):
+        observation_space = VECTOR
+
+        def reset(self, **kwargs):
+            obs, _ = self.env.reset(**kwargs)
+            return obs.pop("observation"), obs
+
+        def step(self, action):
+            obs, *outcome, _ = self.env.step(action)
+            return obs.pop("observation"), *outcome, obs
+
+    def make():
+        env = Strict(VECTOR, THREE, masked=True)
+        return MaskInInfo(env) if in_info else env
+
+    _, task = briefly_trained(brief("ppo"), partial(gym.vector.SyncVectorEnv, [make] * 2))
+    assert task.ctx.env_episode > 2

@@ -88,9 +88,10 @@ def test_sigterm_saves_and_the_command_line_goes_on(workers):
             for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
                 each.terminate()
         said = process.stderr.read()
-    assert (process.returncode, "Traceback" in said, f"--resume '{Path.cwd()}/é run'" in said) == (143, False, True)
+    assert (process.returncode, "Traceback" in said) == (143, False), said
+    assert f"treadle train --resume '{Path.cwd()}/é run'" in said
     length = f"run.env_steps={saved_step('é run') + 50}"
-    again = [TREADLE, "train", "--resume", "é run", length, "env.subprocess=false", "--json"]
+    again = [TREADLE, "train", "--resume", "é run", length, "--json"]
     done = subprocess.run(again, capture_output=True, text=True)
     assert (
         json.loads(done.stdout)["weights_sha256"]

@@ -1,0 +1,27 @@
+"""A terminal or a scheduler signals every process of a run. Its children must live until the run has saved."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CAN_BLOCK = hasattr(signal, "pthread_sigmask")
+
+
+@contextmanager
+def blocked_in_children() -> Iterator[None]:
+    """A process that is started inside does not get them until it has called `leave_to_parent`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _CAN_BLOCK else ()
+    try:
+        yield
+    finally:
+        if _CAN_BLOCK:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def leave_to_parent() -> None:
+    """A handler, since SIG_IGN would pass on to the programs that this process starts."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    if _CAN_BLOCK:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -235,7 +235,7 @@ class Team(Crew):
         task.finish = task.finish or report.content.get("finish", False)
         if "evaluated" in report.content:
             report.member.saved = report.content["state"]
-            task.keep_if_best(report.content["evaluated"])
+            task.saving.keep_if_best(report.content["evaluated"])
 
     def _apply_evaluations(self, task: "Task") -> None:
         while self._reports[Role.EVALUATOR]:

@@ -1,19 +1,17 @@
 """The task: a pipeline, the context it runs on, and the run's seed, folder and checkpoints."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack
 from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
-from shlex import quote
 from time import perf_counter
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
 
-from engine import checkpoint
-from engine.config.documents import merge, plain
+from engine.config.documents import merge
 from engine.config.schema import EngineSettings
 from engine.errors import ConfigError, TreadleError
 from engine.launch.assignment import lead_roles
@@ -21,15 +19,13 @@ from engine.launch.crew import Crew
 from engine.launch.launch import Launch, current_launch
 from engine.launch.learners import learner_device
 from engine.launch.team import Team
-from engine.notices import Notices, log
+from engine.notices import Notices
 from engine.runner.context import COUNTERS, Context, fresh, own_fields, renew
 from engine.runner.declaration import Middleware, Void
-from engine.runner.interrupts import CutShort, Interrupts
-from engine.runner.keeper import Keeper
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
-from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
-from engine.runner.state import compare_stages, kept_fields, load_parts, stage_names, stateful_parts
+from engine.runner.saving import Saving
+from engine.runner.state import kept_fields, load_parts, stateful_parts
 from engine.runner.wiring import Wiring
 from engine.seeding import Generators, derive_seed, seed_globals
 
@@ -52,13 +48,9 @@ class Task:
         self.finish = False
         self.run_dir: Path | None = None
         self.train_seconds = 0.0  # first step to last, without evaluation
-        self.interrupts = Interrupts()
-        self._out: Path | None = None
-        self._resume: Path | None = None
-        self._keeper: Keeper | None = None
-        self._resumed_steps = 0  # iterations that earlier processes made, and that `max_step` has yet to count
         self._notices = Notices()
         self._launch = Launch()
+        self.saving = Saving(self, self._launch)
         self._started = False
         self._initial: dict[str, Any] | None = None
         self._generators = Generators()
@@ -87,10 +79,7 @@ class Task:
         launched = merge(cfg or {}, {"run": launch.run}) if launch.run else cfg
         self.settings = EngineSettings.of(launched)
         self.cfg, self._started = None if cfg is None else launched, True
-        self._out = launch.out or (None if out is None else Path(out))
-        self._resume = None if launch.worker else launch.resume or (None if resume is None else Path(resume))
-        if self._resume and self._out and (launch.resume is None or launch.out):
-            raise ConfigError("A resumed run stays in its own folder, so it takes no `out`. Copy the folder first.")
+        self.saving = Saving(self, launch, out, resume)
         self.ctx = self.ctx if ctx is None else ctx
         self._launch = launch
         self._take_place()
@@ -157,8 +146,9 @@ class Task:
                 self._prepare()
             while self._launch.worker is not None:
                 self._iteration()
-            with self._keeper.explaining() if self._keeper else nullcontext():
-                self._train(max_step)
+            with self.saving.explaining():
+                with self.saving.at_the_end():
+                    self._iterate(max_step)
                 if self.crew is not None:
                     self.crew.finish(self)
                 self.pipeline.notify("on_finish", self.ctx)
@@ -169,25 +159,17 @@ class Task:
     @property
     def stopping(self) -> bool:
         """Whether Ctrl-C or SIGTERM has come."""
-        return self.interrupts.signal is not None
+        return self.saving.interrupts.signal is not None
 
     def evaluated(self, value: float) -> None:
         """The policy's present weights have this return. The run keeps those with the highest."""
-        policies = {name: part for name, part in stateful_parts(self.pipeline).items() if name.startswith("policy")}
-        state = {**self._progress(), "eval_return": value, "parts": {n: p.state_dict() for n, p in policies.items()}}
-        if self._launch.worker is not None:
-            self._launch.worker.evaluated = state
-        else:
-            self.keep_if_best(state)
-
-    def keep_if_best(self, state: Mapping[str, Any]) -> None:
-        if self._keeper is not None and state["parts"]:
-            self._keeper.keep_if_best({**state, "train_seconds": self.train_seconds, "config": plain(self.cfg)})
+        self.saving.evaluated(value)
 
     def state_dict(self) -> dict[str, Any]:
         """This process's counters, kept fields and generators, and the state of each stage and shared object."""
         return {
-            **self._progress(),
+            "counters": {name: getattr(self.ctx, name) for name in COUNTERS},
+            "train_seconds": self.train_seconds,
             "kept": kept_fields(self.ctx, self._notices),
             "generators": self._generators.state_dict(),
             "parts": {name: part.state_dict() for name, part in stateful_parts(self.pipeline).items()},
@@ -199,9 +181,6 @@ class Task:
         self.train_seconds = state["train_seconds"]
         load_parts(self.pipeline, state["parts"], all_of_them=self._launch.worker is None)
         self._generators.load_state_dict(state["generators"])
-
-    def _progress(self) -> dict[str, Any]:
-        return {"counters": {name: getattr(self.ctx, name) for name in COUNTERS}, "train_seconds": self.train_seconds}
 
     def _take_place(self) -> None:
         """Take this process's roles, if the run has several."""
@@ -231,7 +210,7 @@ class Task:
         if self.crew is not None:
             self.crew.connect(self)
         self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
-        saved = self._open_run_folder()
+        saved = self.saving.open()
         if self.crew is not None:
             self.crew.start(self, saved)
         self._launch.used = True
@@ -246,46 +225,9 @@ class Task:
         for _, slot in self.pipeline.walk():
             slot.seconds = 0.0
 
-    def _open_run_folder(self) -> Mapping[str, Any] | None:
-        """Returns the state that this process goes on from, if there is one. The lead has loaded its own by then."""
-        if self._launch.worker is not None:
-            state = self._launch.worker.assignment.state
-            return state and state.open()
-        saved, run = None, self.settings.run
-        if self._resume is not None:
-            self.run_dir, chosen = locate(self._resume.resolve())
-            lock_run_folder(self.run_dir, self.defer)
-            self._keeper = Keeper(self.run_dir, run)
-            saved = self._keeper.resume(chosen, self.cfg, self._load_checkpoint)
-            self._resumed_steps = self.ctx.total_step
-        elif (self.cfg is not None or self._out is not None) and self.has_role(Role.LEARNER):
-            checkpoint.split_state(self.state_dict())  # refuse now what could not be saved at the end
-            self.run_dir = create_run_folder(self._out, run.name, self.cfg, self.defer)
-            self._keeper = Keeper(self.run_dir, run)
-        return saved
-
-    def _load_checkpoint(self, state: Mapping[str, Any]) -> None:
-        compare_stages(self.pipeline, state["stages"], strict=self._launch.is_recipe)
-        self.load_state_dict(state)
-
-    def _train(self, max_step: int | None) -> None:
-        """Without a run folder there is nothing to save, so signals take their usual course."""
-        if max_step is not None:
-            done = min(self._resumed_steps, max_step)
-            self._resumed_steps, max_step = self._resumed_steps - done, max_step - done
-        with self.interrupts.held_back() if self._keeper else nullcontext():
-            with suppress(CutShort):
-                self._iterate(max_step)
-            self._save()
-        if self.stopping:
-            command = "train" if self._launch.is_recipe else f"run {quote(str(self._launch.script or 'SCRIPT'))}"
-            how = f"treadle {command} --resume {quote(str(self.run_dir))}"
-            log.warning(f"Saved at step {self.ctx.env_step:,}. To go on: {how}")
-            self.interrupts.stop()
-
     def _iterate(self, max_step: int | None) -> None:
-        ctx, keeper = self.ctx, self._keeper
-        last = None if max_step is None else ctx.total_step + max_step
+        ctx = self.ctx
+        last = None if max_step is None else ctx.total_step + self.saving.still_to_do(max_step)
         evaluators = [slot for _, slot in self.pipeline.walk() if slot.active and slot.roles == {Role.EVALUATOR}]
 
         def clock() -> float:
@@ -296,8 +238,7 @@ class Task:
             before = ctx.env_step
             self._iteration()
             self.train_seconds = clock() - start
-            if keeper and keeper.is_due(before, ctx.env_step) and not (self.finish or self.stopping):
-                self._save()
+            self.saving.save_if_due(before)
 
     def _iteration(self) -> None:
         assert self._initial is not None
@@ -308,13 +249,6 @@ class Task:
         self.ctx.total_step += 1
         if self.crew is not None:
             self.crew.end_iteration(self)
-
-    def _save(self) -> None:
-        if self._keeper is not None:
-            crew = self.crew and self.crew.state_dict(self)
-            self.pipeline.notify("on_save", self.ctx)
-            origin = {"config": plain(self.cfg), "stages": stage_names(self.pipeline)}
-            self._keeper.save({**self.state_dict(), "crew": crew, **origin})
 
 
 def current_task() -> Task:

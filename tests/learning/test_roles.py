@@ -17,9 +17,9 @@ def test_the_her_example_learns_with_two_collectors(cluster):
     assert last["final/success"] >= 0.9
 
 
-@pytest.mark.parametrize("preset", ["impala", "appo", "apex-dqn"])
-def test_collectors_that_run_ahead_learn_cartpole(preset):
+@pytest.mark.parametrize(("preset", "steps"), [("impala", 150_000), ("appo", 150_000), ("apex-dqn", 100_000)])
+def test_collectors_that_run_ahead_learn_cartpole(preset, steps):
     def measure(seed, *settings):
-        return train(preset, seed, "run.env_steps=150_000", *settings).eval_return
+        return train(preset, seed, f"run.env_steps={steps}", *settings).eval_return
 
     check(measure, lambda value: value >= 200, ablation=lambda seed: measure(seed, "policy.discount_factor=0"))

@@ -74,7 +74,7 @@ def test_held_rows_survive_a_checkpoint(tmp_path):
 @pytest.mark.parametrize("steps_per_env", [7, 175])
 def test_the_recipe_trains_on_full_batches_whatever_the_rollout(preset, updates, steps_per_env):
     sizes = ("env.num_envs=1", f"policy.collect.steps_per_env={steps_per_env}", "policy.learn.batch_size=50")
-    result = treadle.train(preset, *sizes, "run.env_steps=175", "eval.episodes=1", progress=False)
+    result = treadle.train(preset, *sizes, "run.collectors=0", "run.env_steps=175", "eval.episodes=1", progress=False)
     assert (result.env_steps, result.updates) == (175, updates)
 
 

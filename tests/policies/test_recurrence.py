@@ -129,7 +129,7 @@ def test_lean_acting_equals_eager_and_the_eager_update_brings_no_warning(cell, s
 
 def test_a_loaded_agent_remembers_until_it_is_reset():
     settings = ("run.env_steps=100", "run.compile=false", "eval.episodes=1", "env.kwargs.max_episode_steps=9")
-    result = treadle.train("a3c", *settings, env="Pendulum-v1", policy=LSTM, progress=False)
+    result = treadle.train("a3c", "run.collectors=0", *settings, env="Pendulum-v1", policy=LSTM, progress=False)
     agent, obs = treadle.load(result.run_dir), np.float32([1, 0, 1])
     first, second = agent.act(obs), agent.act(obs)
     agent.reset()

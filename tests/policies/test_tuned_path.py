@@ -83,8 +83,20 @@ def compiled_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_compiled_equals_eager_update_for_update(case, compiled_calls):
+# The C++ compiler takes half a minute for each. By default, the other cases run the graph that it would be given.
+ALWAYS_BUILT = ("ppo", "dqn", "impala-images")
+SLOW = [case for case in CASES if case not in ALWAYS_BUILT]
+
+
+@pytest.mark.parametrize(
+    ("case", "build"),
+    [(case, case in ALWAYS_BUILT) for case in CASES]
+    + [pytest.param(case, True, marks=pytest.mark.learning) for case in SLOW],
+)
+def test_compiled_equals_eager_update_for_update(case, build, compiled_calls, monkeypatch):
+    if not build:
+        monkeypatch.setattr("policies.execution.matmul.use_own_matmul", lambda graph: None)
+        monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
     eager, compiled = pair(case)
     for step in range(12):
         if step == 3:

@@ -78,11 +78,11 @@ def test_the_command_line_shows_each_role():
 
 def test_what_only_this_process_knows_reaches_the_others(said):
     class Chatty(Counter):
-        def reset(self, **kwargs):
+        def step(self, action):
             from engine.notices import log
 
             log.warning("said in a collector")
-            return super().reset(**kwargs)
+            return super().step(action)
 
     gym.register("Chatty-v0", Chatty, disable_env_checker=True)
     mine = PGPolicy.with_updates("Mine", defaults={"learn": {"extra": 0.5}}, stats_fn=lambda policy, batch: {})

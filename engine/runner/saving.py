@@ -1,0 +1,107 @@
+"""A task's side of its run folder: making or reopening it, and saving when that is due or asked for."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, Any
+
+from engine import checkpoint
+from engine.config.documents import plain
+from engine.errors import ConfigError
+from engine.launch.launch import Launch
+from engine.notices import log
+from engine.runner.context import COUNTERS
+from engine.runner.interrupts import CutShort, Interrupts
+from engine.runner.keeper import Keeper
+from engine.runner.roles import Role
+from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
+from engine.runner.state import compare_stages, stage_names, stateful_parts
+
+if TYPE_CHECKING:
+    from engine.runner.task import Task
+
+
+class Saving:
+    """`out` and `resume` are the task's own, and those of `launch` come first. With no folder it does nothing."""
+
+    def __init__(self, task: "Task", launch: Launch, out: Any = None, resume: Any = None) -> None:
+        if (launch.resume or resume) and (launch.out or (out and not launch.resume)):
+            raise ConfigError("A resumed run stays in its own folder, so it takes no `out`. Copy the folder first.")
+        self.interrupts = Interrupts()
+        self._task, self._launch = task, launch
+        self._out, self._resume = launch.out or out, launch.resume or resume
+        self._keeper: Keeper | None = None
+        self._resumed_iterations = 0  # made by earlier processes, and yet to be counted against a `max_step`
+
+    def open(self) -> Mapping[str, Any] | None:
+        """Returns the state that this process goes on from, if there is one. The lead has loaded its own by then."""
+        task, run = self._task, self._task.settings.run
+        if self._launch.worker is not None:
+            state = self._launch.worker.assignment.state
+            return state and state.open()
+        if self._resume is not None:
+            task.run_dir, chosen = locate(Path(self._resume).resolve())
+            lock_run_folder(task.run_dir, task.defer)
+            self._keeper = Keeper(task.run_dir, run)
+            return self._keeper.resume(chosen, task.cfg, self._load)
+        if (task.cfg is not None or self._out is not None) and task.has_role(Role.LEARNER):
+            checkpoint.split_state(task.state_dict())  # refuse now what could not be saved at the end
+            task.run_dir = create_run_folder(self._out and Path(self._out), run.name, task.cfg, task.defer)
+            self._keeper = Keeper(task.run_dir, run)
+        return None
+
+    def still_to_do(self, iterations: int) -> int:
+        done = min(self._resumed_iterations, iterations)
+        self._resumed_iterations -= done
+        return iterations - done
+
+    def explaining(self) -> AbstractContextManager[None]:
+        return self._keeper.explaining() if self._keeper else nullcontext()
+
+    @contextmanager
+    def at_the_end(self) -> Iterator[None]:
+        """Save when the iterations inside are over. If a signal ended them, it then takes its course."""
+        task = self._task
+        with self.interrupts.held_back() if self._keeper else nullcontext():
+            with suppress(CutShort):
+                yield
+            self._save()
+        if task.stopping:
+            command = "train" if self._launch.is_recipe else f"run {quote(str(self._launch.script or 'SCRIPT'))}"
+            how = f"treadle {command} --resume {quote(str(task.run_dir))}"
+            log.warning(f"Saved at step {task.ctx.env_step:,}. To go on: {how}")
+            self.interrupts.stop()
+
+    def save_if_due(self, steps_before: int) -> None:
+        task = self._task
+        if self._keeper and self._keeper.is_due(steps_before, task.ctx.env_step) and not (task.finish or task.stopping):
+            self._save()
+
+    def evaluated(self, value: float) -> None:
+        parts = stateful_parts(self._task.pipeline)
+        policies = {name: part.state_dict() for name, part in parts.items() if name.partition("#")[0] == "policy"}
+        counters = {name: getattr(self._task.ctx, name) for name in COUNTERS}
+        state = {"counters": counters, "eval_return": value, "parts": policies}
+        if self._launch.worker is not None:
+            self._launch.worker.evaluated = state
+        else:
+            self.keep_if_best(state)
+
+    def keep_if_best(self, state: Mapping[str, Any]) -> None:
+        if self._keeper is not None and state["parts"]:
+            task = self._task
+            self._keeper.keep_if_best({**state, "train_seconds": task.train_seconds, "config": plain(task.cfg)})
+
+    def _save(self) -> None:
+        if self._keeper is not None:
+            task = self._task
+            crew = task.crew and task.crew.state_dict(task)
+            task.pipeline.notify("on_save", task.ctx)
+            origin = {"config": plain(task.cfg), "stages": stage_names(task.pipeline)}
+            self._keeper.save({**task.state_dict(), "crew": crew, **origin})
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        compare_stages(self._task.pipeline, state["stages"], strict=self._launch.is_recipe)
+        self._task.load_state_dict(state)
+        self._resumed_iterations = self._task.ctx.total_step

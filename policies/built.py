@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 
 from engine.data.batch import make_batch, to_tensors
 from engine.data.columns import Columns, map_columns, row_count, select
 from engine.data.returns import trace_continues
 from engine.envs.masks import has_mask
-from engine.envs.spaces import space_to_state
+from engine.envs.spaces import SpaceReader, is_saved_space, space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError, did_you_mean
 from engine.runner.task import task
 from engine.schedules import value_at
@@ -274,6 +275,12 @@ class BuiltPolicy(Policy):
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in ("observation_space", "action_space"):
+            if not is_saved_space(own := getattr(self, name), state[name]):
+                raise ConfigError(
+                    f"The {name} is now {own}, but the policy was saved with {space_from_state(state[name])}. "
+                    "Put env.id, env.kwargs and env.wrappers back as they were."
+                )
         with self._lock:
             self.set_weights(state["weights"])
             for target, weights in zip(self.targets, state["targets"], strict=True):
@@ -305,12 +312,27 @@ class BuiltPolicy(Policy):
         built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
         self.distribution_class: Any = kind or distribution_for(self.action_space)
         self.model: Any = (built if given is None else given).to(self.device)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            self._size_lazy_layers()
         self.recurrent = self.get_initial_state() is not None
         self.needs_order = self.needs_order or self.recurrent
         if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
             raise ConfigError(
                 f"{name} cannot train a recurrent model, and {type(self.model).__name__} has initial_state(). "
                 "Use ppo, a2c, a3c, impala or appo, or a model with no memory."
+            )
+
+    @torch.no_grad()
+    def _size_lazy_layers(self) -> None:
+        blank = SpaceReader(self.observation_space).batch(create_empty_array(self.observation_space, 2))
+        obs = single_precision(self.on_device(Columns(obs=blank)))["obs"]
+        self.set_training(False)
+        if not hasattr(self.model, "initial_state"):
+            self.model(obs)
+            getattr(self.model, "value", lambda obs: None)(obs)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise ConfigError(
+                f"{type(self.model).__name__} has lazy layers that one call does not size. Give the sizes."
             )
 
     def _live_weights(self) -> dict[str, Tensor]:

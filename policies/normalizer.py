@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from operator import getitem
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -139,4 +140,5 @@ class Normalizer:
 
 def _names(path: Path) -> list[str]:
     """With slashes, which the names of a module's weights do not have."""
-    return ["/".join(("normalizer", *path, name)) for name in ("count", "mean", "variance")]
+    keys = [quote(key, safe="") for key in path]
+    return ["/".join(("normalizer", *keys, name)) for name in ("count", "mean", "variance")]

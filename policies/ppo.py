@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
+from engine.errors import TreadleError
 from policies.actor_critic import (
     actor_critic_model,
     adapt_kl,
@@ -30,6 +31,10 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     reward = batch.reward - bonus
     now, then = head_inputs(policy, batch, model)
     value = model.value(now)
+    if value.ndim != 1:
+        raise TreadleError(f"The model's value should return [batch], not {list(value.shape)}. Squeeze its last axis.")
+    if cfg.bonus_head and "bonus" not in batch:
+        policy.tuning.warn("has a bonus_head, but no reward model gives it a bonus. Set policy.bonus_head=null")
     advantage, target = gae(reward, batch.discount, trace_continues(batch), value, model.value(then), cfg.gae_lambda)
     if cfg.learn.value_clip is not None and abs(target).mean() > 100 * cfg.learn.value_clip:
         policy.tuning.warn("has a value_clip far below the size of its returns, so its critic will learn slowly")

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import create_model, field_validator, model_validator
 
+from engine.config.documents import unsaveable
 from engine.config.types import (
     Count,
     Fraction,
@@ -39,6 +40,13 @@ class ModelSettings(Settings):
             raise ValueError("should be module:Name, which builds your own network")
         return name_of(value) if callable(value) else value
 
+    @field_validator("kwargs")
+    @classmethod
+    def _can_be_saved(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        for name in unsaveable(kwargs):
+            raise ValueError(f"{name} should be a plain value, for config.yaml. Pass objects inside your own function")
+        return kwargs
+
     @model_validator(mode="after")
     def _own_model_is_named(self) -> Self:
         for name in ("kwargs", "compile"):
@@ -52,6 +60,11 @@ class ActorCriticModelSettings(ModelSettings):
 
     memory: Literal["none", "lstm", "gru"] = "none"
     memory_size: Count = 256
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _null_is_none(cls, value: Any) -> Any:
+        return "none" if value is None else value
 
     @model_validator(mode="after")
     def _memory_size_is_used(self) -> Self:

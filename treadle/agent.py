@@ -1,12 +1,15 @@
 """A trained policy, acting outside a run."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from engine.envs.categories import CategoryCheck
+from engine.envs.finite import is_finite
 from engine.envs.frames import first_frames, frame_space, next_frames
-from engine.envs.masks import MASK, has_mask, with_mask
+from engine.envs.masks import MASK, flat_mask, has_mask, with_mask
 from engine.envs.spaces import SpaceReader, each_env_action
-from engine.errors import TreadleError
+from engine.errors import NonFiniteError, TreadleError
 from middleware.rollout import initial_memory
 
 
@@ -18,6 +21,7 @@ class Agent:
         self.observation_space = policy.observation_space if frame_stack == 1 else frame_space(policy.observation_space)
         self._frames = frame_stack
         self._reader = SpaceReader(self.observation_space)
+        self._check_categories = CategoryCheck(self.observation_space)
         self.reset()
 
     def reset(self) -> None:
@@ -28,6 +32,9 @@ class Agent:
     def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """`action_mask` is for an environment that gives its mask in `info`."""
         seen = self._reader.one(self._masked(obs, action_mask))
+        self._check_categories(seen)
+        if not is_finite(seen):
+            raise NonFiniteError(f"The observation holds a NaN or an infinity: {reprlib.repr(obs)}")
         if self._frames > 1:
             seen = first_frames(seen, self._frames) if self._stack is None else next_frames(self._stack, seen)
             self._stack = seen
@@ -42,7 +49,7 @@ class Agent:
                 raise TreadleError("This agent was trained without action masks, so it cannot obey one. Leave it out.")
             return obs
         if mask is not None:
-            return with_mask(obs, mask)
+            return with_mask(obs, flat_mask(mask), isinstance(obs, Mapping))
         if not (isinstance(obs, Mapping) and MASK in obs):
             raise TreadleError(f"This agent was trained with action masks. Call act(obs, {MASK}=info['{MASK}']).")
         return obs

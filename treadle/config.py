@@ -44,7 +44,7 @@ def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any
         if setting(changes, "reward_model.type", kind) != kind:
             settings.pop("reward_model", None)  # those settings were the other model's
         if setting(changes, "policy.collect.episodes", None):
-            setting(settings, "policy.collect", {}).pop("steps_per_env", None)  # episodes take its place
+            (setting(settings, "policy.collect", None) or {}).pop("steps_per_env", None)  # episodes take its place
         settings = documents.merge(settings, changes)
     checked = _checked(settings)
     documents.check_readable(checked)

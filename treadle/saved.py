@@ -11,7 +11,7 @@ from engine import Task, checkpoint, make_envs
 from engine.config import documents
 from engine.config.changes import refuse_changes
 from engine.config.schema import EngineSettings, setting
-from engine.envs.spaces import space_from_state, space_to_state
+from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError, TreadleError
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
@@ -50,7 +50,7 @@ def evaluate_run(
         with Task().start(cfg):
             envs = make_envs(cfg, evaluation=True)
             for name in ("observation_space", "action_space"):
-                if space_from_state(space_to_state(getattr(envs, name))) != getattr(agent.policy, name):
+                if not is_saved_space(getattr(envs, name), saved["parts"]["policy"][name]):
                     raise ConfigError(
                         f"The environment's {name} is now {getattr(envs, name)}, but the agent was trained on "
                         f"{getattr(agent.policy, name)}. Put env.id and env.kwargs in {CONFIG_FILE} back as they were."

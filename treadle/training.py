@@ -9,7 +9,8 @@ from typing import Any
 
 from engine import Task, make_envs, task
 from engine.checkpoint import weights_sha256
-from engine.config.documents import to_easydict
+from engine.config.documents import to_easydict, unsaveable
+from engine.notices import log
 from engine.trust import Caution, current_caution
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
 from policies import A3CPolicy
@@ -51,6 +52,12 @@ def train(
 
 def run(cfg: Any, out: Any, resume: Any, progress: bool) -> tuple[Result, Task]:
     settings = {**cfg, "env": dict(cfg.env)}  # unpickling an EasyDict would make one of env.kwargs
+    for kwargs in (cfg.env.kwargs, *(wrapper["kwargs"] for wrapper in cfg.env.wrappers)):
+        for name in unsaveable(kwargs):
+            log.warning(
+                f"config.yaml cannot hold the environment's argument `{name}`, so eval and --resume will not have it. "
+                "Build the environment in a function of a module, and name that in env.id."
+            )
     role = partial(_run_role, settings, current_caution())
     with roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
         policy = use_recipe(cfg, progress)

@@ -1,6 +1,7 @@
 """Configs as YAML, as `key=value` overrides, as plain dicts and as the EasyDict that users hold."""
 
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,17 @@ def plain(value: Any, depth: int = 0) -> Any:
     if hasattr(value, "tolist"):
         return plain(value.tolist(), depth)
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
+
+
+def unsaveable(kwargs: Mapping[str, Any]) -> list[str]:
+    """The names of those values that would come back from YAML as something else, tuples aside."""
+
+    def is_plain(value: Any, depth: int = 0) -> bool:
+        if depth < yaml_text.DEEPEST and isinstance(value, Mapping | list | tuple):
+            return all(is_plain(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value))
+        return value is None or isinstance(value, Real | str)
+
+    return [name for name, value in kwargs.items() if not is_plain(value)]
 
 
 def _plain_key(key: Any) -> Any:

@@ -33,6 +33,8 @@ def _schedule(value: Any, high: float) -> Any:
         return number(value, high)
     if not value or not all(isinstance(point, list | tuple) and len(point) == 2 for point in value):
         raise ValueError("should be a list of [env_step, value] points")
+    if not all(number(step, math.inf).is_integer() for step, _ in value):
+        raise ValueError("should give each step as a whole number, or as a share of the run such as 50%")
     points = [[round(number(step, math.inf)), number(level, high)] for step, level in value]
     if any(before[0] > after[0] for before, after in pairwise(points)):
         raise ValueError("should list its points in order of env_step")
@@ -73,6 +75,8 @@ def _describe(settings: type[BaseModel], path: str, fault: Mapping[str, Any]) ->
     if fault["type"] == "model_type":
         return f"{key}: should be a group of settings, as in {key}.NAME=VALUE (got {given})."
     problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if fault["type"] == "tuple_type":
+        problem = "should be a list, such as [64, 64]"
     if isinstance(fault["input"], Mapping):
         return f"{key}: {problem}."
     return f"{key}: {problem} (got {given})."

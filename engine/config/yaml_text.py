@@ -19,6 +19,8 @@ _NUMBERS = {
     "float": rf"[-+]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?|\.(?i:inf|nan))",
 }
 
+_NEVER_OFF = ("env", "kwargs", "run", "eval", "replay", "policy", "model", "collect", "learn", "explore", "normalize")
+
 _SLIPS = {
     rb"^ *\t": "Indent with spaces, not tabs.",
     rb"\xc2\xa0": "Replace its no-break spaces with plain ones.",
@@ -46,7 +48,17 @@ class _Loader(yaml.CSafeLoader):
                 if name in lines:
                     raise _fault(key, f"duplicate key '{key.value}', first given on line {lines[name]}. Keep one")
                 lines[name] = key.start_mark.line + 1
+            node.value = [(key, value) for key, value in node.value if not _is_empty_group(key, value)]
         super().flatten_mapping(node)
+
+
+def _is_empty_group(key: yaml.Node, value: yaml.Node) -> bool:
+    """A key whose settings were commented out. YAML would read it as null, and so wipe those of the preset."""
+    if value.tag != f"{_TAG}null" or value.value:
+        return False
+    if str(key.value).rpartition(".")[2] not in _NEVER_OFF:
+        raise _fault(key, f"'{key.value}' has no value. Write null to turn it off, or take the line out")
+    return True
 
 
 class _Dumper(yaml.CSafeDumper):

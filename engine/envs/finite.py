@@ -33,7 +33,7 @@ class FiniteCheck:
     def on_reset(self, obs: Any) -> None:
         self._began = [self._clock] * len(self._names)
         self._has_floats = any(part.dtype.kind == "f" for _, part in leaves(obs))
-        if not _is_finite(obs):
+        if not is_finite(obs):
             self._refuse_observation(obs, None)
 
     def on_step(self, step: Step, actions: Any) -> None:
@@ -42,7 +42,7 @@ class FiniteCheck:
             self._began = [
                 began if valid else self._clock for began, valid in zip(self._began, step.valid, strict=True)
             ]
-        if self._has_floats and not _is_finite(step.next_obs):
+        if self._has_floats and not is_finite(step.next_obs):
             self._refuse_observation(step.next_obs, actions)
         if not hypot(*step.reward) <= _LARGEST_REWARD:  # written so that it holds for a NaN
             for index, reward in enumerate(step.reward):
@@ -51,11 +51,11 @@ class FiniteCheck:
         if step.ended:
             for index in step.ended:
                 self._began[index] = self._clock
-            if not _is_finite(step.obs):
+            if not is_finite(step.obs):
                 self._refuse_observation(step.obs, None)
 
     def _refuse_observation(self, obs: Any, actions: Any) -> None:
-        path, part = next((path, part) for path, part in leaves(obs) if not _is_finite(part))
+        path, part = next((path, part) for path, part in leaves(obs) if not is_finite(part))
         index, *place = np.argwhere(~np.isfinite(part))[0].tolist()
         where = "observation" + "".join(f"[{key!r}]" for key in path) + (str(place) if place else "")
         self._refuse(index, f"{part[index, *place]} in {where}", actions)
@@ -63,7 +63,7 @@ class FiniteCheck:
     def _refuse(self, index: int, what: str, actions: Any) -> None:
         steps = self.episode_steps[index]
         fix = "Fix the environment, or replace such values in a wrapper (env.wrappers)."
-        if steps and not _is_finite(select(actions, [index])):
+        if steps and not is_finite(select(actions, [index])):
             fix = "The policy's action was not finite either, so look there first: lower its learning rate."
         raise NonFiniteError(
             f"{self._names[index]} gave {what} {f'at step {steps} of its episode' if steps else 'on reset'}, "
@@ -71,8 +71,8 @@ class FiniteCheck:
         )
 
 
-def _is_finite(values: Any) -> bool:
+def is_finite(values: Any) -> bool:
     if isinstance(values, dict):
-        return all(map(_is_finite, values.values()))
+        return all(map(is_finite, values.values()))
     # On a few numbers, a search of the bytes takes a third of the time of all().
     return values.dtype.kind != "f" or 0 not in np.isfinite(values).tobytes()

@@ -1,5 +1,6 @@
 """What is read from environments' `info`: success, action masks, and the numbers that `env.info_keys` names."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ class InfoNumbers:
     def _add(self, key: str, value: Any) -> None:
         if key in self._unseen:
             self._unseen.remove(key)
-        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        if hasattr(value, "item") and math.prod(value.shape) == 1:  # an array or a tensor
             value = value.item()
         if isinstance(value, int | float):
             self._values.setdefault(key, []).append(float(value))
@@ -81,8 +82,8 @@ class InfoReader:
         """Whether the episode was a success, if the environment says."""
         if self._would_miss_mask and MASK in info:
             self._notices.warn(
-                f"info['{MASK}'] is not used: that needs Discrete actions, and a mask in reset's info too. "
-                "Put it in a Dict observation, or set env.mask_from_info=false."
+                f"info['{MASK}'] is not used: that needs Discrete or MultiDiscrete actions, and a mask in "
+                "reset's info too. Put it in a Dict observation, or set env.mask_from_info=false."
             )
         return bool(info["is_success"]) if "is_success" in info else None
 

@@ -13,10 +13,11 @@ from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
 from engine.data.batch import to_arrays
 from engine.data.columns import map_columns
+from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
 from engine.envs.infos import InfoNumbers, InfoReader
-from engine.envs.masks import InfoMasks, gives_mask, has_mask, masked_space, with_mask
+from engine.envs.masks import InfoMasks, gives_mask, has_mask, mask_size, masked_space, with_mask
 from engine.envs.pool import Pool
 from engine.envs.sources import EnvFactory, env_factory
 from engine.envs.steppers import NOT_REPLAYABLE, SerialStepper, Step, Stepper, SubprocessStepper, VectorStepper
@@ -70,17 +71,19 @@ class Envs:
         obs = self._stepper.reset(self._seed)
         self._seed = derive_seed(self._seed, "reset")
         self._finite.on_reset(obs)
+        self._check_categories(obs)
         if (masks := self._infos.masks) is not None:
-            obs = with_mask(obs, masks.to_act_on.copy())
+            obs = self._with_mask(obs, masks.to_act_on)
         self.obs = obs if self._frames == 1 else first_frames(obs, self._frames)
         return self.obs
 
     def step(self, actions: np.ndarray) -> Step:
         step = self._stepper.step(actions)
         self._finite.on_step(step, actions)
+        self._check_categories(step.obs)  # a last observation may lie outside, since nothing acts on it
         if (masks := self._infos.masks) is not None:
-            next_obs = with_mask(step.next_obs, masks.after_step.copy())
-            step = step._replace(next_obs=next_obs, obs=with_mask(step.obs, masks.to_act_on.copy()))
+            next_obs = self._with_mask(step.next_obs, masks.after_step)
+            step = step._replace(next_obs=next_obs, obs=self._with_mask(step.obs, masks.to_act_on))
         if self._frames > 1:
             step = stacked_step(step, self.obs, self._frames)
         self.obs = step.obs
@@ -132,14 +135,17 @@ class Envs:
             self.example.close()
 
     @cached_property
+    def _check_categories(self) -> CategoryCheck:
+        return CategoryCheck(self.own_observation_space)
+
+    def _with_mask(self, obs: Any, mask: np.ndarray) -> Any:
+        return with_mask(obs, mask.copy(), isinstance(self.own_observation_space, spaces.Dict))
+
+    @cached_property
     def _infos(self) -> InfoReader:
-        wanted, actions, masks = (
-            self._settings.mask_from_info and not has_mask(self.own_observation_space),
-            self.action_space,
-            None,
-        )
-        if wanted and isinstance(actions, spaces.Discrete) and gives_mask(self.example):
-            masks = InfoMasks(self.num_envs, int(actions.n))
+        wanted = self._settings.mask_from_info and not has_mask(self.own_observation_space)
+        size = mask_size(self.action_space)
+        masks = InfoMasks(self.num_envs, size) if wanted and size and gives_mask(self.example) else None
         return InfoReader(masks, self._numbers, wanted)
 
     @cached_property
@@ -170,7 +176,7 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     """
     settings = EngineSettings.of(cfg)
     count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else settings.env.num_envs
-    factory = with_wrappers(_factory(settings.env, env, count), settings.env.wrappers)
+    factory = with_wrappers(_factory(settings.env, env, count), settings.env.wrappers, evaluation)
     router = task.router
     again = [f"restart {router.restarts}"] if router.restarts else []  # or it would repeat what it failed on
     seed = derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count

@@ -30,13 +30,25 @@ def gives_mask(env: gym.Env | VectorEnv) -> bool:
         set_global_generators(generators)
 
 
+def mask_size(action_space: spaces.Space) -> int | None:
+    """The entries of a mask in `info`, one for each value of each choice. None if these actions cannot take one."""
+    if isinstance(action_space, spaces.MultiDiscrete):
+        return int(action_space.nvec.sum())
+    return int(action_space.n) if isinstance(action_space, spaces.Discrete) else None
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """Gymnasium's own masks for a MultiDiscrete have a part for each choice."""
+    return np.hstack(mask) if isinstance(mask, tuple) else np.asarray(mask)
+
+
 def masked_space(space: spaces.Space, actions: int) -> spaces.Dict:
-    return spaces.Dict(dict(with_mask(space, spaces.MultiBinary(actions))))
+    return spaces.Dict(dict(with_mask(space, spaces.MultiBinary(actions), isinstance(space, spaces.Dict))))
 
 
-def with_mask(obs: Any, mask: Any) -> Columns:
+def with_mask(obs: Any, mask: Any, is_dict: bool) -> Columns:
     """A Dict observation gains a key. Any other goes under `observation`."""
-    return Columns({**obs, MASK: mask} if isinstance(obs, Mapping) else {"observation": obs, MASK: mask})
+    return Columns({**obs, MASK: mask} if is_dict else {"observation": obs, MASK: mask})
 
 
 class InfoMasks:
@@ -57,7 +69,7 @@ class InfoMasks:
     def _read(self, info: Mapping[str, Any]) -> np.ndarray:
         if info.get(MASK) is None:
             raise ConfigError(f"The environment gives info['{MASK}'] only at times. Give it always, {_TURN_OFF}.")
-        mask, actions = np.asarray(info[MASK]), self.to_act_on.shape[1]
+        mask, actions = flat_mask(info[MASK]), self.to_act_on.shape[1]
         if mask.shape != (actions,) or not {0, 1}.issuperset(mask.tolist()):
             raise ConfigError(
                 f"info['{MASK}'] is {mask}. Give a 0 or a 1 for each of the {actions} actions, {_TURN_OFF}."

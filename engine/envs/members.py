@@ -45,6 +45,8 @@ class Member(gym.Wrapper):
             )
         observation, reward, terminated, truncated, info = result
         if type(reward) is not float:
+            if np.asarray(reward).dtype.kind not in "biuf":
+                raise ConfigError(f"{self.env}'s reward should be a number, and is {reward!r}.")
             if np.size(reward) != 1:
                 raise ConfigError(f"{self.env}'s reward should be one number, and has shape {np.shape(reward)}.")
             reward = float(np.asarray(reward).item())

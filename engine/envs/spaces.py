@@ -50,7 +50,10 @@ class SpaceReader:
         """A batch of one."""
         if self._parts:
             return Columns({name: reader.one(self._part(value, key)) for name, key, reader in self._parts})
-        array = np.array(value, self._dtype)
+        try:
+            array = np.array(value, self._dtype)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ConfigError(f"An observation does not fit its space, {self._space}: {error}") from None
         if array.shape != self._shape:
             raise ConfigError(f"An observation has shape {array.shape}, but its space is {self._space}.")
         return array[None]
@@ -143,3 +146,7 @@ def space_from_state(state: Mapping[str, Any]) -> spaces.Space:
             return spaces.MultiBinary(state["n"])
     parts = {name: space_from_state(part) for name, part in state["parts"].items()}
     return spaces.Dict(parts) if state["type"] == "Dict" else spaces.Tuple(parts[str(i)] for i in range(len(parts)))
+
+
+def is_saved_space(space: spaces.Space, state: Mapping[str, Any]) -> bool:
+    return space_from_state(space_to_state(space)) == space_from_state(state)

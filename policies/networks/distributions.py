@@ -16,6 +16,8 @@ class ActionDistribution:
     """A distribution for each row of `inputs`, a model's [B, input_size] output. Its figures are [B]."""
 
     def __init__(self, inputs: Tensor, space: Any) -> None:
+        if not isinstance(inputs, Tensor):
+            raise TreadleError(f"The model's forward should return one tensor, not a {type(inputs).__name__}.")
         if inputs.ndim != 2 or inputs.shape[1] != self.input_size(space):
             raise TreadleError(
                 f"For {space} the model should return [batch, {self.input_size(space)}], not {list(inputs.shape)}."

@@ -232,7 +232,7 @@ def test_a_nan_in_training_stops_the_run_and_keeps_the_last_good_checkpoint(hook
         (["policy.model.hidden_sizes=[3]"], "policy.model.hidden_sizes cannot change"),
         (["replay.size=999"], "replay.size cannot change"),
         (["reward_model.type=rnd"], "reward_model.* cannot change"),
-        (["env.id=Acrobot-v1"], "env.id|weights do not fit"),
+        (["env.id=Acrobot-v1"], "observation_space is now"),
         (["ppo"], "take 'ppo' out"),
     ],
 )

@@ -27,12 +27,12 @@ def name_of(side):
     return {0: "one process", 1: "1 collector", "RLlib": "RLlib"}.get(side, f"{side} collectors")
 
 
-def run(workload, side, seed, scratch, rllib):
+def run(workload, side, seed, scratch, rllib, *settings):
     label = f"{workload}, {name_of(side)}, seed {seed}"
     if side == "RLlib":
         cfg = json.dumps(load_config(workload_file(workload), seed=seed))
         return timed(label, [rllib, str(HERE / "rllib_impala.py"), cfg], scratch, **PRIVATE_RAY)
-    command = [*TREADLE, workload_file(workload), f"seed={seed}", f"run.collectors={side}"]
+    command = [*TREADLE, workload_file(workload), f"seed={seed}", f"run.collectors={side}", *settings]
     result = timed(label, command, scratch, PYTHONPATH=str(HERE))
     rows = map(json.loads, Path(result["run_dir"], "metrics.jsonl").read_text().splitlines())
     returns = [row["collect/return"] for row in rows if "collect/return" in row]
@@ -43,7 +43,7 @@ def add_rows(table, workload, repeats, rllib):
     """Returns whether the workload meets its target."""
     *sides, target = CASES[workload]
     with TemporaryDirectory() as scratch:
-        run(workload, sides[0], 0, scratch, rllib)  # fills the compile caches
+        run(workload, sides[0], 0, scratch, rllib, "run.env_steps=3000")  # fills the compile caches
         turns = [[run(workload, side, seed, scratch, rllib) for side in sides] for seed in range(repeats)]
     by_side = list(zip(*turns, strict=True))
     speeds = [median(each["env_steps"] / each["train_seconds"] for each in results) for results in by_side]

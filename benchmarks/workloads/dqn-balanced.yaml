@@ -2,7 +2,7 @@
 env:
   id: CartPole-v1
 run:
-  env_steps: 150_000
+  env_steps: 300_000
   compile: true
 eval:
   every: null

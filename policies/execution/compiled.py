@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from engine.data.columns import Columns, map_columns
+from policies.execution.tanh import use_rational_tanh
 from policies.execution.tracing import nest, pick, trace
 
 _OPTIONS = {
     "cpp_wrapper": True,  # no Python between the kernels
-    "cpp.use_decompose_tanh": True,
     "size_asserts": False,  # the caller checks shapes, once for all columns
     "compile_threads": 1,  # a pool of compiler processes takes longer to start than this graph takes to compile
 }
@@ -42,6 +42,7 @@ def compile_function(function: Callable[[Columns], Mapping[str, Any]], example: 
     traced = trace(function, example)
     if torch.get_num_threads() == 1:
         use_own_matmul(traced.graph.graph)
+    use_rational_tanh(traced.graph.graph)
     for node in traced.graph.graph.nodes:
         node.meta.clear()  # or Inductor would take the tracer's stand-ins for the inputs
     traced.graph.recompile()

@@ -65,6 +65,15 @@ inline void strip(const float* left, const float* right, const float* bias, floa
 template <int M, int K, int N, long LEFT_M, long LEFT_K, long RIGHT_K, long RIGHT_N>
 __attribute__((noinline)) void matmul(float* out, const float* left, const float* right, const float* bias = nullptr) {
   constexpr int COLS = TILE_VECS * LANES, WHOLE = N / COLS * COLS;
+  // A first layer's gradient has too few columns to fill the lanes. Its transpose has the same sums, and does.
+  if constexpr (N <= LANES / 2 && M >= COLS && LEFT_M == 1)
+    if (!bias) {
+      float turned[N * M];
+      matmul<N, K, M, RIGHT_N, RIGHT_K, LEFT_K, LEFT_M>(turned, right, left);
+      for (int row = 0; row < M; row++)
+        for (int col = 0; col < N; col++) out[row * N + col] = turned[col * M + row];
+      return;
+    }
   if constexpr (WHOLE > 0)
     for (int col = 0; col < WHOLE; col += COLS)
       strip<M, K, N, COLS, LEFT_M, LEFT_K, RIGHT_K, RIGHT_N>(

@@ -12,6 +12,7 @@ from engine.data.columns import Columns, select
 from policies import A2CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
 from policies.execution import compiled_updates
 from policies.execution.compiled import compile_function, missing_compiler
+from policies.execution.tanh import rational_tanh
 from policies.execution.tracing import trace
 from policies.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
@@ -146,7 +147,7 @@ def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
 
 
 def test_the_matrix_kernel_on_awkward_sizes_and_strides():
-    shapes = [(1, 1, 1), (7, 3, 17), (6, 33, 64), (13, 16, 150), (2, 1025, 3)]
+    shapes = [(1, 1, 1), (7, 3, 17), (6, 33, 64), (13, 16, 150), (2, 1025, 3), (70, 5, 3)]
 
     def products(columns):
         results = {}
@@ -156,6 +157,7 @@ def test_the_matrix_kernel_on_awkward_sizes_and_strides():
             results[name] = {
                 "plain": left @ right,
                 "flipped": torch.addmm(bias[::2], flipped_left.t(), flipped_right.t()),
+                "left flipped": flipped_left.t() @ right,
                 "sliced": left[:, -1:] @ right[-1:, ::2],
                 "full bias": torch.addmm(left[:, :1], left, right),
             }
@@ -250,3 +252,9 @@ def test_a_model_that_numpy_cannot_run_acts_through_torch(said):
 def test_an_update_on_a_gpu_matches_the_cpu(policy_class):
     on_cpu, on_gpu = (policy_class(VECTOR, THREE, seed=0, device=device) for device in ("cpu", "cuda"))
     assert learn_twice(on_gpu) == pytest.approx(learn_twice(on_cpu), rel=1e-3)
+
+
+def test_the_compiled_updates_tanh_is_as_good_as_single_precision_allows():
+    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 61), torch.tensor([torch.inf, torch.nan])])
+    torch.testing.assert_close(rational_tanh(x).double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
+    assert rational_tanh(x[:-1]).abs().max() <= 1

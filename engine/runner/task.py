@@ -123,6 +123,8 @@ class Task:
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A new generator that depends on the seed, this process and what it is for. All learners get the same."""
+        if not self._started:  # or whatever was built earlier in this process would shift the run's own streams
+            purpose = f"before the start, {purpose}"
         return self._generators.new(self.settings.seed, f"@{self._seeding_node()}", purpose)
 
     def defer(self, cleanup: Callable[..., Any], *args: Any) -> None:

@@ -252,3 +252,10 @@ def test_a_context_subclass_gives_fields_their_starting_values():
     with task.start(ctx=Scored()):
         task.use(double()).run(max_step=3)
         assert task.ctx.score == 6
+
+
+def test_what_was_built_before_the_start_does_not_change_a_runs_random_numbers():
+    used, fresh = Task(), Task()
+    used.rng("policy")
+    with used.start(), fresh.start():
+        assert used.rng("policy").random() == fresh.rng("policy").random()

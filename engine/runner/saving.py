@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from engine import checkpoint
 from engine.config.documents import plain
 from engine.errors import ConfigError
+from engine.launch.crew import counters_of
 from engine.launch.launch import Launch
 from engine.notices import log
-from engine.runner.context import COUNTERS
 from engine.runner.interrupts import CutShort, Interrupts
 from engine.runner.keeper import Keeper
 from engine.runner.roles import Role
@@ -81,8 +81,7 @@ class Saving:
     def evaluated(self, value: float) -> None:
         parts = stateful_parts(self._task.pipeline)
         policies = {name: part.state_dict() for name, part in parts.items() if name.partition("#")[0] == "policy"}
-        counters = {name: getattr(self._task.ctx, name) for name in COUNTERS}
-        state = {"counters": counters, "eval_return": value, "parts": policies}
+        state = {"counters": counters_of(self._task.ctx), "eval_return": value, "parts": policies}
         if self._launch.worker is not None:
             self._launch.worker.evaluated = state
         else:

@@ -15,12 +15,12 @@ from engine.config.documents import merge
 from engine.config.schema import EngineSettings
 from engine.errors import ConfigError, TreadleError
 from engine.launch.assignment import lead_roles
-from engine.launch.crew import Crew
+from engine.launch.crew import Crew, counters_of
 from engine.launch.launch import Launch, current_launch
 from engine.launch.learners import learner_device
 from engine.launch.team import Team
 from engine.notices import Notices
-from engine.runner.context import COUNTERS, Context, fresh, own_fields, renew
+from engine.runner.context import Context, fresh, own_fields, renew
 from engine.runner.declaration import Middleware, Void
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
@@ -170,7 +170,7 @@ class Task:
     def state_dict(self) -> dict[str, Any]:
         """This process's counters, kept fields and generators, and the state of each stage and shared object."""
         return {
-            "counters": {name: getattr(self.ctx, name) for name in COUNTERS},
+            "counters": counters_of(self.ctx),
             "train_seconds": self.train_seconds,
             "kept": kept_fields(self.ctx, self._notices),
             "generators": self._generators.state_dict(),

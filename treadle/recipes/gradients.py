@@ -5,9 +5,7 @@ from typing import Any
 from engine import ConfigError, task
 from middleware import (
     ContextExchanger,
-    EpisodeCollector,
     ModelExchanger,
-    StepCollector,
     gradient_applier,
     gradient_worker,
     make_reward_model,
@@ -15,12 +13,12 @@ from middleware import (
     reward_estimator,
 )
 from policies import Policy
+from treadle.recipes.collecting import collector_for
 
 
 def use_gradient_workers(cfg: Any, policy: Policy, envs: Any) -> None:
-    whole_episodes = policy.trains_on == "episodes" or cfg.policy.collect.episodes
     task.use(ModelExchanger(policy))
-    task.use((EpisodeCollector if whole_episodes else StepCollector)(cfg, policy, envs))
+    task.use(collector_for(cfg, policy, envs))
     if (reward_model := make_reward_model(cfg, envs)) is not None:
         if cfg.run.collectors:
             raise ConfigError(

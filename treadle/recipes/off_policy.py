@@ -5,10 +5,8 @@ from typing import Any
 from engine import ReplayBuffer, task
 from middleware import (
     ContextExchanger,
-    EpisodeCollector,
     HerRewardModel,
     ModelExchanger,
-    StepCollector,
     data_pusher,
     epsilon_ladder,
     her_data_enhancer,
@@ -21,6 +19,7 @@ from middleware import (
     update_loop,
 )
 from policies import Policy
+from treadle.recipes.collecting import collector_for
 
 
 def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
@@ -33,7 +32,7 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     task.use(ModelExchanger(policy))
     if steepness := cfg.policy.get("epsilon_ladder"):
         task.use(epsilon_ladder(policy, steepness))
-    task.use((EpisodeCollector if cfg.policy.collect.episodes else StepCollector)(cfg, policy, envs))
+    task.use(collector_for(cfg, policy, envs))
     task.use(ContextExchanger())
     if policy.normalizer is not None:
         task.use(normalizer_updater(policy))

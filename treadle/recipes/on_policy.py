@@ -5,9 +5,7 @@ from typing import Any
 from engine import task
 from middleware import (
     ContextExchanger,
-    EpisodeCollector,
     ModelExchanger,
-    StepCollector,
     batch_accumulator,
     make_reward_model,
     normalizer_updater,
@@ -16,12 +14,12 @@ from middleware import (
     trainer,
 )
 from policies import Policy
+from treadle.recipes.collecting import collector_for
 
 
 def use_on_policy(cfg: Any, policy: Policy, envs: Any) -> None:
-    whole_episodes = policy.trains_on == "episodes" or cfg.policy.collect.episodes
     task.use(ModelExchanger(policy))
-    task.use((EpisodeCollector if whole_episodes else StepCollector)(cfg, policy, envs))
+    task.use(collector_for(cfg, policy, envs))
     task.use(ContextExchanger())
     if (reward_model := make_reward_model(cfg, envs)) is not None:
         task.use(reward_estimator(cfg, reward_model))

@@ -26,7 +26,7 @@ from engine.schedules import value_at
 from middleware import flow
 from middleware.rollout import Rollout, Transition, fragment_of
 from policies.contract import Policy
-from policies.settings import CollectSettings
+from policies.settings.base import CollectSettings
 
 LONGEST_EPISODE = 100_000
 

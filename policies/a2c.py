@@ -14,7 +14,7 @@ from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import reinforce
 from policies.prediction import predict_rows
-from policies.settings import A2CSettings
+from policies.settings.on_policy import A2CSettings
 
 
 @across_episodes

@@ -10,7 +10,7 @@ from policies.hooks import Loss
 from policies.impala import IMPALAPolicy, corrected_returns
 from policies.losses.policy_gradient import clipped_surrogate, target_ratio
 from policies.prediction import predict_rows
-from policies.settings import APPOSettings
+from policies.settings.on_policy import APPOSettings
 
 
 def add_target(policy: Any) -> None:

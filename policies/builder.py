@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.errors import ConfigError
 from policies.built import BuiltPolicy
-from policies.settings import BY_DATA, PolicySettings, TrainsOn
+from policies.settings.base import BY_DATA, PolicySettings, TrainsOn
 
 
 def build_policy(

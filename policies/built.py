@@ -33,7 +33,7 @@ from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
 from policies.normalizer import Normalizer
 from policies.own_model import configured_model
-from policies.settings import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
+from policies.settings.base import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
 from policies.targets import Target
 from policies.unused import NETWORK_KEYS, check_learning_settings, must_read, refuse_changed
 
@@ -176,9 +176,9 @@ class BuiltPolicy(Policy):
         params: Mapping[str, Tensor] | None = None,
         **exploration: float,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
-        if self.recurrent and state is None:
+        if state is None and (self.recurrent or (explore and self._carries_state)):
             raise TreadleError(
-                f"{type(self).__name__}'s model is recurrent, so compute_actions needs `state`: get_initial_state() "
+                f"{type(self).__name__} remembers its episode, so compute_actions needs `state`: get_initial_state() "
                 "stacked for each observation, and after that the state that the last call returned."
             )
         with self._lock:
@@ -186,9 +186,11 @@ class BuiltPolicy(Policy):
         return extras.pop("action"), extras.pop("state", None), extras
 
     def get_initial_state(self) -> Any:
-        return self.model.initial_state() if hasattr(self.model, "initial_state") else None
+        return self.model.initial_state() if self.recurrent else self._run("initial_state_fn")
 
     def exploration(self, env_step: int) -> dict[str, float]:
+        if self.hooks.exploration_fn is not None:
+            return self.hooks.exploration_fn(self, env_step)
         return {name: value_at(schedule, env_step) for name, schedule in getattr(self.cfg, "explore", ())}
 
     def postprocess_trajectory(self, batch: Any, other_agent_batches: Mapping[str, Any] | None = None) -> Any:
@@ -314,7 +316,8 @@ class BuiltPolicy(Policy):
         self.model: Any = (built if given is None else given).to(self.device)
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             self._size_lazy_layers()
-        self.recurrent = self.get_initial_state() is not None
+        self.recurrent = getattr(self.model, "initial_state", lambda: None)() is not None
+        self._carries_state = self.get_initial_state() is not None
         self.needs_order = self.needs_order or self.recurrent
         if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
             raise ConfigError(
@@ -356,6 +359,9 @@ class BuiltPolicy(Policy):
                 f"{type(self).__name__} needs a multiple of {self.batch_multiple} rows, and got {row_count(rows)}. "
                 "Change policy.learn.batch_size."
             )
+        if self.hooks.noise_fn is not None:
+            drawn = self.on_device(Columns(self.hooks.noise_fn(self, row_count(rows)) or {}))
+            rows = Columns({**drawn, **rows})  # a batch that brings its own draws can be repeated
         return rows
 
     def _run(self, hook: str, *args: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.errors import did_you_mean
 from engine.schedules import value_at
-from policies.settings import is_schedule
+from policies.settings.base import is_schedule
 
 
 class Coefficients:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from policies.normalizer import Normalizer
-from policies.settings import TrainsOn
+from policies.settings.base import TrainsOn
 
 Gradients = dict[str, list[Tensor | None]]  # by phase, in the order of its parameters
 

@@ -9,7 +9,7 @@ import torch
 
 from engine.data.columns import Columns
 from policies.hooks import Loss
-from policies.settings import DQNSettings
+from policies.settings.q_learning import DQNSettings
 from policies.simple_q import SimpleQPolicy, q_loss, q_network, simple_q_loss, target_values
 
 

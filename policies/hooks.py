@@ -44,10 +44,13 @@ class Hooks:
     optimizer_fn: Hook | None = None  # (policy) -> phases
     after_init: Hook | None = None  # (policy)
     # While acting
+    exploration_fn: Hook | None = None  # (policy, env_step) -> step.exploration; by default policy.explore's values
+    initial_state_fn: Hook | None = None  # (policy) -> an episode's first step.state, if the model has no memory
     action_sampler_fn: Hook | None = None  # (policy, step) -> columns, with "action"
     extra_action_out_fn: Hook | None = None  # (policy, step, sampled) -> columns
     # While learning
     postprocess_fn: Hook | None = None  # (policy, batch, other_agent_batches) -> columns
+    noise_fn: Hook | None = None  # (policy, rows) -> columns of random draws for one update; never traced
     prepare_batch_fn: Hook | None = None  # (policy, batch) -> columns; sees all rows, where learners share them out
     loss_fn: Hook | None = None  # (policy, batch) -> Loss or scalar
     stats_fn: Hook | None = None  # (policy, batch) -> scalars

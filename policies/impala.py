@@ -19,7 +19,7 @@ from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import reinforce
 from policies.losses.vtrace import vtrace
 from policies.prediction import Prediction, predict_rows
-from policies.settings import IMPALASettings
+from policies.settings.on_policy import IMPALASettings
 
 
 @across_episodes

@@ -19,7 +19,7 @@ from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError, TreadleError
 from policies.networks.encoding import holds_pixels
-from policies.settings import NormalizeSettings
+from policies.settings.base import NormalizeSettings
 
 Path = tuple[str, ...]
 

@@ -7,7 +7,7 @@ from engine.data.returns import discounted_returns, trace_continues
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import reinforce
-from policies.settings import PGSettings
+from policies.settings.on_policy import PGSettings
 
 
 @across_episodes

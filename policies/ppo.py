@@ -21,7 +21,7 @@ from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import clipped_surrogate, squared_error, standardize, value_error
 from policies.prediction import head_inputs, predict_rows
-from policies.settings import PPOSettings
+from policies.settings.on_policy import PPOSettings
 
 
 @across_episodes

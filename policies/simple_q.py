@@ -14,7 +14,7 @@ from policies.hooks import Loss
 from policies.losses.temporal_difference import huber, td_error
 from policies.networks.distributions import EpsilonGreedy
 from policies.networks.models import QNetwork
-from policies.settings import SimpleQSettings
+from policies.settings.q_learning import SimpleQSettings
 
 
 def discrete_actions(policy: Any) -> None:

@@ -19,7 +19,8 @@ from engine.errors import ConfigError, did_you_mean
 from engine.runner.run_folder import config_file, locate
 from engine.trust import Caution
 from middleware.settings import HerSettings, RewardModelSettings, reward_model_settings
-from policies.settings import BUILT_IN, PolicySettings
+from policies.settings import BUILT_IN
+from policies.settings.base import PolicySettings
 from treadle.presets import presets
 
 _EXTENDS, _MOST_FILES = "extends", 16

@@ -14,7 +14,7 @@ from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
 from policies.networks.encoding import FlatEncoder
 from policies.networks.images import A3CEncoder, NatureEncoder, is_image, shorter_side
-from policies.settings import HIDDEN_SIZES, ModelSettings
+from policies.settings.base import HIDDEN_SIZES, ModelSettings
 
 _CONVOLUTIONS: dict[str, Any] = {"a3c": A3CEncoder, "nature": NatureEncoder}
 _LARGE_SIDE = 64  # from here on, `auto` is `nature`

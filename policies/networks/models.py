@@ -14,7 +14,7 @@ from policies.networks.distributions import or_all
 from policies.networks.front import make_front
 from policies.networks.masks import mask_of
 from policies.networks.outputs import ActionOutputs
-from policies.settings import ModelSettings
+from policies.settings.base import ModelSettings
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 

@@ -12,7 +12,7 @@ from policies.networks.front import has_convolutions, make_front
 from policies.networks.memory import CELLS, GRU, LSTM
 from policies.networks.models import ACTIVATIONS, ActorCritic
 from policies.networks.outputs import ActionOutputs
-from policies.settings import ActorCriticModelSettings
+from policies.settings.base import ActorCriticModelSettings
 
 
 def make_actor_critic(

@@ -1,0 +1,5 @@
+"""BC and MARWIL."""
+
+from policies.settings.base import Algorithms
+
+BUILT_IN: Algorithms = {}

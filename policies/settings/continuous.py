@@ -1,0 +1,5 @@
+"""DDPG, TD3, SAC and CQL."""
+
+from policies.settings.base import Algorithms
+
+BUILT_IN: Algorithms = {}

@@ -19,13 +19,18 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/installed
+benchmark: .venv/installed .venv/sbx/installed
 	$(PIP) --editable '.[benchmark]'
-	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/compare.py --sbx .venv/sbx/bin/python
 
 benchmark-roles: .venv/installed .venv/rllib/installed
 	$(BIN)/python benchmarks/scaling.py --rllib .venv/rllib/bin/python
 	$(BIN)/python benchmarks/message_costs.py
+
+.venv/sbx/installed: setup.py constraints.txt | .venv/installed
+	$(PYTHON) -m venv .venv/sbx
+	.venv/sbx/bin/python -m pip install --quiet --constraint constraints.txt torch sbx-rl --editable .
+	touch $@
 
 # RLlib pins an older Gymnasium.
 .venv/rllib/installed: constraints.txt | .venv/installed

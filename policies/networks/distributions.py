@@ -151,7 +151,10 @@ class Gaussian(ActionDistribution):
         return self.mean.reshape(-1, *self.space.shape)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        standard = (action.reshape(self.mean.shape) - self.mean) * (-self.log_std).exp()
+        return self.log_prob_of_standard((action.reshape(self.mean.shape) - self.mean) * (-self.log_std).exp())
+
+    def log_prob_of_standard(self, standard: Tensor) -> Tensor:
+        """Of the action that lies this many deviations from the mean."""
         return (-0.5 * standard.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
 
     def entropy(self) -> Tensor:

@@ -23,9 +23,7 @@ class ActionOutputs(nn.Module):
         super().__init__()
         factors = factors_of(action_space)
         blocks = [
-            (np.zeros(factor.outputs), np.ones(factor.outputs))
-            if factor.is_choice
-            else _centre_and_radius(factor.space)
+            (np.zeros(factor.outputs), np.ones(factor.outputs)) if factor.is_choice else centre_and_radius(factor.space)
             for factor in factors
         ]
         centre, radius = (torch.from_numpy(np.concatenate(each)).float() for each in zip(*blocks, strict=True))
@@ -44,10 +42,16 @@ class ActionOutputs(nn.Module):
         return torch.cat([outputs, self.log_std.expand(len(outputs), len(self.log_std))], dim=1)
 
 
-def _centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+def centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """Where a component has no range to speak of, its allowed value nearest 0, and 1."""
-    low, high = box.low.ravel().astype(np.float64), box.high.ravel().astype(np.float64)
-    half_range = high / 2 - low / 2
-    ranged = (half_range > 0) & (half_range <= _WIDEST_RANGE / 2)
-    radius = np.where(ranged, half_range, 1)
-    return np.where(ranged, low + radius, np.clip(0, low, high)), radius
+    ranged, low = has_range(box), box.low.ravel()
+    radius = np.where(ranged, _half_range(box), 1)
+    return np.where(ranged, low + radius, np.clip(0, low, box.high.ravel())), radius
+
+
+def has_range(box: spaces.Box) -> np.ndarray:
+    return (_half_range(box) > 0) & (_half_range(box) <= _WIDEST_RANGE / 2)
+
+
+def _half_range(box: spaces.Box) -> np.ndarray:
+    return box.high.ravel().astype(np.float64) / 2 - box.low.ravel().astype(np.float64) / 2

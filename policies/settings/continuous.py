@@ -1,5 +1,93 @@
 """DDPG, TD3, SAC and CQL."""
 
-from policies.settings.base import Algorithms
+from typing import Literal, Self
 
-BUILT_IN: Algorithms = {}
+from pydantic import model_validator
+
+from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
+from policies.settings.base import Algorithms, LearnSettings, ModelSettings, ReplayLearnSettings, ReplayPolicySettings
+
+
+class CriticModelSettings(ModelSettings):
+    hidden_sizes: tuple[Count, ...] | None = (256, 256)
+    activation: Literal["tanh", "relu"] = "relu"
+
+
+class CriticLearnSettings(LearnSettings):
+    learning_rate: Scheduled = 1e-3
+    actor_learning_rate: Scheduled | None = None  # by default the critics'
+    grad_clip: Positive | None = None
+    batch_size: Count = 256
+    target_period: Count = 1
+    target_period_unit: Literal["env_steps", "updates"] = "updates"
+    target_tau: Fraction = 0.005
+
+
+class RandomActionSettings(Settings):
+    random_steps: Natural | None = None  # by default learn.warmup_steps
+    epsilon: ScheduledFraction = 0.0
+
+
+class DDPGSettings(ReplayPolicySettings):
+    class Explore(RandomActionSettings):
+        sigma: Scheduled = 0.1
+        theta: Fraction = 0.15
+
+    class Learn(CriticLearnSettings, ReplayLearnSettings):
+        actor_period: Count = 1
+        target_noise: Scheduled = 0.0
+        target_noise_clip: Positive = 0.5
+
+    twin: bool = False
+    action_noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
+    model: CriticModelSettings = CriticModelSettings()
+    explore: Explore = Explore()
+    learn: Learn = Learn()
+
+
+class TD3Settings(DDPGSettings):
+    class Learn(DDPGSettings.Learn):
+        actor_period: Count = 2
+        target_period: Count = 2
+        target_noise: Scheduled = 0.2
+
+    twin: bool = True
+    learn: Learn = Learn()
+
+
+class SoftLearnSettings(CriticLearnSettings):
+    learning_rate: Scheduled = 3e-4
+    temperature: Scheduled = 1.0
+    target_entropy: Number | None = None
+
+
+class SoftSettings(Settings):
+    twin: bool = True
+    auto_temperature: bool = True
+    backup_entropy: bool = True
+    learn: SoftLearnSettings
+
+    @model_validator(mode="after")
+    def _temperature_can_adapt(self) -> Self:
+        if self.auto_temperature and not (isinstance(self.learn.temperature, float) and self.learn.temperature):
+            raise ValueError(
+                "learn.temperature is where the tuning starts, so it should be one number above 0. "
+                "To fix or schedule it, set policy.auto_temperature=false"
+            )
+        return self
+
+
+class SACSettings(SoftSettings, ReplayPolicySettings):
+    class Learn(SoftLearnSettings, ReplayLearnSettings):
+        pass
+
+    model: CriticModelSettings = CriticModelSettings()
+    explore: RandomActionSettings = RandomActionSettings()
+    learn: Learn = Learn()
+
+
+BUILT_IN: Algorithms = {
+    "ddpg": ("DDPGPolicy", DDPGSettings),
+    "td3": ("TD3Policy", TD3Settings),
+    "sac": ("SACPolicy", SACSettings),
+}

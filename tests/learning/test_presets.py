@@ -15,6 +15,9 @@ pytestmark = pytest.mark.learning
         ("dqn-cartpole", "eval_return", 475),
         ("dqn-her-bitflip", "eval_success", 0.9),
         ("ppo-rnd-lock", "eval_success", 1),
+        ("sac-pendulum", "eval_return", -170),
+        ("td3-pendulum", "eval_return", -170),
+        ("sac-her-fetchreach", "eval_success", 0.95),
     ],
 )
 def test_final_weights(preset, figure, threshold, seed):

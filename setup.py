@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 LAYERS = ["engine", "policies", "middleware", "treadle"]
 ENVPOOL = ["envpool>=1.2"]
+MINARI = ["minari[hdf5]>=0.5.4", "pillow"]  # its HDF5 storage imports Pillow without requiring it
 ROBOTICS = ["gymnasium-robotics>=1.4", "mujoco<3.12"]  # on later ones, the Fetch robots fail as they are built
 
 setup(
@@ -43,10 +44,12 @@ setup(
     extras_require={
         "benchmark": ["stable-baselines3>=2.9"],
         "envpool": ENVPOOL,
+        "minari": MINARI,
         "ray": ["ray>=2.52"],
         "robotics": ROBOTICS,
         "dev": [
             *ENVPOOL,
+            *MINARI,
             *ROBOTICS,
             "hypothesis",
             "import-linter",

@@ -5,6 +5,8 @@ from .data.replay import ReplayBuffer as ReplayBuffer
 from .data.returns import discounted_returns as discounted_returns
 from .data.returns import gae as gae
 from .data.returns import trace_continues as trace_continues
+from .datasets.dataset import Dataset as Dataset
+from .datasets.load import load_dataset as load_dataset
 from .envs.make import Envs as Envs
 from .envs.make import make_envs as make_envs
 from .errors import ConfigError as ConfigError

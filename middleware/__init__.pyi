@@ -3,6 +3,7 @@ from .collectors import EpisodeCollector as EpisodeCollector
 from .collectors import StepCollector as StepCollector
 from .collectors import epsilon_ladder as epsilon_ladder
 from .collectors import exploration_schedule as exploration_schedule
+from .datasets import dataset_sampler as dataset_sampler
 from .evaluator import interaction_evaluator as interaction_evaluator
 from .exchangers import ContextExchanger as ContextExchanger
 from .exchangers import ModelExchanger as ModelExchanger

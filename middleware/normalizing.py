@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from engine.data.batch import to_arrays
-from engine.data.columns import Columns
+from engine.data.columns import Columns, select
 from engine.data.layouts import last_of_stream, stream_rows, valid_of
 from engine.data.returns import discounted_returns
 from engine.launch.crew import Shared
@@ -32,7 +32,7 @@ class _NormalizerUpdater:
         columns = to_arrays(batch)
         valid = valid_of(columns)
         if self._normalizer.scales_rewards and valid.any():
-            self._normalizer.count_returns(self._returns(columns, name))
+            self._normalizer.count_returns(self.returns(columns, name))
         boxes = {path: box[valid] for path, box in self._normalizer.boxes_of(columns["obs"]).items()}
         yield  # training must see the observations as the collectors' policy did, or PPO's ratio would start off 1
         self._normalizer.count_observations(boxes)
@@ -43,7 +43,7 @@ class _NormalizerUpdater:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._unfinished = {first: np.array(returns) for first, returns in state["unfinished"].items()}
 
-    def _returns(self, columns: Columns, field: str) -> np.ndarray:
+    def returns(self, columns: Columns, field: str) -> np.ndarray:
         """At each step, the sum of its episode's rewards so far, with the older ones discounted."""
         needed = Columns(reward=columns.reward, ended=columns.terminated | columns.truncated, valid=valid_of(columns))
         rows, stream = stream_rows(needed, flow.TIME_AXIS[field])
@@ -63,6 +63,23 @@ class _NormalizerUpdater:
         if "restarted" in fragment:
             self._unfinished[first][fragment.restarted[0]] = 0
         return self._unfinished[first]
+
+
+def count_recorded(policy: Any, rows: Columns) -> None:
+    """Give the policy's normaliser, if it has one, the statistics of a dataset's rows."""
+    if (normalizer := policy.normalizer) is None:
+        return
+    normalizer.count_observations(normalizer.boxes_of(rows.obs))
+    if normalizer.scales_rewards:
+        normalizer.count_returns(_NormalizerUpdater(policy).returns(select(rows, np.s_[:, None]), "trajectories"))
+
+
+def note_counted(wiring: Wiring, policy: Policy) -> None:
+    """The current stage keeps this policy's statistics."""
+    if _note(policy) in wiring.notes:
+        wiring.refuse("would count each step a second time", "Use it once for each policy.")
+    if policy.normalizer is not None:
+        wiring.notes[_note(policy)] = wiring.slot.name
 
 
 def _note(policy: Policy) -> str:
@@ -87,9 +104,7 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     wiring.slot.roles = frozenset([Role.LEARNER])
     if policy.normalizer is None:
         return
-    if _note(policy) in wiring.notes:
-        wiring.refuse("would count each step a second time", "Use it once for each policy.")
-    wiring.notes[_note(policy)] = wiring.slot.name
+    note_counted(wiring, policy)
     name = flow.collected_field(wiring)
     if policy.normalizer.scales_rewards and (folder := wiring.read(name).marks.get(flow.FOLDED)):
         wiring.refuse(

@@ -32,6 +32,7 @@ class _Bar(Progress):
 class _ProgressBar:
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         self._total = group(cfg, "run", RunSettings).env_steps
+        self._unit = "updates" if cfg.get("data") else "steps"
         self._console = Console(stderr=True, markup=False, highlight=False)
         columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
         # Drawn from the training thread: a refresh thread would compete with it for the interpreter.
@@ -82,7 +83,7 @@ class _ProgressBar:
     def _status(self, ctx: Context) -> str:
         (then, steps_then), now = self._marks[0], perf_counter()
         self._marks.append((now, ctx.env_step))
-        parts = [f"{ctx.env_step:,} steps", f"{(ctx.env_step - steps_then) / (now - then):,.0f}/s"]
+        parts = [f"{ctx.env_step:,} {self._unit}", f"{(ctx.env_step - steps_then) / (now - then):,.0f}/s"]
         if self._returns:
             parts.append(f"return {fmean(self._returns):.4g}")
         if self._eval_value is not None:
@@ -106,5 +107,5 @@ class _ProgressBar:
 
 @stage(roles=[Role.LEARNER])
 def progress_bar(cfg: Mapping[str, Any]) -> Middleware:
-    """Show the steps taken out of `run.env_steps`, their rate, and the latest returns."""
+    """Show the steps taken out of `run.env_steps`, their rate, and the latest returns. Offline, they are updates."""
     return _ProgressBar(cfg) if task.router.node_id == 0 else task.void()

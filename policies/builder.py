@@ -24,7 +24,7 @@ def build_policy(
 
     Args:
         name: The class's name, used in messages and checkpoints.
-        trains_on: "fragments" (the default), "episodes" if it needs them whole, or "replay".
+        trains_on: "fragments" (the default), "episodes" if it needs them whole, "replay", or "dataset".
         settings: The class that checks `cfg.policy`; by default the usual one for `trains_on`.
         defaults: Changed or new settings. Each number under `learn` is a tensor in `policy.coefs`.
         batch_multiple: A batch's row count must be a multiple of this.

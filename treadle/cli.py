@@ -30,6 +30,7 @@ Overrides = Annotated[
 Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")]
 Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a run folder or one of its checkpoints.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any installed function.")]
+Best = Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 
 
@@ -67,7 +68,7 @@ def train(
         result, task = training.run(cfg, out, resume, progress=True)
     console = display.plain_console(stderr=True)
     if not console.options.ascii_only:
-        console.print(display.learning_curve(Path(result.run_dir), console.width), soft_wrap=True)
+        console.print(display.learning_curve(Path(result.run_dir), console.width, "data" in cfg), soft_wrap=True)
     console.print(display.timing_table(task.pipeline))
     if task.crew is not None:
         console.print(display.roles_table(task.crew))
@@ -97,7 +98,8 @@ def evaluate(
     run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")],
     episodes: Annotated[int | None, typer.Option(min=1, help="By default, the run's eval.episodes.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")] = False,
+    best: Best = False,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="By default, the run's env.id.")] = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -105,7 +107,7 @@ def evaluate(
     with loading_for_good():
         from treadle.saved import evaluate_run
 
-    _report(evaluate_run(run_dir, episodes, seed, best, trust), as_json)
+    _report(evaluate_run(run_dir, episodes, seed, best, trust, env), as_json)
 
 
 @app.command("list")
@@ -140,7 +142,7 @@ def explain(
         policy = training.use_recipe(cfg)
         explained.check()
     console = display.plain_console()
-    console.print(f"{cfg.run.name}: {type(policy).__name__} on {cfg.env.id}, for {cfg.run.env_steps:,} steps")
+    console.print(f"{cfg.run.name}: {type(policy).__name__} {display.scope(cfg)}")
     console.print(display.pipeline_diagram(explained.pipeline))
 
 

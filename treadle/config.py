@@ -13,6 +13,7 @@ from easydict import EasyDict
 import policies
 from engine import imports
 from engine.config import documents
+from engine.config.data_settings import DataSettings
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
@@ -21,11 +22,12 @@ from engine.trust import Caution
 from middleware.settings import HerSettings, RewardModelSettings, reward_model_settings
 from policies.settings import BUILT_IN
 from policies.settings.base import PolicySettings
+from treadle.offline_config import offline_groups
 from treadle.presets import presets
 
 _EXTENDS, _MOST_FILES = "extends", 16
 # From Python, each of these groups may be given the thing itself in place of settings.
-_NAMING_KEYS = {"env": "id", "policy": "type", "reward_model": "type"}
+_NAMING_KEYS = {"env": "id", "data": "source", "policy": "type", "reward_model": "type"}
 
 
 def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any) -> EasyDict:
@@ -60,7 +62,13 @@ def config_to_train(
     if resume is None:
         if preset is None or trust:
             raise ConfigError("Give a preset or a file to train, or --resume DIR. --trust goes with the second.")
-        yield load_config(preset, *assignments, **overrides)
+        cfg = load_config(preset, *assignments, **overrides)
+        if "data" in cfg and cfg.data.source is None:
+            raise ConfigError(
+                f"{cfg.policy.type} trains on recorded data. Set data.source to a Minari dataset's id or folder, or to "
+                "an .npz or HDF5 file. `treadle collect` makes one from a run."
+            )
+        yield cfg
         return
     if preset is not None and "=" not in str(preset):
         raise ConfigError(f"A resumed run has its own config, so take '{preset}' out. key=value changes a setting.")
@@ -121,7 +129,7 @@ def _files(path: Path) -> list[dict[str, Any]]:
 def _named(settings: dict[str, Any]) -> dict[str, Any]:
     """Spell `env=X` as `env.id=X`, and record an object there by name."""
     for name, key in _NAMING_KEYS.items():
-        if name not in settings:
+        if name not in settings or (name == "data" and settings[name] is None):
             continue
         given = dict(settings[name]) if isinstance(settings[name], Mapping) else {key: settings[name]}
         if callable(given.get(key)) or hasattr(given.get(key), "estimate"):
@@ -140,7 +148,16 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     built_in = isinstance(kind, str) and kind in BUILT_IN
     policy_settings: type[PolicySettings] = BUILT_IN[kind][1] if built_in else policy_class(own).settings
     groups: dict[str, Any] = {"policy": group(own, "policy", policy_settings)}
-    if (policy_settings if built_in else policy_class(own)).trains_on == "replay":
+    trains_on = (policy_settings if built_in else policy_class(own)).trains_on
+    if trains_on != "dataset" and own.get("data") is not None:
+        offline = ", ".join(name for name, (_, each) in BUILT_IN.items() if each.trains_on == "dataset")
+        raise ConfigError(f"data.source would have no effect: {kind} collects its own data. Use one of {offline}.")
+    if trains_on != "dataset" and engine.env.id is None:
+        raise ConfigError(f"env.id is null, but {kind} collects its data in an environment. Name one.")
+    if trains_on == "dataset":
+        engine.env.id = setting(settings, "env.id", None)
+        groups |= offline_groups(own, engine, getattr(policy_settings, "learns_from", "transitions"))
+    elif trains_on == "replay":
         groups["replay"] = group(own, "replay", ReplaySettings)
         groups["her"] = None if own.get("her") is None else group(own, "her", HerSettings)
     else:
@@ -160,7 +177,7 @@ def _check_names(settings: Mapping[str, Any]) -> None:
     kind = str(setting(settings, "policy.type", None))
     policy = BUILT_IN[kind][1] if kind in BUILT_IN else PolicySettings
     groups = {"policy": policy, "replay": ReplaySettings, "her": HerSettings, "reward_model": RewardModelSettings}
-    known = {**fields_of(EngineSettings), **groups, _EXTENDS: None}
+    known = {**fields_of(EngineSettings), **groups, "data": DataSettings, _EXTENDS: None}
     if _EXTENDS in settings:
         raise ConfigError("extends belongs in a file. Name what to start from in place of the preset.")
     if unknown := [no_such_setting("", name, known) for name in settings if name not in known]:

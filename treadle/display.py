@@ -14,9 +14,20 @@ from rich.table import Table
 from engine.runner.pipeline import Pipeline
 from engine.runner.run_folder import METRICS_FILE
 
+_ONLINE_CURVE = ("collect/return", "Return of training episodes", "steps")
+_OFFLINE_CURVE = ("train/loss", "Loss", "updates")
+
 
 def plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def scope(cfg: Any) -> str:
+    """What a config trains on, and for how long."""
+    if "data" not in cfg:
+        return f"on {cfg.env.id}, for {cfg.run.env_steps:,} steps"
+    evaluation = "not evaluated" if cfg.env.id is None else f"evaluated on {cfg.env.id}"
+    return f"on {cfg.data.source or 'data.source'}, for {cfg.run.env_steps:,} updates, {evaluation}"
 
 
 def pipeline_diagram(pipeline: Pipeline) -> Table:
@@ -62,10 +73,11 @@ def roles_table(team: Any) -> Table:
     return table
 
 
-def learning_curve(run_dir: Path, width: int) -> str:
-    """The return of training episodes against steps; empty if too few ended to draw a line."""
+def learning_curve(run_dir: Path, width: int, offline: bool = False) -> str:
+    """The return of training episodes against steps, or offline the loss; empty with too few points for a line."""
+    name, title, unit = _OFFLINE_CURVE if offline else _ONLINE_CURVE
     rows = map(json.loads, (run_dir / METRICS_FILE).read_text(encoding="utf-8").splitlines())
-    points = [(row["env_step"], row["collect/return"]) for row in rows if row.get("collect/return") is not None]
+    points = [(row["env_step"], row[name]) for row in rows if row.get(name) is not None]
     if len(points) < 2:
         return ""
     steps, returns = zip(*points, strict=True)
@@ -77,5 +89,5 @@ def learning_curve(run_dir: Path, width: int) -> str:
         canvas.line(x0, y0, x1, y1)
     labels = [f"{high:.4g}", *[""] * (height - 2), f"{low:.4g}"]
     lines = [f"{label:>9} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
-    axis = [f"{'':9} └{'─' * columns}", f"{'':10} 0{f'{steps[-1]:,} steps':>{columns - 1}}"]
-    return "\n".join(["", f"{'':11}Return of training episodes", *lines, *axis])
+    axis = [f"{'':9} └{'─' * columns}", f"{'':10} 0{f'{steps[-1]:,} {unit}':>{columns - 1}}"]
+    return "\n".join(["", f"{'':11}{title}", *lines, *axis])

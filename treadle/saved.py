@@ -1,16 +1,18 @@
 """Opening a run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from engine import Task, checkpoint, make_envs
+from engine import Envs, Task, checkpoint, make_envs
 from engine.config import documents
 from engine.config.changes import refuse_changes
 from engine.config.schema import EngineSettings, setting
+from engine.datasets.spaces import check_alike
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError, TreadleError
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
@@ -39,32 +41,56 @@ def load(
 
 
 def evaluate_run(
-    run_dir: Path, episodes: int | None, seed: int | None, best: bool = False, trust: bool = False
+    run_dir: Path,
+    episodes: int | None,
+    seed: int | None,
+    best: bool = False,
+    trust: bool = False,
+    env: str | None = None,
 ) -> dict[str, Any]:
     """What `treadle eval` reports: the fields of a training Result, for fresh episodes of the saved weights."""
-    folder, cfg, saved = _open(run_dir, best)
-    cfg = documents.merge(cfg, {} if episodes is None else {"eval": {"episodes": episodes}})
-    cfg = documents.merge(cfg, {} if seed is None else {"seed": seed})
-    with Caution(folder, trust).active():
-        agent = _agent(folder, cfg, saved)
-        with Task().start(cfg):
-            envs = make_envs(cfg, evaluation=True)
-            for name in ("observation_space", "action_space"):
-                if not is_saved_space(getattr(envs, name), saved["parts"]["policy"][name]):
-                    raise ConfigError(
-                        f"The environment's {name} is now {getattr(envs, name)}, but the agent was trained on "
-                        f"{getattr(agent.policy, name)}. Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
-                    )
-            figures = evaluate(agent.policy, envs, EngineSettings.of(cfg).eval)
+    with playing(run_dir, best, trust, {"eval.episodes": episodes, "seed": seed, "env.id": env}) as opened:
+        folder, cfg, saved, policy, envs = opened
+        figures = evaluate(policy, envs, EngineSettings.of(cfg).eval)
     return {
         "env_steps": saved["counters"]["env_step"],
         "updates": saved["counters"]["train_iter"],
         "eval_return": figures["return"],
         "eval_success": figures.get("success"),
         "train_seconds": saved["train_seconds"],
-        "weights_sha256": checkpoint.weights_sha256(agent.policy.get_weights()),
+        "weights_sha256": checkpoint.weights_sha256(policy.get_weights()),
         "run_dir": str(folder),
     }
+
+
+class Playing(NamedTuple):
+    folder: Path
+    cfg: dict[str, Any]
+    saved: Mapping[str, Any]
+    policy: Any
+    envs: Envs
+
+
+@contextmanager
+def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) -> Iterator[Playing]:
+    """A run's saved policy, and environments to evaluate it in. Of `changes` to its config, None changes nothing."""
+    folder, cfg, saved = _open(run_dir, best)
+    cfg = documents.merge(cfg, documents.expand({key: value for key, value in changes.items() if value is not None}))
+    if EngineSettings.of(cfg).env.id is None:
+        raise ConfigError(f"{run_dir} was trained with no environment. Name one with --env ID.")
+    with Caution(folder, trust).active():
+        policy = _agent(folder, cfg, saved).policy
+        with Task().start(cfg):
+            envs = make_envs(cfg, evaluation=True)
+            for name in ("observation_space", "action_space"):
+                if "data" in cfg or changes.get("env.id"):  # bounds that were inferred are not the environment's
+                    check_alike(name, getattr(policy, name), getattr(envs, name), "The agent's")
+                elif not is_saved_space(getattr(envs, name), saved["parts"]["policy"][name]):
+                    raise ConfigError(
+                        f"The environment's {name} is now {getattr(envs, name)}, but the agent was trained on "
+                        f"{getattr(policy, name)}. Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
+                    )
+            yield Playing(folder, cfg, saved, policy, envs)
 
 
 def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], Mapping[str, Any]]:

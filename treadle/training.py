@@ -7,9 +7,10 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from engine import Task, make_envs, task
+from engine import Dataset, Task, load_dataset, make_envs, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict, unsaveable
+from engine.datasets.dataset import placeholder
 from engine.notices import log
 from engine.trust import Caution, current_caution
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
@@ -18,6 +19,7 @@ from treadle.config import config_to_train, policy_class
 from treadle.launching import roles_calling
 from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
+from treadle.recipes.offline import use_offline
 from treadle.recipes.on_policy import use_on_policy
 
 
@@ -25,7 +27,7 @@ from treadle.recipes.on_policy import use_on_policy
 class Result:
     env_steps: int
     updates: int
-    eval_return: float  # the mean true return of the final weights, on fresh episodes
+    eval_return: float | None  # the mean true return of the final weights on fresh episodes; None with no environment
     eval_success: float | None  # the share of them with info["is_success"], if the environment reports it
     train_seconds: float  # first step to last, without evaluation
     weights_sha256: str
@@ -63,11 +65,12 @@ def run(cfg: Any, out: Any, resume: Any, progress: bool) -> tuple[Result, Task]:
         policy = use_recipe(cfg, progress)
         running.run()
     ctx = running.ctx
+    final = {name: values[0] for name, values in ctx.metrics.items() if name.startswith("final/")}
     result = Result(
         env_steps=ctx.env_step,
         updates=ctx.train_iter,
-        eval_return=ctx.metrics["final/return"][0],
-        eval_success=ctx.metrics["final/success"][0] if "final/success" in ctx.metrics else None,
+        eval_return=final.get("final/return"),
+        eval_success=final.get("final/success"),
         train_seconds=running.train_seconds,
         weights_sha256=weights_sha256(policy.get_weights()),
         run_dir=str(running.run_dir),
@@ -84,17 +87,34 @@ def _run_role(settings: Mapping[str, Any], caution: Caution | None) -> None:
 
 def use_recipe(cfg: Any, progress: bool = True) -> Any:
     """Give the current task the whole pipeline for this config. Returns the policy."""
-    envs, eval_envs = make_envs(cfg), make_envs(cfg, evaluation=True)
-    policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy)
-    if policy.trains_on == "replay":
-        use_off_policy(cfg, policy, envs)
+    kind = policy_class(cfg)
+    source: Any = None if kind.trains_on == "dataset" else make_envs(cfg)
+    eval_envs = None if cfg.env.id is None else make_envs(cfg, evaluation=True)
+    if source is None:
+        source = _dataset(cfg, kind, eval_envs)
+    policy = kind(source.observation_space, source.action_space, cfg.policy)
+    if policy.trains_on == "dataset":
+        use_offline(cfg, policy, source)
+    elif policy.trains_on == "replay":
+        use_off_policy(cfg, policy, source)
     elif isinstance(policy, A3CPolicy):
-        use_gradient_workers(cfg, policy, envs)
+        use_gradient_workers(cfg, policy, source)
     else:
-        use_on_policy(cfg, policy, envs)
-    task.use(interaction_evaluator(cfg, policy, eval_envs))
+        use_on_policy(cfg, policy, source)
+    if eval_envs is not None:
+        task.use(interaction_evaluator(cfg, policy, eval_envs))
     task.use(metrics_logger(cfg))
     if progress:
         task.use(progress_bar(cfg))
     task.use(termination_checker(max_env_step=cfg.run.env_steps))
     return policy
+
+
+def _dataset(cfg: Any, kind: Any, envs: Any) -> Dataset:
+    if cfg.data.source is None:  # only `explain` comes this far without one
+        return placeholder(envs)
+    needs_rewards = getattr(kind.settings, "learns_from", None) != "actions"
+    dataset = load_dataset(cfg.data, envs, needs_rewards=needs_rewards)
+    returns = f", with a mean return of {dataset.returns.mean():.4g}" if dataset.rows.reward.any() else ""
+    log.info(f"{dataset}{returns}.{' Without env.id, nothing is evaluated.' if envs is None else ''}")
+    return dataset

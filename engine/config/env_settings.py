@@ -38,7 +38,7 @@ class WrapperSettings(Settings):
 
 class EnvSettings(Settings):
     type: Literal["gymnasium", "envpool"] = "gymnasium"
-    id: str = "CartPole-v1"
+    id: str | None = "CartPole-v1"  # an offline run has none unless it is given
     num_envs: Count = 1
     subprocess: bool = False
     kwargs: _Kwargs = {}  # noqa: RUF012

@@ -70,8 +70,7 @@ class EvalSettings(Settings):
         return self
 
 
-class ReplaySettings(Settings):
-    size: Count = 50_000
+class PrioritySettings(Settings):
     prioritized: bool = False
     alpha: Fraction = 0.6
     beta: ScheduledFraction | None = None  # from 0.4 to 1 over the run
@@ -81,6 +80,10 @@ class ReplaySettings(Settings):
         if not self.prioritized and (self.beta is not None or self.alpha != type(self).model_fields["alpha"].default):
             raise ValueError("alpha and beta have no effect unless replay.prioritized=true")
         return self
+
+
+class ReplaySettings(PrioritySettings):
+    size: Count = 50_000
 
 
 class EngineSettings(Settings):

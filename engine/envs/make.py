@@ -192,6 +192,8 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
 
 def _factory(settings: EnvSettings, given: Any, count: int) -> EnvFactory:
     source = settings.id if given is None else given
+    if source is None:
+        raise ConfigError("env.id is not set, so there is no environment to build. Give a Gymnasium id.")
     if settings.type == "envpool":
         if not isinstance(source, str) or ":" in source:
             raise ConfigError(f"env.type=envpool takes one of EnvPool's own ids, and not {source}. Unset env.type.")

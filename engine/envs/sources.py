@@ -15,7 +15,11 @@ from engine.errors import ConfigError
 
 EnvFactory = Callable[[], gym.Env | VectorEnv]
 
-_EXTRAS = {"envpool": "'envpool>=1.2'", "robotics": "'gymnasium-robotics>=1.4' 'mujoco<3.12'"}
+_EXTRAS = {
+    "envpool": "'envpool>=1.2'",
+    "minari": "'minari[hdf5]>=0.5.4' pillow",
+    "robotics": "'gymnasium-robotics>=1.4' 'mujoco<3.12'",
+}
 _ROBOTICS = "gymnasium_robotics"
 _ROBOTICS_FAMILIES = ("Fetch", "HandReach", "HandManipulate", "PointMaze_", "AntMaze_", "AdroitHand", "FrankaKitchen")
 

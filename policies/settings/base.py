@@ -16,7 +16,8 @@ from engine.config.types import (
 )
 from engine.imports import name_of
 
-TrainsOn = Literal["fragments", "episodes", "replay"]
+TrainsOn = Literal["fragments", "episodes", "replay", "dataset"]
+LearnsFrom = Literal["transitions", "returns", "actions"]
 
 HIDDEN_SIZES = (64, 64)
 
@@ -99,13 +100,14 @@ class PolicySettings(Settings):
     discount_factor: Fraction = 0.99
     model: ModelSettings = ModelSettings()
     normalize: NormalizeSettings = NormalizeSettings()
-    collect: CollectSettings = CollectSettings()
     learn: LearnSettings = LearnSettings()
 
     @model_validator(mode="after")
     def _steps_per_env_is_used(self) -> Self:
-        usual = type(self.collect).model_fields["steps_per_env"].default
-        if self.collect.episodes is not None and self.collect.steps_per_env != usual:
+        collect = getattr(self, "collect", None)
+        if collect is None or collect.episodes is None:
+            return self
+        if collect.steps_per_env != (usual := type(collect).model_fields["steps_per_env"].default):
             raise ValueError(
                 "collect.steps_per_env has no effect, since collect.episodes takes its place. "
                 f"Unset one of them; the default is policy.collect.steps_per_env={usual}"
@@ -119,6 +121,7 @@ class PolicySettings(Settings):
 class OnPolicySettings(PolicySettings):
     trains_on: ClassVar[TrainsOn] = "fragments"
 
+    collect: CollectSettings = CollectSettings()
     learn: OnPolicyLearnSettings = OnPolicyLearnSettings()
 
     def updates_per_step(self, num_envs: int) -> float:
@@ -151,11 +154,40 @@ class ReplayPolicySettings(PolicySettings):
         return self.learn.updates_per_step
 
 
+class DatasetSettings(PolicySettings):
+    """Each step of the run is one update. `learns_from` says what a batch's rows must hold.
+
+    With "returns", their reward, discount and next_obs span the rest of the episode. With "actions", the data needs
+    no rewards. Only "transitions" go with priorities and reward models.
+    """
+
+    trains_on: ClassVar[TrainsOn] = "dataset"
+    learns_from: ClassVar[LearnsFrom] = "transitions"
+
+    def updates_per_step(self, num_envs: int) -> float:
+        return 1.0
+
+
+class DatasetLearnSettings(LearnSettings):
+    target_period_unit: ClassVar[str] = "updates"  # not a setting: the two units are one
+
+    learning_rate: Scheduled = 3e-4
+    batch_size: Count = 256
+    target_period: Count = 500
+    target_tau: Fraction = 1.0
+
+
+class DatasetPolicySettings(DatasetSettings):
+    nstep: Count = 1
+    learn: DatasetLearnSettings = DatasetLearnSettings()
+
+
 Algorithms = dict[str, tuple[str, type[PolicySettings]]]  # by policy.type: the policy's name, and its settings
 BY_DATA: dict[TrainsOn, type[PolicySettings]] = {
     "fragments": OnPolicySettings,
     "episodes": OnPolicySettings,
     "replay": ReplayPolicySettings,
+    "dataset": DatasetPolicySettings,
 }
 
 

@@ -1,0 +1,1 @@
+"""Recorded transitions: reading them, checking them against their spaces, and writing them."""

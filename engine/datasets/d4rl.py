@@ -1,0 +1,140 @@
+"""`.npz` and HDF5 files with D4RL's keys: every episode's rows, one after another."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, is_zipfile
+
+import numpy as np
+from gymnasium import Space
+
+from engine.data.columns import Columns, leaves, map_columns, put, row_count, select, take
+from engine.datasets.fitting import Fitter
+from engine.envs.sources import import_extra
+from engine.errors import TreadleError, did_you_mean
+
+SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
+_REQUIRED = ("observations", "actions", "rewards", "terminals")
+_OPTIONAL = ("next_observations", "timeouts")
+# What other libraries call the optional ones. Passing over these would lose episodes' ends without a word.
+_OTHER_NAMES = {"next_obs": "next_observations", "truncations": "timeouts", "truncated": "timeouts"}
+
+
+def read_arrays(path: Path, fitter: Fitter, needs_rewards: bool) -> Columns:
+    """The file's arrays by D4RL's keys, checked to be finite and to have one length."""
+    try:
+        arrays, others = _read_npz(path, fitter) if path.suffix.lower() == ".npz" else _read_hdf5(path, fitter)
+    except TreadleError:
+        raise
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
+        fitter.refuse(f"the file cannot be read ({error})")
+    for key in _REQUIRED:
+        if key not in arrays and (needs_rewards or key != "rewards"):
+            known = ", ".join([*arrays, *others]) or "none"
+            fitter.refuse(f"there is no `{key}`.{did_you_mean(key, others)} The file's keys are: {known}")
+    for name in others:
+        key = _OTHER_NAMES.get(name.lower()) or next((k for k in _OPTIONAL if name.lower() in (k, k[:-1])), None)
+        if key is not None and key not in arrays:
+            fitter.refuse(f"`{name}` would not be read. Call it `{key}`")
+    for keys, values in leaves(arrays):
+        fitter.numbers("/".join(keys), values)
+    _check_lengths(_with_last_observation_apart(arrays), fitter)
+    return arrays
+
+
+def rows_of(arrays: Columns, observation_space: Space, action_space: Space, fitter: Fitter) -> Columns:
+    terminated = fitter.flags("terminals", arrays.terminals)
+    count = len(terminated)
+    ends = terminated | (fitter.flags("timeouts", arrays.timeouts) if "timeouts" in arrays else False)
+    ends[-1] = True
+    obs = fitter.observations("observations", arrays.observations, observation_space)
+    if "next_observations" in arrays:
+        # Where one lies outside the space, so does the next row's observation, unless the episode is over.
+        anywhere = np.ones(count, bool)
+        next_obs = fitter.observations("next_observations", arrays.next_observations, observation_space, anywhere)
+        ends[:-1] |= ~_same(select(next_obs, np.s_[:-1]), select(obs, np.s_[1:]))
+        put(next_obs, ~ends, take(obs, np.flatnonzero(~ends) + 1))  # to the bit, which is how replay joins rows
+        complete = np.ones(count, bool)
+    else:
+        next_obs, complete = take(obs, np.arange(count) + ~ends), terminated | ~ends
+    return Columns(
+        obs=obs,
+        action=fitter.actions("actions", arrays.actions, action_space),
+        reward=fitter.rewards("rewards", arrays.get("rewards", np.zeros(count))),
+        next_obs=next_obs,
+        terminated=terminated,
+        truncated=ends & ~terminated,
+        complete=complete,
+    )
+
+
+def _same(one: Any, other: Any) -> np.ndarray:
+    """For each row. In single precision, since the two may have been saved in different ones."""
+
+    def equal(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        if left.dtype == np.float64:
+            left, right = left.astype(np.float32), right.astype(np.float32)
+        return (left == right).all(axis=tuple(range(1, left.ndim)))
+
+    return np.all([each for _, each in leaves(map_columns(equal, one, other))], axis=0)
+
+
+def _with_last_observation_apart(arrays: Columns) -> Columns:
+    """A file of one episode may hold its last observation as one more row. This changes `arrays`."""
+    is_one_episode = not any(np.any(arrays[key][:-1]) for key in ("terminals", "timeouts") if key in arrays)
+    has_one_more = row_count(arrays.observations) == row_count(arrays.actions) + 1 == row_count(arrays.terminals) + 1
+    if is_one_episode and has_one_more and "next_observations" not in arrays:
+        obs = arrays.observations
+        arrays.update(observations=select(obs, np.s_[:-1]), next_observations=map_columns(lambda o: o[1:].copy(), obs))
+    return arrays
+
+
+def _check_lengths(arrays: Columns, fitter: Fitter) -> None:
+    lengths = {"/".join(keys): len(values) for keys, values in leaves(arrays)}
+    usual = max(lengths.values(), key=list(lengths.values()).count)
+    for key, length in lengths.items():
+        if length != usual:
+            other = next(name for name, each in lengths.items() if each == usual)
+            fitter.refuse(
+                f"`{key}` has {length} rows and `{other}` has {usual}, so row {min(length, usual)} is not whole"
+            )
+    if not usual:
+        fitter.refuse("there are no rows")
+
+
+def _read_npz(path: Path, fitter: Fitter) -> tuple[Columns, list[str]]:
+    if not is_zipfile(path):
+        fitter.refuse("this is not an .npz archive. Write it with numpy.savez")
+
+    def read(key: str) -> Any:
+        try:
+            return file[key]
+        except ValueError as error:
+            if "allow_pickle" not in str(error):
+                raise
+            fitter.refuse(f"`{key}` holds pickled objects, which are never opened. Save it as one array of numbers")
+
+    with np.load(path, allow_pickle=False) as file:
+        return _chosen(file, read)
+
+
+def _read_hdf5(path: Path, fitter: Fitter) -> tuple[Columns, list[str]]:
+    h5py = import_extra("h5py", f"The dataset {path}", "minari")
+
+    def read(key: str) -> Any:
+        node = file[key]
+        if isinstance(node, h5py.Dataset):
+            return node[()]
+        if not (len(node) and key.partition("/")[0].endswith(("observations", "actions"))):
+            fitter.refuse(f"`{key}` is a group, and should be an array")
+        return Columns({name: read(f"{key}/{name}") for name in node})
+
+    with h5py.File(path, "r") as file:
+        return _chosen(file, read)
+
+
+def _chosen(file: Mapping[str, Any], read: Callable[[str], Any]) -> tuple[Columns, list[str]]:
+    """What the file has of D4RL's keys, and the names of its other ones, which are not opened."""
+    arrays = Columns({key: read(key) for key in (*_REQUIRED, *_OPTIONAL) if key in file})
+    return arrays, [name for name in file if name not in arrays]

@@ -11,6 +11,7 @@ from engine.runner.wiring import Wiring
 FRAGMENTS = "cut into fragments"
 REPLAYED = "drawn from replay"
 WINDOWS = "in windows"
+SEQUENCES = "in sequences"
 FOLDED = "folded over n steps"
 REWARDED = "given a model's reward"
 POSTPROCESSED = "postprocessed"

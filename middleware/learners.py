@@ -134,10 +134,16 @@ def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             f"gets ctx.train_data from replay, but {name} trains on fresh {policy.trains_on}",
             f"Use {source} in place of {batch.marks[flow.REPLAYED]}.",
         )
+    if batch.certain and policy.takes_sequences != (flow.SEQUENCES in batch.marks):
+        got, wanted = ("single rows", "sequences") if policy.takes_sequences else ("sequences", "single rows")
+        wiring.refuse(
+            f"gets {got} in ctx.train_data from {batch.writer}, but {name} trains on {wanted}",
+            f"Use {source}, with the cfg that the policy has.",
+        )
     if flow.WINDOWS in batch.marks and batch.certain:
         wiring.refuse(
             f"gets windows of policy.nstep rows in ctx.train_data from {batch.marks[flow.WINDOWS]}, but {name} "
-            "trains on single rows",
+            f"trains on {'their sums' if policy.takes_sequences else 'single rows'}",
             "Put nstep_reward_enhancer(cfg) before it, or set policy.nstep=1.",
         )
     nstep = setting(arguments["cfg"], "policy.nstep", 1)

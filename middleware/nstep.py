@@ -10,7 +10,7 @@ from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.layouts import swap_axes, valid_of
 from engine.data.returns import discount_of
-from engine.data.windows import fold_windows, sliding_windows
+from engine.data.windows import fold_sequences, fold_windows, sliding_windows
 from engine.errors import WiringError
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
@@ -24,6 +24,7 @@ from middleware import flow
 class _NStep:
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         self._n, self._gamma = setting(cfg, "policy.nstep"), setting(cfg, "policy.discount_factor")
+        self._in_sequences = setting(cfg, "policy.sequence", None) is not None
         self._field: str | None = None
         # The last n - 1 steps, whose windows reach into the next fragment, by the first stream that they hold.
         self._waiting: dict[int, Columns] = {}
@@ -52,6 +53,8 @@ class _NStep:
         self._waiting = {first: map_columns(np.copy, steps) for first, steps in state["waiting"].items()}
 
     def _fold_batch(self, windows: Columns) -> Columns:
+        if self._in_sequences and windows["reward"].ndim == 2:
+            return fold_sequences(windows, self._n, self._gamma)
         if windows["reward"].ndim == 1:
             windows = select(windows, np.s_[:, None])
         if windows["reward"].shape[1] != self._n:
@@ -106,5 +109,6 @@ def nstep_reward_enhancer(cfg: Mapping[str, Any]) -> Middleware:
 
     `reward` and `discount` then span the window, and `next_obs` and the flags are those of its end. It adds
     `nstep_reward` (the n rewards, zero past the episode's end) and `value_gamma` (gamma to the window's real length).
+    In sequences (`policy.sequence`), `next_obs` and the flags stay, and `span` is that length.
     """
     return _NStep(cfg)

@@ -7,6 +7,7 @@ from engine.config.schema import ReplaySettings, RunSettings, group, setting
 from engine.data.batch import make_batch
 from engine.data.columns import Columns
 from engine.data.replay import ReplayBuffer
+from engine.data.sequences import Sequences
 from engine.errors import TreadleError
 from engine.notices import Notices
 from engine.runner.context import Context
@@ -17,6 +18,7 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
+from policies.settings.q_learning import SequenceSettings
 
 
 def _wire_pusher(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -65,6 +67,13 @@ def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
         drawn.marks[flow.FOLDED] = wiring.notes.get(flow.FOLDED, "an earlier run")
     elif setting(arguments["cfg"], "policy.nstep", 1) > 1:
         drawn.marks[flow.WINDOWS] = wiring.slot.name
+    if setting(arguments["cfg"], "policy.sequence", None) is not None:
+        drawn.marks[flow.SEQUENCES] = wiring.slot.name
+        if folder := drawn.marks.get(flow.FOLDED):
+            wiring.refuse(
+                f"draws sequences, whose rows must follow one another, but {folder} has moved each next_obs",
+                "Put nstep_reward_enhancer after the sampler.",
+            )
 
     def is_filled() -> None:
         if not (flow.note_on(buffer_, flow.PUSHED) in wiring.notes or wiring.after_undeclared or len(buffer_)):
@@ -110,8 +119,10 @@ class Sampler:
         return f"a batch of {self.batch_size} rows" if len(self.buffer) < self.batch_size else None
 
     def draw(self, beta: float) -> Columns:
-        length = None if self.nstep == 1 or self.buffer.folded else self.nstep
-        return self.buffer.gather(self.buffer.draw(self.batch_size, self.rng), length, beta)
+        starts = self.buffer.draw(self.batch_size, self.rng)
+        if self.buffer.sequences is not None:
+            return self.buffer.gather_sequences(starts, beta)
+        return self.buffer.gather(starts, None if self.nstep == 1 or self.buffer.folded else self.nstep, beta)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rng": self.rng.bit_generator.state}
@@ -130,12 +141,16 @@ class Sampler:
             )
         if "row_id" not in ctx.train_output:
             raise TreadleError("Replay is prioritised, but the trained batch has lost its column row_id. Keep it.")
-        self.buffer.update_priorities(ctx.train_output["row_id"], ctx.train_output["priority"])
+        row_ids = ctx.train_output["row_id"]
+        self.buffer.update_priorities(row_ids[:, 0] if self.buffer.sequences else row_ids, ctx.train_output["priority"])
 
 
 @stage(roles=[Role.LEARNER], wire=wire_sampler)
 def replay_sampler(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
-    """Draw `policy.learn.batch_size` rows into `ctx.train_data`; windows of them if `policy.nstep` is over 1."""
+    """Draw `policy.learn.batch_size` rows into `ctx.train_data`; windows of them if `policy.nstep` is over 1.
+
+    With `policy.sequence` it draws that many sequences, as [batch, burn_in + length + nstep - 1].
+    """
     return Sampler(cfg, buffer_)
 
 
@@ -143,4 +158,8 @@ def _apply_replay_settings(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Rep
     settings = group(cfg, "replay", ReplaySettings)
     if settings.prioritized:
         buffer_.prioritize(settings.alpha)
+    if (given := setting(cfg, "policy.sequence", None)) is not None:
+        sequence = SequenceSettings.check(given, "policy.sequence")
+        stride = max(round(sequence.length * (1 - sequence.overlap)), 1)
+        buffer_.cut_into(Sequences(sequence.length, stride, sequence.burn_in, setting(cfg, "policy.nstep", 1) - 1))
     return settings

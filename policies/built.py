@@ -76,6 +76,7 @@ class BuiltPolicy(Policy):
         self._lock = threading.RLock()
         self._took_defaults = seed is None and task.cfg is None
         self._masked = has_mask(observation_space)
+        self.takes_sequences = getattr(self.cfg, "sequence", None) is not None
         if self.cfg.normalize.observations or self.cfg.normalize.rewards:
             self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
         with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
@@ -318,11 +319,11 @@ class BuiltPolicy(Policy):
             self._size_lazy_layers()
         self.recurrent = getattr(self.model, "initial_state", lambda: None)() is not None
         self._carries_state = self.get_initial_state() is not None
-        self.needs_order = self.needs_order or self.recurrent
+        self.needs_order = self.needs_order or (self.recurrent and not self.takes_sequences)
         if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
             raise ConfigError(
                 f"{name} cannot train a recurrent model, and {type(self.model).__name__} has initial_state(). "
-                "Use ppo, a2c, a3c, impala or appo, or a model with no memory."
+                "Use r2d2, ppo, a2c, a3c, impala or appo, or a model with no memory."
             )
 
     @torch.no_grad()
@@ -349,7 +350,9 @@ class BuiltPolicy(Policy):
 
     def _rows(self, batch: Any) -> Columns:
         rows = self.on_device(batch)
-        if "reward" in rows and rows["reward"].ndim > 1:
+        if self.takes_sequences:
+            self._check_sequences(rows)
+        elif "reward" in rows and rows["reward"].ndim > 1:
             raise TreadleError(
                 f"{type(self).__name__} trains on rows, but the batch's reward is {list(rows['reward'].shape)}. Put "
                 "nstep_reward_enhancer(cfg) after a sampler, or postprocessor(cfg, policy) after a collector."
@@ -359,10 +362,23 @@ class BuiltPolicy(Policy):
                 f"{type(self).__name__} needs a multiple of {self.batch_multiple} rows, and got {row_count(rows)}. "
                 "Change policy.learn.batch_size."
             )
-        if self.hooks.noise_fn is not None:
-            drawn = self.on_device(Columns(self.hooks.noise_fn(self, row_count(rows)) or {}))
-            rows = Columns({**drawn, **rows})  # a batch that brings its own draws can be repeated
+        if self.hooks.noise_fn is not None and (drawn := self.hooks.noise_fn(self, row_count(rows))):
+            rows = Columns({**self.on_device(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
         return rows
+
+    def _check_sequences(self, batch: Columns) -> None:
+        nstep, shape = self.cfg.nstep, list(batch["reward"].shape)
+        steps = self.cfg.sequence.burn_in + self.cfg.sequence.length + nstep - 1
+        if shape[1:] != [steps]:
+            raise TreadleError(
+                f"{type(self).__name__} trains on sequences, [batch, {steps}], but the batch's reward is {shape}. "
+                "Draw it with replay_sampler, from the same cfg."
+            )
+        if nstep > 1 and "span" not in batch:
+            raise TreadleError(
+                f"{type(self).__name__} got one-step rewards, though policy.nstep is {nstep}. "
+                "Put nstep_reward_enhancer(cfg) after the sampler."
+            )
 
     def _run(self, hook: str, *args: Any) -> Any:
         function = getattr(self.hooks, hook)

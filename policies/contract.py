@@ -23,6 +23,7 @@ class Policy(ABC):
     trains_on: ClassVar[TrainsOn] = "fragments"
     tolerates_lag: ClassVar[bool] = False  # it may train on fresh data from weights some updates old
     needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
+    takes_sequences: bool = False  # its batches are [sequences, steps] from replay, as `policy.sequence` lays out
     normalizer: Normalizer | None = None  # its statistics, if `policy.normalize` asks for any
 
     @abstractmethod

@@ -38,7 +38,8 @@ def one_phase(policy: Any) -> list[Phase]:
 
 
 def sample_action(policy: Any, step: Columns) -> dict[str, Any]:
-    return draw_action(policy.distribution(step.obs), step)
+    outputs = policy.model(step.obs, step.model_noise) if "model_noise" in step else None
+    return draw_action(policy.distribution(step.obs, outputs), step)
 
 
 def draw_action(distribution: ActionDistribution, step: Columns) -> dict[str, Any]:

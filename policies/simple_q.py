@@ -35,17 +35,25 @@ def add_target(policy: Any) -> None:
     policy.add_target()
 
 
+def q_values(policy: Any, network: nn.Module, obs: Any, noise: Tensor | None = None) -> EpsilonGreedy:
+    """The Q-values of the model or its target, within the mask. `noise` is for a network with noisy layers."""
+    return policy.distribution(obs, network(obs) if noise is None else network(obs, noise))
+
+
 def target_values(policy: Any, batch: Columns) -> EpsilonGreedy:
-    """The target network's Q-values at `next_obs`."""
-    return policy.distribution(batch.next_obs, policy.target(batch.next_obs))
+    return q_values(policy, policy.target, batch.next_obs)
 
 
-def q_loss(policy: Any, batch: Columns, next_value: Tensor) -> Loss:
+def weighted_mean(losses: Tensor, batch: Columns) -> Tensor:
+    """With the weights that undo prioritised replay's bias, if the batch has them."""
+    return (losses * batch.weight if "weight" in batch else losses).mean()
+
+
+def q_loss(policy: Any, batch: Columns, next_value: Tensor, noise: Tensor | None = None) -> Loss:
     """Fit Q(obs, action) to the reward and the discounted `next_value`."""
-    q = policy.distribution(batch.obs).value(batch.action)
+    q = q_values(policy, policy.model, batch.obs, noise).value(batch.action)
     error = td_error(q, batch.reward, batch.discount, next_value)
-    losses = huber(error) * batch.weight if "weight" in batch else huber(error)
-    return Loss(losses.mean(), {"q": q.mean(), "next_value": next_value.mean()}, priorities=error)
+    return Loss(weighted_mean(huber(error), batch), {"q": q.mean(), "next_value": next_value.mean()}, priorities=error)
 
 
 def simple_q_loss(policy: Any, batch: Columns) -> Loss:

@@ -16,6 +16,8 @@ NETWORK_KEYS = (
     "model.memory",
     "model.memory_size",
     "dueling",
+    "distributional",
+    "noisy",
 )
 
 

@@ -13,7 +13,7 @@ from treadle import load_config
 
 def config(preset="dqn", *assignments, **overrides):
     """A preset with gamma 0.5 and no warm-up, run eagerly."""
-    replays = preset.startswith(("dqn", "simple-q"))
+    replays = preset.startswith(("dqn", "simple-q", "r2d2"))
     usual = ["policy.nstep=1", "policy.learn.warmup_steps=0", "policy.learn.batch_size=1"] if replays else []
     usual += ["policy.discount_factor=0.5", "run.compile=false", "env.num_envs=1"]
     return load_config(preset, *usual, *assignments, **overrides)

@@ -33,6 +33,10 @@ class PriorityTree:
     def set_to_top(self, slots: np.ndarray) -> None:
         _set(self._nodes, slots + self._leaves, np.full(len(slots), self._nodes[1, _MAX] or 1.0))
 
+    def clear(self, slots: np.ndarray) -> None:
+        """Never draw these."""
+        _set(self._nodes, slots + self._leaves, np.zeros(len(slots)))
+
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The slot at each fraction of the total mass. Never an empty one, even at 1."""
         return _descend(self._nodes, fractions * self._nodes[1, _SUM]) - self._leaves
@@ -47,6 +51,8 @@ def _set(nodes: np.ndarray, leaves: np.ndarray, masses: np.ndarray) -> None:
     for index in range(len(leaves)):
         node = leaves[index]
         nodes[node, :] = masses[index]
+        if masses[index] == 0:
+            nodes[node, _MIN] = np.inf
         while node > 1:
             node //= 2
             left, right = 2 * node, 2 * node + 1

@@ -13,6 +13,7 @@ from engine.data.layouts import stream_rows
 from engine.data.memory import check_replay_fits
 from engine.data.priorities import PriorityTree
 from engine.data.rings import Rings
+from engine.data.sequences import Sequences
 from engine.errors import ConfigError, TreadleError
 
 _REQUIRED = ("obs", "next_obs", "reward", "terminated", "truncated")
@@ -33,6 +34,7 @@ class ReplayBuffer:
             raise ConfigError(f"replay.size should be a whole number, 1 or more (got {size!r}).")
         self.size = int(size)
         self.rings = Rings(0, 1)
+        self.sequences: Sequences | None = None
         self._observations: Any = None
         self._columns = Columns()
         self._form: set[tuple[Any, ...]] = set()
@@ -63,7 +65,17 @@ class ReplayBuffer:
             return
         check_replay_fits(self.size, Rings.ROW_BYTES + PriorityTree.ROW_BYTES, exact=False)
         self._tree = PriorityTree(self.size, alpha)
-        self._tree.set_to_top(self.rings.slots_at((np.arange(len(self)) + 0.5) / max(len(self), 1)))
+        self._tree.set_to_top(self._filled_slots())
+        self._keep_starts(self._filled_slots())
+
+    def cut_into(self, sequences: Sequences) -> None:
+        """From now on, draw only the rows that start a sequence. Their priorities are those of the sequences."""
+        if self.sequences not in (None, sequences):
+            raise ConfigError("This replay buffer is already cut into other sequences. Give each sampler its own.")
+        if len(self):
+            _check_holds_a_sequence(sequences, self.size, len(self.rings.pushed))
+        self.sequences = sequences
+        self._keep_starts(self._filled_slots())
 
     def push(self, trajectories: Any) -> None:
         """Store the valid rows of a [T, envs] fragment, or [T] rows of one environment.
@@ -105,22 +117,30 @@ class ReplayBuffer:
         self._tree.set(slots[live], np.abs(errors[live], dtype=np.float64) + _PRIORITY_FLOOR)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The slots of `count` random rows."""
+        """The slots of `count` random rows, or of the starts of as many sequences."""
         if not len(self):
             raise TreadleError("The replay buffer is empty. Push trajectories before sampling.")
+        if self.sequences is not None and self._tree is None:
+            starts = np.zeros(0, np.int64)
+            while len(starts) < count:
+                slots = self.rings.slots_at(rng.random(count * self.sequences.stride))
+                starts = np.append(starts, slots[self.sequences.are_starts(self.rings, slots)])
+            return starts[:count]
         fractions = rng.random(count)
         return self.rings.slots_at(fractions) if self._tree is None else self._tree.find(fractions)
 
     def gather(self, starts: np.ndarray, length: int | None = None, beta: float = 1.0) -> Columns:
         """The rows in these slots, or the windows that begin there."""
         slots, valid = (starts, None) if length is None else self.rings.windows(starts, length)
-        rows = take(self._columns, slots)
-        rows["obs"], rows["next_obs"] = take(self._observations, slots), self.next_observations(slots)
-        if valid is not None:
-            rows["valid"] = valid
-        if self._tree is not None:
-            rows["row_id"], rows["weight"] = self.rings.row_ids(slots), self._tree.weights(slots, beta)
-        return rows
+        # A sequence's priority is its start's, since the other rows have none.
+        return self._rows_in(slots, valid, slots if self.sequences is None else _spread(starts, slots), beta)
+
+    def gather_sequences(self, starts: np.ndarray, beta: float = 1.0) -> Columns:
+        """The windows of the sequences that start in these slots. Each row has its sequence's `row_id` and `weight`."""
+        if self.sequences is None:
+            raise TreadleError("This replay buffer has no sequences. Call cut_into(sequences).")
+        slots, valid = self.sequences.windows(self.rings, starts)
+        return self._rows_in(slots, valid, _spread(starts, slots), beta)
 
     def next_observations(self, slots: np.ndarray, key: str | None = None) -> Any:
         """`next_obs` of these rows; with a `key`, that part of it alone."""
@@ -141,7 +161,9 @@ class ReplayBuffer:
         }
         if self._tree is not None:
             masses = self._tree.masses
-            state.update(alpha=self._tree.alpha, masses=offer("masses", masses, np.flatnonzero(masses)))
+            state.update(
+                alpha=self._tree.alpha, masses=offer("masses", masses, np.append(np.flatnonzero(masses), slots))
+            )
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -162,6 +184,23 @@ class ReplayBuffer:
             self._tree.restore(self._ledger.adopt("masses", state["masses"]))
         elif alpha is not None:
             self.prioritize(alpha)
+
+    def _rows_in(self, slots: np.ndarray, valid: np.ndarray | None, ranked: np.ndarray, beta: float) -> Columns:
+        """`ranked` are the slots whose priorities stand for these."""
+        rows = take(self._columns, slots)
+        rows["obs"], rows["next_obs"] = take(self._observations, slots), self.next_observations(slots)
+        if valid is not None:
+            rows["valid"] = valid
+        if self._tree is not None:
+            rows["row_id"], rows["weight"] = self.rings.row_ids(ranked), self._tree.weights(ranked, beta)
+        return rows
+
+    def _filled_slots(self) -> np.ndarray:
+        return self.rings.slots_at((np.arange(len(self)) + 0.5) / max(len(self), 1))
+
+    def _keep_starts(self, slots: np.ndarray) -> None:
+        if self._tree is not None and self.sequences is not None:
+            self._tree.clear(slots[~self.sequences.are_starts(self.rings, slots)])
 
     def _storage(self) -> Columns:
         return Columns(self._columns, obs=self._observations)
@@ -187,9 +226,11 @@ class ReplayBuffer:
         put(self._storage(), slots, rows)
         self._written[slots] = True
         if self._tree is not None and priorities is None:
-            self._tree.set_to_top(slots)
+            # A sequence that has grown is as new as its latest rows.
+            self._tree.set_to_top(slots if self.sequences is None else self.sequences.covering(self.rings, slots))
         elif self._tree is not None:
             self.update_priorities(self.rings.row_ids(slots), priorities)
+        self._keep_starts(slots)
 
     def _follows(self, obs: Any, next_obs: Any, stream: np.ndarray) -> np.ndarray:
         """Whether each row starts where its stream's last row ended, so that the two can share that observation."""
@@ -205,6 +246,8 @@ class ReplayBuffer:
     def _allocate(self, rows: Columns, streams: int) -> None:
         if self.size < streams:
             raise ConfigError(f"replay.size is {self.size}, too small for {streams} environments. Raise it.")
+        if self.sequences is not None:
+            _check_holds_a_sequence(self.sequences, self.size, streams)
         row_bytes = sum(column[:1].nbytes for path, column in leaves(rows) if path[0] != "next_obs")
         check_replay_fits(self.size, row_bytes + Rings.ROW_BYTES + PriorityTree.ROW_BYTES * self.prioritized)
         self.rings = Rings(self.size, streams)
@@ -235,6 +278,19 @@ def _complete(columns: Columns) -> Columns:
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise TreadleError(f"Replay needs the columns {missing}; the batch has {sorted(columns)}.")
     return columns
+
+
+def _check_holds_a_sequence(sequences: Sequences, size: int, streams: int) -> None:
+    if size // streams < sequences.length:
+        raise ConfigError(
+            f"replay.size is {size}, too small to hold a sequence of {sequences.length} rows for each of {streams} "
+            "environments. Raise it, or lower policy.sequence.length."
+        )
+
+
+def _spread(starts: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """Each window's start, once for each of its slots."""
+    return starts.repeat(slots[0].size).reshape(slots.shape)
 
 
 def _by_path(function: Callable[[tuple[str, ...], Any], Any], tree: Any, path: tuple[str, ...]) -> Any:

@@ -71,6 +71,10 @@ class Rings:
         oldest = np.maximum(self.first_serial[episode], (self.pushed - self.capacity)[stream])
         return serial - oldest, self.serial[self.last_slot[episode]] - serial
 
+    def episode_step(self, slots: np.ndarray) -> np.ndarray:
+        """How many rows of its episode came before each row, whether or not they are still stored."""
+        return self.serial[slots] - self.first_serial[self.episode[slots]]
+
     def shift(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The slot that many steps later, or earlier, in the same stream."""
         stream = self.stream[slots]

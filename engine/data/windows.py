@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from engine.data.columns import Columns, merge_axes, select, take
-from engine.data.layouts import valid_of
+from engine.data.columns import Columns, map_columns, merge_axes, select, take
+from engine.data.layouts import swap_axes, valid_of
 
 _FROM_LAST_ROW = ("next_obs", "terminated", "truncated")
+_SUMMED_FROM = ("reward", "discount", "terminated", "truncated", "valid")
 _PARTS_OF_REWARD = {"env_reward", "bonus"}
 
 
@@ -37,7 +38,7 @@ def fold_windows(windows: Columns, gamma: float) -> Columns:
         return rewards[:, 0] + (rewards[:, 1:] * reach[:, :-1]).sum(axis=1)
 
     first = {name: column for name, column in windows.items() if name not in _FROM_LAST_ROW}
-    last = {name: windows[name] for name in _FROM_LAST_ROW}
+    last = {name: windows[name] for name in _FROM_LAST_ROW if name in windows}
     rows = select(first, np.s_[:, 0])
     rows.update(select(last, (np.arange(len(valid)), np.maximum(length - 1, 0))))
     rows["nstep_reward"] = np.where(valid, windows["reward"], np.float32(0))
@@ -47,3 +48,17 @@ def fold_windows(windows: Columns, gamma: float) -> Columns:
     rows["discount"] = reach[:, -1]
     rows["value_gamma"] = (gamma**length).astype(np.float32)
     return rows
+
+
+def fold_sequences(sequences: Columns, n: int, gamma: float) -> Columns:
+    """Fold the rewards and discounts of [B, T] sequences along T. `span` is how many rows each sum covers.
+
+    Observations and flags stay where they are, since a recurrent network has to pass through them in order.
+    """
+    count, steps = sequences["reward"].shape
+    summed = {name: sequences[name] for name in sequences.keys() & {*_SUMMED_FROM, *_PARTS_OF_REWARD}}
+    windows = sliding_windows(swap_axes(Columns(summed)), n, steps)
+    folded = fold_windows(windows, gamma)
+    folded["span"] = windows["valid"].sum(axis=1)
+    folded = swap_axes(map_columns(lambda column: column.reshape(steps, count, *column.shape[1:]), folded))
+    return Columns({**sequences, **{name: column for name, column in folded.items() if name not in _FROM_LAST_ROW}})

@@ -15,6 +15,7 @@ from engine.errors import ConfigError, TreadleError, did_you_mean
 from policies.execution.lean import lower_to_numpy
 from policies.networks.distributions import ActionDistribution
 from policies.networks.masks import MaskCheck
+from policies.networks.noisy import draw_factors
 
 _MOST_LEAN_SHAPES = 8
 
@@ -23,6 +24,7 @@ class Actor:
     def __init__(self, policy: Any) -> None:
         self._policy = policy
         self._exploration = policy.exploration(0).keys()
+        self._noise_size = getattr(policy.model, "noise_size", 0)  # of its noisy layers
         self._lean: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
         self._check_mask: MaskCheck | None = None
         if has_mask(policy.observation_space):
@@ -55,6 +57,8 @@ class Actor:
         if explore:
             step["noise"] = policy.distribution_class.noise(policy.rng, shapes[0][0][0], policy.action_space)
             step["exploration"] = self._exploration_arrays(exploration)
+            if self._noise_size:
+                step["model_noise"] = draw_factors(policy.rng, shapes[0][0][0], self._noise_size)
         if params is not None or not policy.tuning.lean:
             return self._eager(step, params)
         key = (*step, *shapes)

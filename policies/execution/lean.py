@@ -40,6 +40,11 @@ def _split(x: np.ndarray, size: int, axis: int = 0) -> list[np.ndarray]:
     return [_slice(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
 
 
+def _softmax(x: np.ndarray, axis: int, half_to_float: bool) -> np.ndarray:
+    weights = np.exp(x - np.maximum.reduce(x, axis, keepdims=True))
+    return weights / np.add.reduce(weights, axis, keepdims=True)
+
+
 _OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _addmm,
     aten.mm.default: np.dot,
@@ -47,6 +52,7 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.relu.default: lambda x: np.maximum(x, 0),
     aten.tanh.default: np.tanh,
     aten.sigmoid.default: lambda x: 0.5 * np.tanh(0.5 * x) + 0.5,
+    aten._softmax.default: _softmax,
     aten.exp.default: np.exp,
     aten.neg.default: np.negative,
     aten.add.Tensor: np.add,

@@ -56,7 +56,7 @@ class Tuning:
             self.stay_eager(f"it has your own {' and '.join(unconsented)}; pass compile=True to let that be traced")
         elif not on_cpu:
             self.stay_eager("only CPU updates are compiled")
-        elif policy.recurrent:
+        elif policy.recurrent and not policy.takes_sequences:
             self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
         elif compiler := missing_compiler():
             self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")

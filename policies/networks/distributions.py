@@ -73,13 +73,14 @@ class _OverDiscrete(ActionDistribution):
     def mode(self) -> Tensor:
         return self._action(self.scores.argmax(1))
 
-    def _action(self, index: Tensor) -> Tensor:
-        return index + int(self.space.start) if self.space.start else index
-
-    def _of_action(self, table: Tensor, action: Tensor) -> Tensor:
+    def of_action(self, table: Tensor, action: Tensor) -> Tensor:
+        """Each row's entry for its action, from a [B, actions] or [B, actions, size] table."""
         # A mask and a sum compile to plain loops, and the gradient of a gather does not.
         chosen = self._action(torch.arange(table.shape[1], device=table.device)) == action.reshape(len(table), 1)
-        return torch.where(chosen, table, 0).sum(1)
+        return torch.where(chosen if table.ndim == 2 else chosen.unsqueeze(2), table, 0).sum(1)
+
+    def _action(self, index: Tensor) -> Tensor:
+        return index + int(self.space.start) if self.space.start else index
 
 
 class Categorical(_OverDiscrete):
@@ -93,7 +94,7 @@ class Categorical(_OverDiscrete):
         return self._action((self.scores + noise).argmax(1))
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self._of_action(self.scores.log_softmax(1), action)
+        return self.of_action(self.scores.log_softmax(1), action)
 
     def entropy(self) -> Tensor:
         log_probs = self.scores.log_softmax(1)
@@ -122,7 +123,7 @@ class EpsilonGreedy(_OverDiscrete):
         return self._action(torch.where(noise[0] < exploration["epsilon"], uniform, self.scores.argmax(1)))
 
     def value(self, action: Tensor) -> Tensor:
-        return self._of_action(self.inputs, action)
+        return self.of_action(self.inputs, action)
 
     def best_value(self) -> Tensor:
         return self.scores.amax(1)

@@ -13,6 +13,7 @@ from engine.envs.masks import has_mask
 from policies.networks.distributions import or_all
 from policies.networks.front import make_front
 from policies.networks.masks import mask_of
+from policies.networks.noisy import NoisyMLP
 from policies.networks.outputs import ActionOutputs
 from policies.settings.base import ModelSettings
 
@@ -70,21 +71,46 @@ class ActorCritic(PolicyNetwork):
 
 
 class QNetwork(nn.Module):
-    """Observations to a Q-value for each action. A dueling head (Wang 2016) has one more output, the state's value."""
+    """Observations to a Q-value for each action, or with `atoms` to that many numbers for each.
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings, dueling: bool) -> None:
+    With a `noise_scale` the dense layers are noisy, and `forward` takes `noise_size` factors, or none for the means.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        settings: ModelSettings,
+        dueling: bool,
+        noise_scale: float | None = None,
+        atoms: int = 1,
+    ) -> None:
         super().__init__()
         self.encoder, hidden_sizes = make_front(observation_space, settings)
-        self.dueling, self.masked = dueling, has_mask(observation_space)
-        outputs = spaces.flatdim(action_space) + dueling
-        self.body = MLP([self.encoder.size, *hidden_sizes, outputs], settings.activation)
+        self.dueling, self.masked, self.atoms = dueling, has_mask(observation_space), atoms
+        sizes = [self.encoder.size, *hidden_sizes, (spaces.flatdim(action_space) + dueling) * atoms]
+        self.body: MLP | NoisyMLP
+        if noise_scale is None:
+            self.body = MLP(sizes, settings.activation)
+        else:
+            self.body = NoisyMLP(sizes, ACTIVATIONS[settings.activation], noise_scale)
+            self.noise_size = self.body.noise_size
 
-    def forward(self, obs: Any) -> Tensor:
-        outputs = self.body(self.encoder(obs))
+    def forward(self, obs: Any, noise: Tensor | None = None) -> Tensor:
+        features = self.encoder(obs)
+        outputs = self.body(features) if noise is None else self.body(features, noise)
+        if self.atoms > 1:
+            outputs = outputs.view(len(outputs), -1, self.atoms)
         if not self.dueling:
             return outputs
-        value, advantage = outputs[:, :1], outputs[:, 1:]
-        if not self.masked:
-            return value + advantage - advantage.mean(1, keepdim=True)
-        allowed = or_all(mask_of(obs)).float()  # nothing trains the other advantages, so they stay out of the mean
-        return value + advantage - (advantage * allowed).sum(1, keepdim=True) / allowed.sum(1, keepdim=True)
+        return dueling_sum(outputs, or_all(mask_of(obs)) if self.masked else None)
+
+
+def dueling_sum(outputs: Tensor, allowed: Tensor | None = None) -> Tensor:
+    """A state's value and the actions' advantages, [B, 1 + actions, ...], to Q-values (Wang 2016)."""
+    value, advantage = outputs[:, :1], outputs[:, 1:]
+    if allowed is None:
+        return value + advantage - advantage.mean(1, keepdim=True)
+    # Nothing trains the other advantages, so they stay out of the mean.
+    counted = (allowed if outputs.ndim == 2 else allowed.unsqueeze(2)).float()
+    return value + advantage - (advantage * counted).sum(1, keepdim=True) / counted.sum(1, keepdim=True)

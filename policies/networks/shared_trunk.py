@@ -94,12 +94,12 @@ class SharedActorCritic(nn.Module):
         return self.heads(features), self.heads.value(features)
 
 
-class RecurrentActorCritic(nn.Module):
-    """`encode`, then `remember`, gives the features that `forward` and `value` read."""
+class Recurrent(nn.Module):
+    """`encode`, then `remember`, gives the features that a subclass's heads read."""
 
-    def __init__(self, trunk: Trunk, memory: LSTM | GRU, heads: Heads) -> None:
+    def __init__(self, trunk: Trunk, memory: LSTM | GRU) -> None:
         super().__init__()
-        self.trunk, self.memory, self.heads = trunk, memory, heads
+        self.trunk, self.memory = trunk, memory
 
     def initial_state(self) -> dict[str, Tensor]:
         return self.memory.initial_state()
@@ -109,6 +109,12 @@ class RecurrentActorCritic(nn.Module):
 
     def remember(self, encoded: Tensor, state: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         return self.memory(encoded, state)
+
+
+class RecurrentActorCritic(Recurrent):
+    def __init__(self, trunk: Trunk, memory: LSTM | GRU, heads: Heads) -> None:
+        super().__init__(trunk, memory)
+        self.heads = heads
 
     def forward(self, features: Tensor) -> Tensor:
         return self.heads(features)

@@ -1,12 +1,13 @@
-"""Running a recurrent model along rows that are in time order, one stream after another."""
+"""Running a recurrent model along time: on rows in order, one stream after another, or on [B, T] sequences."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.data.columns import Columns, map_columns, select
+from engine.data.columns import Columns, map_columns, merge_axes, row_count, select
 from engine.data.returns import trace_continues
 
 
@@ -42,3 +43,30 @@ def unroll(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
         outputs.append(output)
     features, place = torch.cat(outputs), np.argsort(order)
     return features[place[:count]], features.detach()[place[following]]
+
+
+def unroll_sequences(model: Any, obs: Any, state: Any) -> Tensor:
+    """The model's outputs at [B, T] observations, starting from `state`."""
+    features = []
+    for encoded in _encoded_steps(model, obs):
+        output, state = model.remember(encoded, state)
+        features.append(output)
+    return model(merge_axes(torch.stack(features, 1))).unflatten(0, (-1, len(features)))
+
+
+@torch.no_grad()
+def burn_in(model: Any, sequences: Columns, steps: int) -> Any:
+    """The state after each sequence's first rows, from the one stored with its first. Padding leaves it as it is."""
+    state = select(sequences.state_in, np.s_[:, 0])
+    if steps:
+        for step, encoded in enumerate(_encoded_steps(model, select(sequences.obs, np.s_[:, :steps]))):
+            state = map_columns(partial(_where, sequences.valid[:, step]), model.remember(encoded, state)[1], state)
+    return state
+
+
+def _encoded_steps(model: Any, obs: Any) -> tuple[Tensor, ...]:
+    return model.encode(merge_axes(obs)).unflatten(0, (row_count(obs), -1)).unbind(1)
+
+
+def _where(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)

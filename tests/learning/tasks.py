@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from treadle.envs import Lock
+
 
 def one_hot(index, size):
     return np.eye(size, dtype=np.float32)[index]
@@ -126,6 +128,32 @@ class NoisyFork(gym.Env):
             return one_hot(1, 2), self.np_random.normal(-0.1, 1), True, False, {}
         self.moved_on = bool(action == 0)
         return one_hot(1, 2), 0.0, not self.moved_on, False, {}
+
+
+class Coin(gym.Env):
+    """Two states in a row, whatever the action. The second pays -1 or 1, evenly."""
+
+    def __init__(self):
+        self.observation_space, self.action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return one_hot(0, 2), {}
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == 2
+        return one_hot(1, 2), ended * self.np_random.choice([-1.0, 1.0]), ended, False, {}
+
+
+class TemptingLock(Lock):
+    """The first mistake pays 0.01, so a greedy policy has no reason to go on to the end."""
+
+    def step(self, action):
+        was_flawless = self._flawless
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 0.01 * (was_flawless and not self._flawless), *rest
 
 
 class StateBandit(gym.Env):

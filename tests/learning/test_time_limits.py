@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from policies.losses.temporal_difference import unscale
 from tests.learning.checks import check, rows, train_small, trained_model
 from tests.learning.tasks import Loop
 
@@ -23,9 +24,16 @@ def q_value(preset, nstep, seed, terminates=False):
         "policy.learn.updates_per_step=0.1",
         "policy.learn.learning_rate=2e-3",
         "policy.learn.target_period=100",  # each copy adds one term of the sum, and 9.5 takes 29 of them
+        *["policy.distributional.low=0", "policy.distributional.high=20"] * (preset == "rainbow"),
         env=partial(Loop, terminates),
     )
-    return trained_model(result)(rows([1])).max().item()
+    model = trained_model(result)
+    return (unscale(model(first_features(model))) if preset == "r2d2" else model(rows([1]))).max().item()
+
+
+def first_features(model):
+    state = {name: part[None] for name, part in model.initial_state().items()}
+    return model.remember(model.encode(rows([1])), state)[0]
 
 
 def critic_value(seed, terminates=False):
@@ -48,6 +56,8 @@ def critic_value(seed, terminates=False):
         pytest.param("simple-q", 1, marks=pytest.mark.learning),
         pytest.param("dqn", 1, marks=pytest.mark.learning),
         pytest.param("dqn", 3),
+        pytest.param("rainbow", 3, marks=pytest.mark.learning),
+        pytest.param("r2d2", 3, marks=pytest.mark.learning),
     ],
 )
 def test_q_learning_bootstraps_through_a_time_limit(preset, nstep):
@@ -68,8 +78,7 @@ def actor_critic_value(preset, memory, seed, terminates=False):
     model = trained_model(train_small(preset, seed, *LOOP, *settings, env=partial(Loop, terminates)))
     if memory == "none":
         return model.value(rows([1])).item()
-    state = {name: part[None] for name, part in model.initial_state().items()}
-    return model.value(model.remember(model.encode(rows([1])), state)[0]).item()
+    return model.value(first_features(model)).item()
 
 
 @pytest.mark.learning

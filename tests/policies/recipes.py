@@ -15,7 +15,7 @@ from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
 ALGORITHMS = list(BUILT_IN)
-Q_LEARNERS = ["simple-q", "dqn"]
+Q_LEARNERS = ["simple-q", "dqn", "r2d2"]
 ACTOR_CRITICS = ["ppo", "a2c", "a3c", "impala", "appo"]
 
 
@@ -28,7 +28,7 @@ def brief(preset, *assignments, **overrides):
         **{name: ["policy.learn.batch_size=10"] for name in ("impala", "appo")},
         **{
             name: ["policy.learn.batch_size=8", "policy.learn.warmup_steps=0", "policy.learn.updates_per_step=0.1"]
-            for name in Q_LEARNERS
+            for name in (*Q_LEARNERS, "rainbow")
         },
     }.get(preset, [])
     return load_config(preset, *usual, *assignments, **overrides)

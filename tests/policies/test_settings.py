@@ -27,6 +27,15 @@ CHANGES = {
     "nstep": 2,
     "double": False,
     "dueling": False,
+    "distributional.atoms": 5,
+    "distributional.low": -1,
+    "distributional.high": 1,
+    "noisy": True,
+    "noise_scale": 0.1,
+    "value_rescaling": False,
+    "sequence.length": 3,
+    "sequence.burn_in": 1,
+    "sequence.overlap": 0,
     "bonus_head.discount_factor": 0.5,
     "bonus_head.env_weight": 9,
     "bonus_head.bonus_weight": 9,
@@ -67,9 +76,25 @@ CHANGES = {
     "learn.target_period_unit": "env_steps",
     "learn.target_tau": 0.5,
 }
-NEEDS = {"bonus_head": {"bonus_head": {}}, "model.type": {"model.hidden_sizes": None}}
+NEEDS = {
+    "bonus_head": {"bonus_head": {}},
+    "distributional": {"distributional": {}},
+    "noise_scale": {"noisy": True},
+    "model.type": {"model.hidden_sizes": None},
+}
 # `type` chooses the algorithm, and the ladder needs several collectors, so the tests of roles have it.
 ELSEWHERE = {"type", "epsilon_ladder"}
+
+
+class WideMemory(Wide):
+    def initial_state(self):
+        return torch.zeros(3)
+
+    def encode(self, obs):
+        return obs
+
+    def remember(self, encoded, state):
+        return encoded + state, encoded
 
 
 def keys(settings, prefix=""):
@@ -102,6 +127,8 @@ def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
         value = CHANGES[key]
         if key == "model.activation":
             value = value(usual(preset).policy.model.activation)
+        if (preset, key) == ("r2d2", "model.type"):
+            value = WideMemory
         base = NEEDS.get(key) or NEEDS.get(key.partition(".")[0], {})
         before = outcome(preset, base) if base else plain
         try:

@@ -1,5 +1,7 @@
 """The compiled update and lean acting, held against eager torch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from policies.execution.tanh import rational_tanh
 from policies.execution.tracing import trace
 from policies.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
+from tests.policies.recipes import Strict, brief, briefly_trained
 
 pytestmark = pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
 
@@ -50,9 +53,11 @@ CASES = {
     "appo": (APPOPolicy, VECTOR, spaces.Box(-1, 1, (2,)), {"clip_range": 0.02, "ratio_cap": 1.01, "kl_target": 1e-5}),
     "simple-q": (SimpleQPolicy, VECTOR, THREE, {"target_period": 300, "grad_clip": 0.1}),
     "dqn": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
+    "rainbow": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
     "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
 }
 NORMALISED = {"dqn", "impala"}
+SWITCHES = {"rainbow": {"noisy": True, "distributional": {"atoms": 11, "low": -2, "high": 2}}}
 
 
 def count(policy, seed):
@@ -66,7 +71,7 @@ def count(policy, seed):
 
 def pair(case):
     policy_class, observation_space, action_space, learn = CASES[case]
-    cfg = {"learn": {"learning_rate": FALLING, "adam_epsilon": 1e-5, **learn}}
+    cfg = {"learn": {"learning_rate": FALLING, "adam_epsilon": 1e-5, **learn}, **SWITCHES.get(case, {})}
     cfg["normalize"] = dict.fromkeys(["observations", "rewards"], case in NORMALISED)
     return [policy_class(observation_space, action_space, cfg, seed=0, compile=mode) for mode in (False, True)]
 
@@ -89,6 +94,11 @@ ALWAYS_BUILT = ("ppo", "dqn", "impala-images")
 SLOW = [case for case in CASES if case not in ALWAYS_BUILT]
 
 
+def run_graphs_unbuilt(monkeypatch):
+    monkeypatch.setattr("policies.execution.matmul.use_own_matmul", lambda graph: None)
+    monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
+
+
 @pytest.mark.parametrize(
     ("case", "build"),
     [(case, case in ALWAYS_BUILT) for case in CASES]
@@ -96,8 +106,7 @@ SLOW = [case for case in CASES if case not in ALWAYS_BUILT]
 )
 def test_compiled_equals_eager_update_for_update(case, build, compiled_calls, monkeypatch):
     if not build:
-        monkeypatch.setattr("policies.execution.matmul.use_own_matmul", lambda graph: None)
-        monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
+        run_graphs_unbuilt(monkeypatch)
     eager, compiled = pair(case)
     for step in range(12):
         if step == 3:
@@ -112,6 +121,7 @@ def test_compiled_equals_eager_update_for_update(case, build, compiled_calls, mo
         for policy in (eager, compiled):
             count(policy, step)
         batch = random_batch(eager, rows=7 if step == 6 else 32, seed=step)
+        compiled.rng.bit_generator.state = eager.rng.bit_generator.state  # which acting has moved on
         for _ in range(2):  # so that PPO's ratio moves off 1
             stats = []
             for policy in (eager, compiled):
@@ -122,6 +132,23 @@ def test_compiled_equals_eager_update_for_update(case, build, compiled_calls, mo
             for part in ("weights", "targets"):
                 torch.testing.assert_close(eager.state_dict()[part], compiled.state_dict()[part], rtol=0, atol=2e-5)
     assert len(compiled_calls) == 22  # all but the odd-sized batch
+
+
+@pytest.mark.parametrize("build", [False, pytest.param(True, marks=pytest.mark.learning)])
+def test_compiled_equals_eager_on_sequences(build, compiled_calls, monkeypatch):
+    if not build:
+        run_graphs_unbuilt(monkeypatch)
+    layout = "policy.sequence.length=2", "policy.sequence.burn_in=1", "policy.nstep=2"
+    cfg, batches = brief("r2d2", *layout, policy={"learn": {"adam_epsilon": 1e-5, **SOFT_TARGET}}), []
+    env = partial(Strict, VECTOR, THREE, masked=True)
+    eager, _ = briefly_trained(cfg, env, iterations=6, last=[lambda ctx: batches.append(ctx.train_data)])
+    compiled = type(eager)(eager.observation_space, THREE, cfg.policy, compile=True)
+    compiled.load_state_dict(eager.state_dict())
+    for batch in batches:
+        torch.testing.assert_close(eager.learn_on_batch(batch), compiled.learn_on_batch(batch), rtol=1e-3, atol=2e-5)
+    for part in ("weights", "targets"):
+        torch.testing.assert_close(eager.state_dict()[part], compiled.state_dict()[part], rtol=0, atol=2e-5)
+    assert len(compiled_calls) == 6
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "impala-images"])

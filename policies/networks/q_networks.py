@@ -1,0 +1,58 @@
+"""The Q-networks of distributional DQN and of R2D2."""
+
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from policies.networks.front import make_front
+from policies.networks.memory import CELLS
+from policies.networks.models import QNetwork, dueling_sum
+from policies.networks.shared_trunk import Recurrent, Trunk
+from policies.settings.base import ActorCriticModelSettings, ModelSettings
+from policies.settings.q_learning import SupportSettings
+
+
+class DistributionalQNetwork(QNetwork):
+    """For each action, a probability for each return in `support` (Bellemare 2017). `forward` gives their means."""
+
+    support: Tensor
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        settings: ModelSettings,
+        dueling: bool,
+        noise_scale: float | None,
+        support: SupportSettings,
+    ) -> None:
+        super().__init__(observation_space, action_space, settings, dueling, noise_scale, support.atoms)
+        self.register_buffer("support", torch.linspace(support.low, support.high, support.atoms), persistent=False)
+
+    def logits(self, obs: Any, noise: Tensor | None = None) -> Tensor:
+        """[B, actions, atoms]."""
+        return super().forward(obs, noise)
+
+    def means(self, logits: Tensor) -> Tensor:
+        return (logits.softmax(-1) * self.support).sum(-1)
+
+    def forward(self, obs: Any, noise: Tensor | None = None) -> Tensor:
+        return self.means(self.logits(obs, noise))
+
+
+class RecurrentQNetwork(Recurrent):
+    """`forward` takes what `remember` gives to a Q-value for each action."""
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, settings: ActorCriticModelSettings, dueling: bool
+    ) -> None:
+        trunk = Trunk(*make_front(observation_space, settings), settings.activation)
+        super().__init__(trunk, CELLS[settings.memory](trunk.size, settings.memory_size))
+        self.dueling = dueling
+        self.head = nn.Linear(settings.memory_size, spaces.flatdim(action_space) + dueling)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs = self.head(features)
+        return dueling_sum(outputs) if self.dueling else outputs

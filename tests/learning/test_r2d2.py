@@ -1,0 +1,37 @@
+from functools import partial
+
+import gymnasium as gym
+import pytest
+
+from policies import R2D2Policy
+from policies.networks.q_networks import RecurrentQNetwork
+from tests.learning.checks import check, train_small
+from tests.learning.tasks import Recall
+
+pytestmark = pytest.mark.learning
+
+
+class Forgetful(RecurrentQNetwork):
+    def remember(self, encoded, state):
+        return super().remember(encoded, state)[0], state
+
+
+def forgetful_network(policy):
+    return Forgetful(policy.observation_space, policy.action_space, policy.cfg.model, policy.cfg.dueling)
+
+
+ForgetfulPolicy = R2D2Policy.with_updates("ForgetfulPolicy", make_model=forgetful_network)
+
+
+def recall_success(scale, seed, policy="r2d2"):
+    def env():
+        return gym.wrappers.TransformReward(Recall(8), lambda reward: scale * reward)
+
+    settings = "run.env_steps=40_000", "policy.sequence.burn_in=0", "policy.learn.updates_per_step=0.05"
+    return train_small("r2d2", seed, *settings, env=env, policy=policy).eval_return / scale
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_it_recalls_a_cue_whatever_the_size_of_the_reward(scale):
+    measure = partial(recall_success, scale)
+    check(measure, lambda success: success >= 0.9, ablation=partial(measure, policy=ForgetfulPolicy))

@@ -97,10 +97,10 @@ def draws(policy: Any, rows: int) -> dict[str, Any]:
 
 
 def check_actions(policy: Any) -> None:
-    if critics.is_discrete(policy):
-        refuse_changed(policy, ["explore.random_steps", "explore.epsilon"], "starts out uniform over Discrete actions")
-    else:
+    if not critics.is_discrete(policy):
         critics.bounded_actions(policy)
+    elif policy.hooks.exploration_fn is exploration:
+        refuse_changed(policy, ["explore.random_steps", "explore.epsilon"], "starts out uniform over Discrete actions")
 
 
 def make_model(policy: Any) -> tuple[nn.Module, Any]:

@@ -5,7 +5,15 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
-from policies.settings.base import Algorithms, LearnSettings, ModelSettings, ReplayLearnSettings, ReplayPolicySettings
+from policies.settings.base import (
+    Algorithms,
+    DatasetLearnSettings,
+    DatasetPolicySettings,
+    LearnSettings,
+    ModelSettings,
+    ReplayLearnSettings,
+    ReplayPolicySettings,
+)
 
 
 class CriticModelSettings(ModelSettings):
@@ -19,8 +27,11 @@ class CriticLearnSettings(LearnSettings):
     grad_clip: Positive | None = None
     batch_size: Count = 256
     target_period: Count = 1
-    target_period_unit: Literal["env_steps", "updates"] = "updates"
     target_tau: Fraction = 0.005
+
+
+class OnlineLearnSettings(ReplayLearnSettings):
+    target_period_unit: Literal["env_steps", "updates"] = "updates"
 
 
 class RandomActionSettings(Settings):
@@ -33,7 +44,7 @@ class DDPGSettings(ReplayPolicySettings):
         sigma: Scheduled = 0.1
         theta: Fraction = 0.15
 
-    class Learn(CriticLearnSettings, ReplayLearnSettings):
+    class Learn(CriticLearnSettings, OnlineLearnSettings):
         actor_period: Count = 1
         target_noise: Scheduled = 0.0
         target_noise_clip: Positive = 0.5
@@ -69,16 +80,13 @@ class SoftSettings(Settings):
 
     @model_validator(mode="after")
     def _temperature_can_adapt(self) -> Self:
-        if self.auto_temperature and not (isinstance(self.learn.temperature, float) and self.learn.temperature):
-            raise ValueError(
-                "learn.temperature is where the tuning starts, so it should be one number above 0. "
-                "To fix or schedule it, set policy.auto_temperature=false"
-            )
+        if self.auto_temperature:
+            _check_start(self.learn, "temperature", "auto_temperature")
         return self
 
 
 class SACSettings(SoftSettings, ReplayPolicySettings):
-    class Learn(SoftLearnSettings, ReplayLearnSettings):
+    class Learn(SoftLearnSettings, OnlineLearnSettings):
         pass
 
     model: CriticModelSettings = CriticModelSettings()
@@ -86,8 +94,38 @@ class SACSettings(SoftSettings, ReplayPolicySettings):
     learn: Learn = Learn()
 
 
+class CQLSettings(SoftSettings, DatasetPolicySettings):
+    class Learn(SoftLearnSettings, DatasetLearnSettings):
+        actor_learning_rate: Scheduled | None = 1e-4
+        conservative_weight: Scheduled = 5.0
+        action_samples: Count = 10
+        gap_target: Number = 10.0
+
+    backup_entropy: bool = False
+    lagrangian: bool = False
+    cloning_steps: Natural = 0
+    model: CriticModelSettings = CriticModelSettings()
+    learn: Learn = Learn()
+
+    @model_validator(mode="after")
+    def _penalty_can_adapt(self) -> Self:
+        if self.lagrangian:
+            _check_start(self.learn, "conservative_weight", "lagrangian")
+        return self
+
+
+def _check_start(learn: Settings, name: str, switch: str) -> None:
+    start = getattr(learn, name)
+    if not (isinstance(start, float) and start):
+        raise ValueError(
+            f"learn.{name} is where the tuning starts, so it should be one number above 0. "
+            f"To fix or schedule it, set policy.{switch}=false"
+        )
+
+
 BUILT_IN: Algorithms = {
     "ddpg": ("DDPGPolicy", DDPGSettings),
     "td3": ("TD3Policy", TD3Settings),
     "sac": ("SACPolicy", SACSettings),
+    "cql": ("CQLPolicy", CQLSettings),
 }

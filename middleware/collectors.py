@@ -50,7 +50,8 @@ class _Collector:
     def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
         self._policy, self._envs = policy, envs
         self._settings = CollectSettings.check(setting(cfg, "policy.collect", None), "policy.collect")
-        self._gamma = setting(cfg, "policy.discount_factor")
+        gamma = setting(cfg, "policy.discount_factor", None)
+        self._gamma = policy.cfg.discount_factor if gamma is None else gamma  # type: ignore[attr-defined]
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()

@@ -1,6 +1,7 @@
 """Measuring a policy's true return, without exploration."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -14,35 +15,41 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
-from middleware.rollout import Episode, Rollout
+from middleware.rollout import Episode, Rollout, Transition
 from policies.contract import Policy
 
 
-def _play(policy: Policy, envs: Envs, count: int, longest: int) -> list[Episode]:
-    """`count` episodes. Each environment owes a fixed share, since the first episodes to end are the short ones."""
+def play(
+    policy: Policy, envs: Envs, count: int, longest: int, record: bool = False
+) -> Iterator[tuple[Episode, list[Transition]]]:
+    """`count` episodes, each with its steps if asked to `record` them.
+
+    Each environment owes a fixed share, since the first episodes to end are the short ones.
+    """
     owed = [len(range(index, count, envs.num_envs)) for index in range(envs.num_envs)]
-    episodes: list[Episode] = []
     while playing := {index for index, due in enumerate(owed) if due}:
         # Environments reset together, so one that is cut off waits here for the others.
         rollout = Rollout(policy, envs)
+        steps: dict[int, list[Transition]] = defaultdict(list)
         while playing:
-            rollout.step(False, {})
+            transition = rollout.step(False, {})
+            for index in playing if record else ():
+                steps[index] += [transition] * bool(transition.step.valid[index])
             cut_off = [index for index in playing if rollout.lengths[index] >= longest]
             rollout.finished += [Episode(index, rollout.returns[index], longest, None) for index in cut_off]
             for episode in rollout.finished:
                 if episode.env in playing:
-                    episodes.append(episode)
+                    yield episode, steps.pop(episode.env, [])
                     owed[episode.env] -= 1
                     if episode.env in cut_off or not owed[episode.env]:
                         playing.remove(episode.env)
             rollout.finished.clear()
-    return episodes
 
 
 def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
     """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
     longest = settings.max_episode_steps
-    episodes = _play(policy, envs, settings.episodes, longest)
+    episodes = [episode for episode, _ in play(policy, envs, settings.episodes, longest)]
     if any(episode.length >= longest for episode in episodes):
         (notices or Notices()).warn(f"Evaluation cuts episodes off at {longest} steps (eval.max_episode_steps).")
     returns = [episode.reward for episode in episodes]

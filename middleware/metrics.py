@@ -24,6 +24,8 @@ from engine.runner.task import task
 
 Row = dict[str, float]
 
+_REGRET = "info/regret"
+
 
 class _MetricsLogger:
     """Reads an iteration's numbers when the next begins, so that its place in the pipeline does not matter."""
@@ -35,6 +37,7 @@ class _MetricsLogger:
         self._counters: Row = {}
         self._due = False
         self._periods = 0
+        self._regret = 0.0  # in the rows written so far
         self._bytes, self._seconds = 0, 0.0  # of the file and of the run, before this process
         self._start: float | None = None
 
@@ -72,13 +75,14 @@ class _MetricsLogger:
         names = {**self._values, **self._unread}
         values = {name: np.array([*self._values.get(name, ()), *self._unread.get(name, ())]) for name in names}
         size = self._bytes if self._start is None else self._file.tell()
-        progress = {"counters": self._counters, "due": self._due, "periods": self._periods}
+        progress = {"counters": self._counters, "due": self._due, "periods": self._periods, "regret": self._regret}
         return {"values": values, "bytes": size, "seconds": self._elapsed(), **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._values = {name: values.tolist() for name, values in state["values"].items()}
         self._counters, self._due, self._periods = state["counters"], state["due"], state["periods"]
         self._bytes, self._seconds = state["bytes"], state["seconds"]
+        self._regret = state.get("regret", 0.0)
 
     def _elapsed(self) -> float:
         return self._seconds + (0 if self._start is None else time.perf_counter() - self._start)
@@ -89,6 +93,8 @@ class _MetricsLogger:
         self._unread = {}
         if write and self._values:
             means = {name: sum(values) / len(values) for name, values in self._values.items()}
+            if _REGRET in self._values:
+                self._regret = means["cumulative_regret"] = self._regret + sum(self._values[_REGRET])
             self._values = {}
             self._write({**self._counters, "seconds": round(self._elapsed(), 3), **means})
 
@@ -110,6 +116,7 @@ class _MetricsLogger:
 def metrics_logger(cfg: Mapping[str, Any], *sinks: Callable[[Row], Any]) -> Middleware:
     """Write the means of what was logged, every `run.log_every` steps and at each evaluation.
 
-    Each row goes to `metrics.jsonl`, to TensorBoard, and as a dict to each of `sinks`.
+    Each row goes to `metrics.jsonl`, to TensorBoard, and as a dict to each of `sinks`. If `env.info_keys` has
+    `regret`, rows also hold its sum over the whole run, `cumulative_regret`.
     """
     return _MetricsLogger(cfg, sinks) if task.router.node_id == 0 else task.void()

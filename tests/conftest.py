@@ -21,6 +21,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     """Runs write under the current folder, and users' modules are looked for there."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
 @pytest.fixture

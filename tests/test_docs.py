@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from engine.config.data_settings import SpaceSettings
 from middleware.settings import HerSettings, OwnRewardModelSettings, RndSettings
 from treadle import load_config
 from treadle.presets import presets
@@ -38,4 +39,5 @@ def test_every_setting_is_in_the_manual():
 
     settings = {name for preset in presets() for name in names(load_config(preset))}
     settings |= {*HerSettings.model_fields, *RndSettings.model_fields, *OwnRewardModelSettings.model_fields}
+    settings |= set(SpaceSettings.model_fields)
     assert {name for name in settings if not re.search(rf"[`.]{name}`", "".join(PAGES.values()))} == set()

@@ -1,4 +1,5 @@
 from .agent import Agent as Agent
+from .bandit import Bandit as Bandit
 from .config import load_config as load_config
 from .launching import run as run
 from .saved import load as load

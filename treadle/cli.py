@@ -31,6 +31,7 @@ Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a ne
 Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a run folder or one of its checkpoints.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any installed function.")]
 Best = Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")]
+Env = Annotated[str | None, typer.Option(metavar="ID", help="The environment. By default, the run's env.id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 
 
@@ -99,7 +100,7 @@ def evaluate(
     episodes: Annotated[int | None, typer.Option(min=1, help="By default, the run's eval.episodes.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")] = None,
     best: Best = False,
-    env: Annotated[str | None, typer.Option(metavar="ID", help="By default, the run's env.id.")] = None,
+    env: Env = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
@@ -108,6 +109,31 @@ def evaluate(
         from treadle.saved import evaluate_run
 
     _report(evaluate_run(run_dir, episodes, seed, best, trust, env), as_json)
+
+
+@app.command()
+def collect(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or checkpoints of theirs.")],
+    episodes: Annotated[int, typer.Option(min=1, help="For each RUN, and each --random.")],
+    out: Annotated[Path | None, typer.Option(help="The dataset's folder. By default, among Minari's own.")] = None,
+    dataset_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Its Minari id, as NAME-v0.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the episodes and the actions.")] = 0,
+    sample: Annotated[bool, typer.Option("--sample", help="Explore as in training, not the best action.")] = False,
+    random: Annotated[
+        list[float] | None, typer.Option(metavar="SHARE", help="The share of random actions. May be given again.")
+    ] = None,
+    best: Best = False,
+    env: Env = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Record trained agents' episodes as a Minari dataset."""
+    with loading_for_good():
+        from treadle import collecting
+
+    where: dict[str, Any] = {"out": out, "dataset_id": dataset_id, "best": best, "env": env, "trust": trust}
+    result = collecting.collect(runs, episodes, seed=seed, sample=sample, random_shares=random or [0.0], **where)
+    _report(result, as_json)
 
 
 @app.command("list")

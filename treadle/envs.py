@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-__all__ = ["BitFlip", "Lock"]
+__all__ = ["BitFlip", "LinearBandit", "Lock"]
 
 
 class BitFlip(gym.Env):
@@ -74,3 +74,34 @@ class Lock(gym.Env):
 
     def _observation(self) -> np.ndarray:
         return self._positions[self._steps if self._flawless else -1].copy()
+
+
+class LinearBandit(gym.Env):
+    """Each episode is one choice, which pays a linear function of fresh Gaussian features, plus `noise`.
+
+    The observation is a context, and each arm has weights of its own. With `items` it is a row of features for each
+    arm, and they share the weights. `info["regret"]` is how much more the best arm pays on average.
+    """
+
+    def __init__(
+        self, arms: int = 10, features: int = 5, items: bool = False, noise: float = 0.1, weights_seed: int = 0
+    ) -> None:
+        weights = np.random.default_rng(weights_seed).standard_normal((1 if items else arms, features))
+        self.weights = weights / np.linalg.norm(weights, axis=1, keepdims=True)
+        self._items, self._noise = items, noise
+        self._box = spaces.Box(-np.inf, np.inf, (arms, features) if items else (features,), np.float32)
+        self.observation_space = spaces.Dict(item=self._box) if items else self._box
+        self.action_space = spaces.Discrete(arms)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._features = self.np_random.standard_normal(self._box.shape, np.float32)
+        return self._observation(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        means = (self.weights * self._features).sum(axis=1)
+        reward = float(means[action] + self._noise * self.np_random.standard_normal())
+        return self._observation(), reward, True, False, {"regret": float(means.max() - means[action])}
+
+    def _observation(self) -> Any:
+        return {"item": self._features} if self._items else self._features

@@ -18,7 +18,9 @@ from engine.errors import ConfigError, TreadleError
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
 from middleware.evaluator import evaluate
+from policies.networks.ridge import RidgeModels
 from treadle.agent import Agent
+from treadle.bandit import Bandit
 from treadle.config import in_steps, policy_class
 
 
@@ -33,7 +35,7 @@ def load(
     """The agent in a run's latest or `best` checkpoint, or in the one given, on the CPU. It needs no environment.
 
     If a script trained its own `policy` class or `model`, pass those again. `trust` lifts the limits on what the
-    run's config may name.
+    run's config may name. A bandit's run gives a `Bandit`, which can go on learning.
     """
     folder, cfg, saved = _open(run_dir, best)
     with Caution(folder, trust).active():
@@ -122,4 +124,7 @@ def _agent(
     loaded = policy(observation_space, action_space, settings, model=model, seed=0, device="cpu", compile=False)
     loaded.set_weights(state["weights"])
     loaded.env_step = state["env_step"]
-    return Agent(loaded, setting(cfg, "env.frame_stack", 1))
+    frames = setting(cfg, "env.frame_stack", 1)
+    return (
+        Bandit.from_policy(loaded) if isinstance(loaded.model, RidgeModels) and frames == 1 else Agent(loaded, frames)
+    )

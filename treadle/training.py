@@ -13,7 +13,7 @@ from engine.config.documents import to_easydict, unsaveable
 from engine.datasets.dataset import placeholder
 from engine.notices import log
 from engine.trust import Caution, current_caution
-from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker
+from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker, warm_starter
 from policies import A3CPolicy
 from treadle.config import config_to_train, policy_class
 from treadle.launching import roles_calling
@@ -93,6 +93,8 @@ def use_recipe(cfg: Any, progress: bool = True) -> Any:
     if source is None:
         source = _dataset(cfg, kind, eval_envs)
     policy = kind(source.observation_space, source.action_space, cfg.policy)
+    if cfg.run.get("init_from") is not None:
+        task.use(warm_starter(cfg, policy))
     if policy.trains_on == "dataset":
         use_offline(cfg, policy, source)
     elif policy.trains_on == "replay":

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
+from engine.config.data_settings import Location
 from engine.config.env_settings import EnvSettings
 from engine.config.types import Count, Fraction, Natural, Number, Positive, ScheduledFraction, Settings
 from engine.errors import ConfigError
@@ -15,6 +16,7 @@ Group = TypeVar("Group", bound=Settings)
 class RunSettings(Settings):
     env_steps: Count = 100_000
     name: str = "run"
+    init_from: Location | None = None
     device: str = "cpu"
     compile: Any = "auto"
     threads: Count = 1

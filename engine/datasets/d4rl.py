@@ -34,9 +34,9 @@ def read_arrays(path: Path, fitter: Fitter, needs_rewards: bool) -> Columns:
             known = ", ".join([*arrays, *others]) or "none"
             fitter.refuse(f"there is no `{key}`.{did_you_mean(key, others)} The file's keys are: {known}")
     for name in others:
-        key = _OTHER_NAMES.get(name.lower()) or next((k for k in _OPTIONAL if name.lower() in (k, k[:-1])), None)
-        if key is not None and key not in arrays:
-            fitter.refuse(f"`{name}` would not be read. Call it `{key}`")
+        meant = _OTHER_NAMES.get(name.lower()) or next((k for k in _OPTIONAL if name.lower() in (k, k[:-1])), None)
+        if meant is not None and meant not in arrays:
+            fitter.refuse(f"`{name}` would not be read. Call it `{meant}`")
     for keys, values in leaves(arrays):
         fitter.numbers("/".join(keys), values)
     _check_lengths(_with_last_observation_apart(arrays), fitter)

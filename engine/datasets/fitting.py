@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import Space, spaces
 
-from engine.data.columns import Columns, leaves
+from engine.data.columns import Columns
 from engine.envs.masks import MASK, has_mask, mask_size
-from engine.envs.spaces import no_action, parts_of
+from engine.envs.spaces import as_policy_actions, parts_of
 from engine.errors import ConfigError
 
 _ROUNDING = 1e-6  # how far past a bound, as a share of it, saving in another precision can put a value
@@ -47,10 +47,7 @@ class Fitter:
 
     def actions(self, key: str, values: Any, space: Space) -> np.ndarray:
         """As a policy gives them: a Dict or Tuple is one flat vector."""
-        fitted = self._values(key, values, space, "action", None)
-        if isinstance(fitted, dict):
-            fitted = np.concatenate([part.reshape(len(part), -1) for _, part in leaves(fitted)], axis=1)
-        return fitted.astype(no_action(space).dtype, copy=False)
+        return as_policy_actions(space, self._values(key, values, space, "action", None))
 
     def check_masks(self, rows: Columns, observation_space: Space, action_space: Any) -> None:
         """A policy gives a masked action no probability, so it could never fit one."""

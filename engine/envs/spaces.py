@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from engine.data.columns import Columns
+from engine.data.columns import Columns, leaves
 from engine.errors import ConfigError
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -94,6 +94,13 @@ def each_env_action(space: spaces.Space, actions: np.ndarray) -> Any:
         return batch if space.shape else [batch[row, ...] for row in range(len(batch))]
     parts = _split(space, actions, each_env_action)
     return [_assembled(space, {name: each[row] for name, each in parts.items()}) for row in range(len(actions))]
+
+
+def as_policy_actions(space: spaces.Space, actions: Any) -> np.ndarray:
+    """The inverse of `to_env_actions`, for the columns that a `SpaceReader` gives."""
+    if isinstance(actions, dict):
+        actions = np.concatenate([part.reshape(len(part), -1) for _, part in leaves(actions)], axis=1)
+    return actions.astype(no_action(space).dtype, copy=False)
 
 
 def no_action(space: spaces.Space) -> np.ndarray:

@@ -44,7 +44,10 @@ class Saving:
             task.run_dir, chosen = locate(Path(self._resume).resolve())
             lock_run_folder(task.run_dir, task.defer)
             self._keeper = Keeper(task.run_dir, run)
-            return self._keeper.resume(chosen, task.cfg, self._load)
+            if (state := self._keeper.resume(chosen, task.cfg, self._load)) is None:
+                self._begin_new_run()
+            return state
+        self._begin_new_run()
         if (task.cfg is not None or self._out is not None) and task.has_role(Role.LEARNER):
             checkpoint.split_state(task.state_dict())  # refuse now what could not be saved at the end
             task.run_dir = create_run_folder(self._out and Path(self._out), run.name, task.cfg, task.defer)
@@ -91,6 +94,12 @@ class Saving:
         if self._keeper is not None and state["parts"]:
             task = self._task
             self._keeper.keep_if_best({**state, "train_seconds": task.train_seconds, "config": plain(task.cfg)})
+
+    def _begin_new_run(self) -> None:
+        task = self._task
+        if task.settings.run.init_from is not None and "warm_starter" not in stage_names(task.pipeline):
+            raise ConfigError("run.init_from would have no effect. Add the stage warm_starter(cfg, policy).")
+        task.pipeline.notify("on_new_run", task.ctx)
 
     def _save(self) -> None:
         if self._keeper is not None:

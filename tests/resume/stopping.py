@@ -7,11 +7,15 @@ import pytest
 
 import treadle
 from engine import Task
+from tests.recordings import is_offline, recorded_for
 from tests.roles.parts import rows_of
 
 
 def small(preset):
     """Settings under which a run is short, stops in mid-episode, evaluates on the way, and wraps its replay."""
+    if is_offline(preset):
+        settings = ["run.compile=false", "run.env_steps=14", "run.log_every=3", "eval.every=5", "eval.episodes=2"]
+        return [*recorded_for(preset), *settings, "policy.learn.batch_size=20"]
     cfg = treadle.load_config(preset)
     settings = ["run.compile=false", "run.collectors=0", "env.num_envs=2", "policy.collect.steps_per_env=13"]
     settings += ["run.env_steps=420", "run.log_every=70", "eval.every=150", "eval.episodes=2"]

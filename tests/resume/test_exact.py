@@ -59,6 +59,7 @@ def test_the_compiled_path(preset, monkeypatch):
     [
         "ppo run.collectors=2 run.env_steps=600",
         "apex-dqn run.collectors=2 run.lockstep=true run.env_steps=600",
+        "lin-ts run.collectors=2",
         "dqn run.learners=2 replay.prioritized=true",
     ],
 )

@@ -1,15 +1,18 @@
 import json
 import subprocess
+from itertools import filterfalse
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 
 import treadle
 from engine import ConfigError, TreadleError, WiringError, task
 from engine.checkpoint import weights_sha256
 from policies import PGPolicy
 from tests.helpers import Counter
+from tests.recordings import is_offline, recorded_for
 from tests.roles.parts import TREADLE, rows_of, train
 from treadle.presets import presets
 
@@ -31,7 +34,21 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", list(filter(is_offline, presets())))
+def test_an_offline_preset_refuses_collectors(preset):
+    with pytest.raises(ConfigError, match="run.collectors would have no effect"):
+        train(preset, *recorded_for(preset), "run.collectors=2")
+
+
+def test_an_offline_run_shares_its_updates_and_evaluates_elsewhere():
+    settings = (*recorded_for("marwil"), "run.env_steps=6", "eval.every=3", "policy.normalize.observations=true")
+    alone, shared = train("marwil", *settings), train("marwil", *settings, "run.learners=2", "run.evaluators=1")
+    weights = [treadle.load(result.run_dir).policy.get_weights() for result in (alone, shared)]
+    torch.testing.assert_close(*weights)
+    assert shared.eval_return > 0
+
+
+@pytest.mark.parametrize("preset", list(filterfalse(is_offline, presets())))
 def test_every_preset_runs_with_two_collectors(preset):
     result = train(preset, "run.collectors=2", "run.env_steps=1200")
     assert result.env_steps >= 1200

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from policies.settings import BUILT_IN
+
 TREADLE = str(Path(sys.executable).with_name("treadle"))
 
 
@@ -36,8 +38,8 @@ def test_version():
 
 
 def test_list():
-    names = ["a2c", "a3c", "apex-dqn", "appo", "dqn", "dqn-cartpole", "dqn-her-bitflip", "impala"]
-    names += ["pg", "ppo", "ppo-cartpole", "ppo-rnd-lock", "simple-q"]
+    names = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.yaml"))
+    assert {"ppo-cartpole", *BUILT_IN} <= set(names)
     assert json.loads(treadle("list", "--json").stdout) == names
     assert [line.split()[0] for line in treadle("list").stdout.splitlines()] == names
 
@@ -59,6 +61,7 @@ def test_explain_shows_stages_roles_and_fields_and_writes_nothing(tmp_path):
         ("train dqn env.id=Pendulum-v1", "needs a Discrete action space"),
         ("train dqn her.strategy=final", "HER needs a Dict observation"),
         ("train ppo run.device=abacus", "run.device"),
+        ("train bc", "Set data.source"),
         ("eval nowhere", "not a run folder"),
     ],
 )
@@ -69,7 +72,7 @@ def test_a_mistake_exits_2_with_one_message_and_no_run_folder(arguments, message
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("arguments", ["--help", "list", "train ppo policy.gamam=1"])
+@pytest.mark.parametrize("arguments", ["--help", "list", "train ppo policy.gamam=1", "train marwil"])
 def test_quick_commands_do_not_import_torch(arguments):
     imported = treadle(*arguments.split(), PYTHONPROFILEIMPORTTIME="1").stderr
     assert ("typer" in imported, "torch" in imported) == (True, False)

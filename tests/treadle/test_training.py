@@ -13,6 +13,7 @@ from engine.checkpoint import weights_sha256
 from engine.config.documents import to_yaml
 from policies import PGPolicy
 from tests.helpers import Counter
+from tests.recordings import is_offline, recorded_for
 from treadle.presets import presets
 from treadle.saved import evaluate_run
 
@@ -25,11 +26,12 @@ def train(preset, *assignments, **overrides):
 
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_runs_and_leaves_a_whole_run_folder(preset):
-    result = train(preset)
+    own = [*recorded_for(preset), "run.env_steps=20"] if is_offline(preset) else []
+    result, cfg = train(preset, *own), treadle.load_config(preset, *SHORT, *own)
     folder = Path(result.run_dir)
-    assert result.env_steps >= 1200
+    assert result.env_steps >= cfg.run.env_steps
     assert result.updates > 0
-    assert treadle.load_config(folder / "config.yaml") == treadle.load_config(preset, *SHORT)
+    assert treadle.load_config(folder / "config.yaml") == cfg
     assert json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["final/return"] == result.eval_return
     assert len(list(folder.glob("events.out.tfevents.*"))) == 1
     assert evaluate_run(folder, None, None) == pytest.approx(vars(result))

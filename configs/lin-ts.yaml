@@ -1,0 +1,12 @@
+# Linear Thompson sampling, a contextual bandit over fixed arms or items
+env:
+  id: treadle.envs:LinearBandit
+  info_keys: [regret]
+run:
+  env_steps: 3_000
+  log_every: 100
+eval:
+  every: 1_000
+  episodes: 200
+policy:
+  type: lin-ts

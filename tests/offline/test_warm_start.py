@@ -1,0 +1,65 @@
+"""`run.init_from`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import treadle
+from engine import ConfigError, checkpoint, task
+from tests.offline.test_training import train
+from tests.recordings import recorded_for
+from tests.resume.stopping import resume
+
+ONLINE = ("run.init_from=first", "env.num_envs=1", "policy.collect.steps_per_env=4", "eval.episodes=1")
+
+
+def first_run(preset, *settings):
+    train(preset, *recorded_for(preset), "eval.episodes=1", *settings, out="first")
+    return treadle.load("first").policy.get_weights()
+
+
+@pytest.mark.parametrize(
+    ("preset", "report"),
+    [("bc", "first: actor, observation statistics. Starting fresh: critic."), ("marwil", "actor, critic, observ")],
+)
+def test_networks_and_statistics_are_taken_and_named(preset, report, said):
+    normalized = "policy.normalize.observations=true"
+    before = first_run(preset, normalized)
+    after = treadle.load(train("a2c", *ONLINE, normalized, "policy.learn.learning_rate=0").run_dir).policy.get_weights()
+    assert all(torch.equal(after[name], each) for name, each in before.items() if "/" not in name)
+    assert after["normalizer/obs/count"] == before["normalizer/obs/count"] + 4
+    assert sum(said(report)) == 1
+
+
+def test_targets_start_from_the_loaded_weights():
+    before = treadle.load(train("dqn", "seed=1", "eval.episodes=1", out="first").run_dir).policy.get_weights()
+    folder = train("dqn", *ONLINE, "policy.learn.target_tau=0.01").run_dir
+    (target,) = checkpoint.load(checkpoint.latest(Path(folder)))["parts"]["policy"]["targets"]
+    torch.testing.assert_close(target, before, atol=0, rtol=0)
+
+
+def test_a_resumed_run_keeps_its_own_weights_and_needs_the_first_no_more():
+    first_run("bc")
+    straight, stopped = train("a2c", *ONLINE, "run.env_steps=12"), train("a2c", *ONLINE)
+    shutil.rmtree("first")
+    assert resume(stopped.run_dir, "run.env_steps=12").weights_sha256 == straight.weights_sha256
+
+
+def test_what_cannot_be_taken_is_refused_before_a_run_folder_is_made():
+    first_run("bc")
+    for settings, message in {
+        "ppo policy.model.hidden_sizes=[64,32]": "no network of .*BCPolicy",
+        "dqn policy.model.activation=tanh": "no network of",
+        "ppo policy.model.activation=relu": "policy.model.activation=tanh",
+        "ppo policy.normalize.observations=true": "policy.normalize.observations=false",
+        "ppo env.id=Acrobot-v1": "trained with the observation_space",
+        "ppo run.init_from=nowhere": "run.init_from: nowhere is not a run folder",
+    }.items():
+        preset, change = settings.split()
+        with pytest.raises(ConfigError, match=message):
+            train(preset, *ONLINE, change)
+    with task.start(treadle.load_config("ppo", *ONLINE)), pytest.raises(ConfigError, match="Add the stage warm_st"):
+        task.use(lambda ctx: None).run(max_step=1)
+    assert not Path("runs").exists()

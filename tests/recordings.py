@@ -1,0 +1,39 @@
+"""Small datasets, written as users write them."""
+
+import gymnasium as gym
+import numpy as np
+
+from treadle import load_config
+
+KEYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+
+
+def played(env, episodes, act=None, seed=0):
+    """Arrays by D4RL's keys. `act(obs)` is by default a uniform draw."""
+    steps = []
+    env.action_space.seed(seed)
+    for episode in range(episodes):
+        obs, ended = env.reset(seed=None if episode else seed)[0], False
+        while not ended:
+            action = env.action_space.sample() if act is None else act(obs)
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            steps.append((obs, action, reward, next_obs, terminated, truncated))
+            obs, ended = next_obs, terminated or truncated
+    return dict(zip(KEYS, map(np.array, zip(*steps, strict=True)), strict=True))
+
+
+def saved(arrays, name="data.npz", **changes):
+    """The file's name. A change to None leaves that key out."""
+    with open(name, "wb") as file:  # noqa: PTH123
+        np.savez(file, **{key: value for key, value in {**arrays, **changes}.items() if value is not None})
+    return name
+
+
+def is_offline(preset):
+    return "data" in load_config(preset)
+
+
+def recorded_for(preset):
+    """Settings that give an offline preset some random play to train on, and that environment to evaluate in."""
+    env_id = load_config(preset).env.id or "CartPole-v1"
+    return [f"data.source={saved(played(gym.make(env_id), 3))}", f"env.id={env_id}"]

@@ -1,0 +1,111 @@
+"""`treadle collect`: trained agents' episodes as a dataset."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector.utils import batch_space
+
+from engine import Envs
+from engine.config.schema import EngineSettings
+from engine.data.columns import Columns, select
+from engine.datasets.writing import add_episodes, destination, new_storage
+from engine.envs.masks import has_mask
+from engine.envs.spaces import SpaceReader, as_policy_actions, is_saved_space, space_to_state
+from engine.errors import ConfigError
+from engine.notices import log
+from engine.seeding import derive_seed
+from middleware.evaluator import play
+from middleware.rollout import Episode, fragment_of
+from policies.networks.joint import distribution_for
+from policies.networks.masks import mask_of
+from treadle.saved import playing
+
+
+def collect(
+    runs: Sequence[Path],
+    episodes: int,
+    *,
+    out: Path | None = None,
+    dataset_id: str | None = None,
+    seed: int = 0,
+    sample: bool = False,
+    random_shares: Sequence[float] = (0.0,),
+    best: bool = False,
+    env: str | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Record `episodes` episodes of each run, at each share of random actions."""
+    if not all(0 <= share <= 1 for share in random_shares):
+        raise ConfigError(f"--random is a share, from 0 to 1 (got {', '.join(map(str, random_shares))}).")
+    changes = {"env.id": env, "eval.episodes": episodes}
+    played: list[Episode] = []
+    with ExitStack() as stack:
+        with playing(runs[0], best, trust, changes) as first:
+            folder, dataset_id = destination(out, dataset_id, EngineSettings.of(first.cfg).run.name)
+            description = f"{episodes} episodes of each run, with shares {list(random_shares)} of random actions"
+            metadata = {"dataset_id": dataset_id, "algorithm_name": type(first.policy).__name__}
+            storage = stack.enter_context(new_storage(folder, first.envs, description=description, **metadata))
+        for run in runs[1:]:  # before any time is spent
+            with playing(run, best, trust, changes) as other:
+                _check_same_spaces(storage, other.envs, run)
+        for index, (run, share) in enumerate(product(runs, random_shares)):
+            own_seed = derive_seed(seed, "collect", index)  # or the data would hold the evaluation's first states
+            with playing(run, best, trust, {**changes, "seed": own_seed}) as opened:
+                behaviour = _Behaviour(opened.policy, opened.envs, sample, share, own_seed)
+                longest = EngineSettings.of(opened.cfg).eval.max_episode_steps
+                add_episodes(storage, _recorded(behaviour, opened.envs, episodes, longest, played))
+            log.info(f"{run}, {share:.0%} random: mean return {fmean(e.reward for e in played[-episodes:]):.4g}")
+    return {
+        "dataset_id": dataset_id,
+        "path": str(folder),
+        "episodes": len(played),
+        "steps": sum(episode.length for episode in played),
+        "mean_return": fmean(episode.reward for episode in played),
+    }
+
+
+def _check_same_spaces(storage: Any, envs: Envs, run: Path) -> None:
+    for name in ("observation_space", "action_space"):
+        own, first = getattr(envs, name), getattr(storage, name)
+        if not is_saved_space(own, space_to_state(first)):
+            raise ConfigError(f"{run} has the {name} {own}, and the first run has {first}. Collect them apart.")
+
+
+def _recorded(behaviour: Any, envs: Envs, count: int, longest: int, played: list[Episode]) -> Iterator[Columns]:
+    for episode, transitions in play(behaviour, envs, count, longest, record=True):
+        rows = select(fragment_of(transitions, gamma=1), np.s_[:, episode.env])
+        rows.truncated[-1] |= not rows.terminated[-1]  # it may have been cut off
+        played.append(episode)
+        yield rows
+
+
+class _Behaviour:
+    """A policy's actions, with a share of them replaced by random ones."""
+
+    def __init__(self, policy: Any, envs: Envs, sample: bool, share: float, seed: int) -> None:
+        self.get_initial_state = policy.get_initial_state
+        self._policy, self._sample, self._share = policy, sample, share
+        self._rng = policy.rng = np.random.default_rng(seed)
+        self._space, self._masked = envs.action_space, has_mask(envs.observation_space)
+        self._spaces = batch_space(self._space, envs.num_envs)
+        self._spaces.seed(derive_seed(seed, "random actions"))
+
+    def compute_actions(self, obs: Any, explore: bool, **memory: Any) -> tuple[np.ndarray, Any, dict[str, Any]]:
+        actions, state, _ = self._policy.compute_actions(obs, **memory, explore=self._sample)
+        if (replaced := self._rng.random(len(actions)) < self._share).any():
+            actions = actions.copy()
+            actions[replaced] = self._random_actions(obs)[replaced]
+        return actions, state, {}
+
+    def _random_actions(self, obs: Any) -> np.ndarray:
+        if not self._masked:
+            return as_policy_actions(self._space, SpaceReader(self._space).batch(self._spaces.sample()))
+        mask, kind = mask_of(self._policy.on_device(obs)), distribution_for(self._space)
+        noise = torch.from_numpy(kind.noise(self._rng, len(mask), self._space))
+        return kind(torch.zeros(mask.shape), self._space).masked(mask).sample(noise).numpy()

@@ -6,7 +6,6 @@ run:
   env_steps: 3_000
   log_every: 100
 eval:
-  every: 1_000
   episodes: 200
 policy:
   type: lin-ts

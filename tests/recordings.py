@@ -33,6 +33,12 @@ def is_offline(preset):
     return "data" in load_config(preset)
 
 
+def steps_for(preset):
+    """Enough for some updates: past any warm-up, or few where every step is one."""
+    cfg = load_config(preset)
+    return 20 if "data" in cfg else 1200 if cfg.policy.learn else 120
+
+
 def recorded_for(preset):
     """Settings that give an offline preset some random play to train on, and that environment to evaluate in."""
     env_id = load_config(preset).env.id or "CartPole-v1"

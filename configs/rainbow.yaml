@@ -8,9 +8,12 @@ policy:
   distributional:  # wide enough for any rewards between -1 and 1
     low: -100
     high: 100
+  collect:
+    steps_per_env: 16
   learn:
     batch_size: 64
-    updates_per_step: 0.5
-    learning_rate: 1e-3
+    updates_per_step: 0.25
+    learning_rate: [[0, 3e-3], [100%, 0]]
+    target_period: 100
 replay:
   prioritized: true

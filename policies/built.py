@@ -76,7 +76,9 @@ class BuiltPolicy(Policy):
         self._lock = threading.RLock()
         self._took_defaults = seed is None and task.cfg is None
         self._masked = has_mask(observation_space)
-        self.takes_sequences = getattr(self.cfg, "sequence", None) is not None
+        sequence = getattr(self.cfg, "sequence", None)
+        self.takes_sequences = sequence is not None
+        self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + self.cfg.nstep - 1
         if self.cfg.normalize.observations or self.cfg.normalize.rewards:
             self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
         with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
@@ -367,8 +369,7 @@ class BuiltPolicy(Policy):
         return rows
 
     def _check_sequences(self, batch: Columns) -> None:
-        nstep, shape = self.cfg.nstep, list(batch["reward"].shape)
-        steps = self.cfg.sequence.burn_in + self.cfg.sequence.length + nstep - 1
+        nstep, steps, shape = self.cfg.nstep, self.sequence_steps, list(batch["reward"].shape)
         if shape[1:] != [steps]:
             raise TreadleError(
                 f"{type(self).__name__} trains on sequences, [batch, {steps}], but the batch's reward is {shape}. "

@@ -20,6 +20,8 @@ from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 # Loading the tracer and compiler takes seconds even with a warm cache. Shorter runs would not win that back.
 WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
+# Each step of a sequence is compiled on its own, and takes the compiler seconds.
+LONGEST_COMPILED_SEQUENCE = 32
 
 
 def choose_device(name: str) -> torch.device:
@@ -58,6 +60,8 @@ class Tuning:
             self.stay_eager("only CPU updates are compiled")
         elif policy.recurrent and not policy.takes_sequences:
             self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
+        elif policy.sequence_steps > LONGEST_COMPILED_SEQUENCE and not self.required:
+            self.stay_eager("its sequences are so long that compiling takes many minutes; run.compile=true does it")
         elif compiler := missing_compiler():
             self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
         elif not worthwhile:

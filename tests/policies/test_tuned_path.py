@@ -11,7 +11,18 @@ from torch import nn
 from engine import ConfigError, task
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, select
-from policies import A2CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, Loss, PGPolicy, Phase, PPOPolicy, SimpleQPolicy
+from policies import (
+    A2CPolicy,
+    APPOPolicy,
+    DQNPolicy,
+    IMPALAPolicy,
+    Loss,
+    PGPolicy,
+    Phase,
+    PPOPolicy,
+    R2D2Policy,
+    SimpleQPolicy,
+)
 from policies.execution import compiled_updates
 from policies.execution.compiled import compile_function, missing_compiler
 from policies.execution.tanh import rational_tanh
@@ -224,6 +235,12 @@ def test_compiling_is_the_default_for_runs_long_enough_to_repay_it(run, compiles
     with task.start({"run": run}):
         tuning = DQNPolicy(VECTOR, THREE).tuning
     assert (tuning.compiles, tuning.lean) == (compiles, compiles)
+
+
+@pytest.mark.parametrize(("length", "mode", "compiles"), [(28, "auto", True), (29, "auto", False), (29, True, True)])
+def test_long_sequences_are_compiled_only_on_request(length, mode, compiles):
+    with task.start({"run": {"compile": mode}}):
+        assert R2D2Policy(VECTOR, THREE, {"sequence": {"length": length, "burn_in": 0}}).tuning.compiles == compiles
 
 
 @pytest.mark.parametrize(

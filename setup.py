@@ -29,6 +29,7 @@ setup(
         "filelock>=3.20.1",
         "gymnasium>=1.1",
         "lazy-loader>=0.4",
+        "matplotlib>=3.8",
         "numba>=0.61",
         "numpy>=2",
         "plotille>=5",

@@ -21,6 +21,20 @@ from middleware import flow
 from policies.settings.q_learning import SequenceSettings
 
 
+class _Pusher:
+    def __init__(self, buffer_: ReplayBuffer) -> None:
+        self._buffer = buffer_
+        self.observers: dict[int, Middleware] = {}  # of later stages, which add columns that must be stored too
+
+    def __call__(self, ctx: Context) -> None:
+        for observe in self.observers.values():
+            observe(ctx)
+        if ctx.trajectories is not None:
+            self._buffer.push(ctx.trajectories)
+        if ctx.episodes is not None:
+            self._buffer.push_episodes(ctx.episodes)
+
+
 def _wire_pusher(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     name = flow.collected_field(wiring)
     marks = wiring.read(name).marks
@@ -38,14 +52,7 @@ def _wire_pusher(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
 def data_pusher(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
     """Copy `ctx.trajectories` or `ctx.episodes` into replay."""
     _apply_replay_settings(cfg, buffer_)
-
-    def push(ctx: Context) -> None:
-        if ctx.trajectories is not None:
-            buffer_.push(ctx.trajectories)
-        if ctx.episodes is not None:
-            buffer_.push_episodes(ctx.episodes)
-
-    return push
+    return _Pusher(buffer_)
 
 
 def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

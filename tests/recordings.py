@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 
-from treadle import load_config
+from treadle import config, load_config
 
 KEYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
@@ -30,13 +30,13 @@ def saved(arrays, name="data.npz", **changes):
 
 
 def is_offline(preset):
-    return "data" in load_config(preset)
+    return config.is_offline(load_config(preset))
 
 
 def steps_for(preset):
     """Enough for some updates: past any warm-up, or few where every step is one."""
     cfg = load_config(preset)
-    return 20 if "data" in cfg else 1200 if cfg.policy.learn else 120
+    return 20 if is_offline(preset) else 1200 if cfg.policy.learn else 120
 
 
 def recorded_for(preset):

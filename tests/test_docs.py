@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from engine.config.data_settings import SpaceSettings
-from middleware.settings import HerSettings, OwnRewardModelSettings, RndSettings
+from middleware.reward_models.settings import BUILT_IN, OwnRewardModelSettings
+from middleware.settings import HerSettings
 from treadle import load_config
 from treadle.presets import presets
 
@@ -38,6 +39,8 @@ def test_every_setting_is_in_the_manual():
             yield from names(value) if isinstance(value, dict) and name != "kwargs" else [name]
 
     settings = {name for preset in presets() for name in names(load_config(preset))}
-    settings |= {*HerSettings.model_fields, *RndSettings.model_fields, *OwnRewardModelSettings.model_fields}
+    settings |= {
+        name for each in (HerSettings, OwnRewardModelSettings, *BUILT_IN.values()) for name in each.model_fields
+    }
     settings |= set(SpaceSettings.model_fields)
     assert {name for name in settings if not re.search(rf"[`.]{name}`", "".join(PAGES.values()))} == set()

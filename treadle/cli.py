@@ -60,7 +60,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train an agent, or go on with a run."""
-    from treadle.config import config_to_train
+    from treadle.config import config_to_train, is_offline
 
     with config_to_train(preset, overrides or (), {}, resume, trust) as cfg:
         with loading_for_good():
@@ -69,7 +69,7 @@ def train(
         result, task = training.run(cfg, out, resume, progress=True)
     console = display.plain_console(stderr=True)
     if not console.options.ascii_only:
-        console.print(display.learning_curve(Path(result.run_dir), console.width, "data" in cfg), soft_wrap=True)
+        console.print(display.learning_curve(Path(result.run_dir), console.width, is_offline(cfg)), soft_wrap=True)
     console.print(display.timing_table(task.pipeline))
     if task.crew is not None:
         console.print(display.roles_table(task.crew))
@@ -134,6 +134,28 @@ def collect(
     where: dict[str, Any] = {"out": out, "dataset_id": dataset_id, "best": best, "env": env, "trust": trust}
     result = collecting.collect(runs, episodes, seed=seed, sample=sample, random_shares=random or [0.0], **where)
     _report(result, as_json)
+
+
+@app.command()
+def compare(
+    preset: Preset,
+    overrides: Annotated[list[str], typer.Argument(metavar="KEY=A,B... [KEY=VALUE]...", help="The values to compare.")],
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each value.")] = 3,
+    out: Annotated[Path | None, typer.Option(help="The folder, new or to go on in. By default, one in runs/.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train each value of a key on the same seeds, for one table and one plot of true return."""
+    from treadle.variants import variants_of
+
+    variants = variants_of(preset, overrides, seeds)
+    with loading_for_good():
+        from treadle import comparing, display
+
+    summary = comparing.compare(variants, out)
+    display.plain_console(stderr=as_json).print(display.comparison_table(summary["variants"]))
+    _report(summary if as_json else {"plot": summary["plot"]}, as_json)
+    if any(variant["mean_return"] is None for variant in summary["variants"]):
+        raise typer.Exit(1)
 
 
 @app.command("list")

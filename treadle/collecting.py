@@ -1,29 +1,21 @@
 """`treadle collect`: trained agents' episodes as a dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-import torch
-from gymnasium.vector.utils import batch_space
-
 from engine import Envs
 from engine.config.schema import EngineSettings
-from engine.data.columns import Columns, select
 from engine.datasets.writing import add_episodes, destination, new_storage
-from engine.envs.masks import has_mask
-from engine.envs.spaces import SpaceReader, as_policy_actions, is_saved_space, space_to_state
+from engine.envs.spaces import is_saved_space, space_to_state
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.seeding import derive_seed
-from middleware.evaluator import play
-from middleware.rollout import Episode, fragment_of
-from policies.networks.joint import distribution_for
-from policies.networks.masks import mask_of
+from middleware.recording import Behaviour, recorded
+from middleware.rollout import Episode
 from treadle.saved import playing
 
 
@@ -57,9 +49,9 @@ def collect(
         for index, (run, share) in enumerate(product(runs, random_shares)):
             own_seed = derive_seed(seed, "collect", index)  # or the data would hold the evaluation's first states
             with playing(run, best, trust, {**changes, "seed": own_seed}) as opened:
-                behaviour = _Behaviour(opened.policy, opened.envs, sample, share, own_seed)
+                behaviour = Behaviour(opened.policy, opened.envs, sample, share, own_seed)
                 longest = EngineSettings.of(opened.cfg).eval.max_episode_steps
-                add_episodes(storage, _recorded(behaviour, opened.envs, episodes, longest, played))
+                add_episodes(storage, recorded(behaviour, opened.envs, episodes, longest, played))
             log.info(f"{run}, {share:.0%} random: mean return {fmean(e.reward for e in played[-episodes:]):.4g}")
     return {
         "dataset_id": dataset_id,
@@ -75,37 +67,3 @@ def _check_same_spaces(storage: Any, envs: Envs, run: Path) -> None:
         own, first = getattr(envs, name), getattr(storage, name)
         if not is_saved_space(own, space_to_state(first)):
             raise ConfigError(f"{run} has the {name} {own}, and the first run has {first}. Collect them apart.")
-
-
-def _recorded(behaviour: Any, envs: Envs, count: int, longest: int, played: list[Episode]) -> Iterator[Columns]:
-    for episode, transitions in play(behaviour, envs, count, longest, record=True):
-        rows = select(fragment_of(transitions, gamma=1), np.s_[:, episode.env])
-        rows.truncated[-1] |= not rows.terminated[-1]  # it may have been cut off
-        played.append(episode)
-        yield rows
-
-
-class _Behaviour:
-    """A policy's actions, with a share of them replaced by random ones."""
-
-    def __init__(self, policy: Any, envs: Envs, sample: bool, share: float, seed: int) -> None:
-        self.get_initial_state = policy.get_initial_state
-        self._policy, self._sample, self._share = policy, sample, share
-        self._rng = policy.rng = np.random.default_rng(seed)
-        self._space, self._masked = envs.action_space, has_mask(envs.observation_space)
-        self._spaces = batch_space(self._space, envs.num_envs)
-        self._spaces.seed(derive_seed(seed, "random actions"))
-
-    def compute_actions(self, obs: Any, explore: bool, **memory: Any) -> tuple[np.ndarray, Any, dict[str, Any]]:
-        actions, state, _ = self._policy.compute_actions(obs, **memory, explore=self._sample)
-        if (replaced := self._rng.random(len(actions)) < self._share).any():
-            actions = actions.copy()
-            actions[replaced] = self._random_actions(obs)[replaced]
-        return actions, state, {}
-
-    def _random_actions(self, obs: Any) -> np.ndarray:
-        if not self._masked:
-            return as_policy_actions(self._space, SpaceReader(self._space).batch(self._spaces.sample()))
-        mask, kind = mask_of(self._policy.on_device(obs)), distribution_for(self._space)
-        noise = torch.from_numpy(kind.noise(self._rng, len(mask), self._space))
-        return kind(torch.zeros(mask.shape), self._space).masked(mask).sample(noise).numpy()

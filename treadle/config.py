@@ -19,7 +19,8 @@ from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
 from engine.runner.run_folder import config_file, locate
 from engine.trust import Caution
-from middleware.settings import HerSettings, RewardModelSettings, reward_model_settings
+from middleware.reward_models import settings as reward_models
+from middleware.settings import HerSettings
 from policies.settings import BUILT_IN
 from policies.settings.base import PolicySettings
 from treadle.offline_config import offline_groups
@@ -28,6 +29,10 @@ from treadle.presets import presets
 _EXTENDS, _MOST_FILES = "extends", 16
 # From Python, each of these groups may be given the thing itself in place of settings.
 _NAMING_KEYS = {"env": "id", "data": "source", "policy": "type", "reward_model": "type"}
+
+
+class UnusedDataError(ConfigError):
+    """Nothing in the config reads `data.source`."""
 
 
 def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any) -> EasyDict:
@@ -49,7 +54,7 @@ def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any
         if setting(changes, "policy.collect.episodes", None):
             (setting(settings, "policy.collect", None) or {}).pop("steps_per_env", None)  # episodes take its place
         settings = documents.merge(settings, changes)
-    checked = _checked(settings)
+    checked = _checked(_named(settings))
     documents.check_readable(checked)
     return documents.to_easydict(checked)
 
@@ -63,11 +68,7 @@ def config_to_train(
         if preset is None or trust:
             raise ConfigError("Give a preset or a file to train, or --resume DIR. --trust goes with the second.")
         cfg = load_config(preset, *assignments, **overrides)
-        if "data" in cfg and cfg.data.source is None:
-            raise ConfigError(
-                f"{cfg.policy.type} trains on recorded data. Set data.source to a Minari dataset's id or folder, or to "
-                "an .npz or HDF5 file. `treadle collect` makes one from a run."
-            )
+        check_has_data(cfg)
         yield cfg
         return
     if preset is not None and "=" not in str(preset):
@@ -81,6 +82,19 @@ def config_to_train(
         if setting(given, "run.cluster", None) is None:
             caution.before_connecting(cfg.run.cluster)
         yield cfg
+
+
+def is_offline(cfg: Any) -> bool:
+    return "data" in cfg and "collect" not in cfg["policy"]
+
+
+def check_has_data(cfg: Any) -> None:
+    """For a config that is about to be trained. One that is only looked at needs none."""
+    if "data" in cfg and cfg.data.source is None:
+        raise ConfigError(
+            f"{cfg.policy.type if is_offline(cfg) else 'The reward model'} learns from recorded data. Set data.source "
+            "to a Minari dataset's id or folder, or to an .npz or HDF5 file. `treadle collect` makes one from a run."
+        )
 
 
 def policy_class(cfg: Mapping[str, Any]) -> Any:
@@ -132,12 +146,20 @@ def _named(settings: dict[str, Any]) -> dict[str, Any]:
         if name not in settings or (name == "data" and settings[name] is None):
             continue
         given = dict(settings[name]) if isinstance(settings[name], Mapping) else {key: settings[name]}
-        if callable(given.get(key)) or hasattr(given.get(key), "estimate"):
-            given[key] = imports.name_of(given[key])
-        elif hasattr(given.get(key), "step"):
-            raise ConfigError("Training and evaluation need environments of their own. Pass env=lambda: make_it().")
-        settings[name] = given
+        if key in given:
+            given[key] = _name_of(given[key], key)
+        settings[name] = reward_models.by_name(given) if name == "reward_model" else given
     return settings
+
+
+def _name_of(thing: Any, key: str) -> Any:
+    if callable(thing) or hasattr(thing, "estimate"):
+        return imports.name_of(thing)
+    if hasattr(thing, "step"):
+        raise ConfigError("Training and evaluation need environments of their own. Pass env=lambda: make_it().")
+    if isinstance(thing, list | tuple):
+        return [_name_of(each, key) for each in thing]
+    return {**thing, key: _name_of(thing[key], key)} if isinstance(thing, Mapping) and key in thing else thing
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,9 +171,15 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     policy_settings: type[PolicySettings] = BUILT_IN[kind][1] if built_in else policy_class(own).settings
     groups: dict[str, Any] = {"policy": group(own, "policy", policy_settings)}
     trains_on = (policy_settings if built_in else policy_class(own)).trains_on
-    if trains_on != "dataset" and own.get("data") is not None:
+    reward_models.check_suits(own, kind, trains_on)
+    if any(model.needs_data for model in reward_models.models_in(own).values()):
+        groups["data"] = group(own, "data", DataSettings)
+    elif trains_on != "dataset" and own.get("data") is not None:
         offline = ", ".join(name for name, (_, each) in BUILT_IN.items() if each.trains_on == "dataset")
-        raise ConfigError(f"data.source would have no effect: {kind} collects its own data. Use one of {offline}.")
+        raise UnusedDataError(
+            f"data.source would have no effect: {kind} collects its own data. Use one of {offline}, or a reward "
+            "model that learns from demonstrations, such as gail."
+        )
     if trains_on != "dataset" and engine.env.id is None:
         raise ConfigError(f"env.id is null, but {kind} collects its data in an environment. Name one.")
     if trains_on == "dataset":
@@ -164,9 +192,8 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         for name in ("replay", "her"):
             if own.get(name) is not None:
                 raise ConfigError(f"{name}: {kind} trains on fresh data and has no replay. Unset it, or use dqn.")
-    groups["reward_model"] = reward_model_settings(own)
     dumped = {name: None if each is None else documents.plain(each.model_dump()) for name, each in groups.items()}
-    dumped = _with_shares(dumped, own)
+    dumped = _with_shares({**dumped, "reward_model": documents.plain(reward_models.resolved_group(own))}, own)
     checked = {**engine.model_dump(), **dumped}
     checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
     return checked
@@ -176,7 +203,12 @@ def _check_names(settings: Mapping[str, Any]) -> None:
     """Name a misspelt key among those that decide which other settings there are."""
     kind = str(setting(settings, "policy.type", None))
     policy = BUILT_IN[kind][1] if kind in BUILT_IN else PolicySettings
-    groups = {"policy": policy, "replay": ReplaySettings, "her": HerSettings, "reward_model": RewardModelSettings}
+    groups = {
+        "policy": policy,
+        "replay": ReplaySettings,
+        "her": HerSettings,
+        "reward_model": reward_models.RewardModelSettings,
+    }
     known = {**fields_of(EngineSettings), **groups, "data": DataSettings, _EXTENDS: None}
     if _EXTENDS in settings:
         raise ConfigError("extends belongs in a file. Name what to start from in place of the preset.")

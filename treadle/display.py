@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import plotille
@@ -13,6 +14,7 @@ from rich.table import Table
 
 from engine.runner.pipeline import Pipeline
 from engine.runner.run_folder import METRICS_FILE
+from treadle.config import is_offline
 
 _ONLINE_CURVE = ("collect/return", "Return of training episodes", "steps")
 _OFFLINE_CURVE = ("train/loss", "Loss", "updates")
@@ -24,7 +26,7 @@ def plain_console(stderr: bool = False) -> Console:
 
 def scope(cfg: Any) -> str:
     """What a config trains on, and for how long."""
-    if "data" not in cfg:
+    if not is_offline(cfg):
         return f"on {cfg.env.id}, for {cfg.run.env_steps:,} steps"
     evaluation = "not evaluated" if cfg.env.id is None else f"evaluated on {cfg.env.id}"
     return f"on {cfg.data.source or 'data.source'}, for {cfg.run.env_steps:,} updates, {evaluation}"
@@ -70,6 +72,19 @@ def roles_table(team: Any) -> Table:
         updates = f"{rates['updates_per_second']:,.0f}" if activity.updates else ""
         figures = (f"{activity.steps:,}", f"{rates['steps_per_second']:,.0f}", updates, f"{rates['waiting']:.0%}")
         table.add_row(name, *figures, str(restarts))
+    return table
+
+
+def comparison_table(variants: list[dict[str, Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("variant", "true return", "by seed", "seconds a run"):
+        table.add_column(heading, justify="left" if heading == "variant" else "right", overflow="fold")
+    for variant in variants:
+        mean, deviation, runs = variant["mean_return"], variant["return_std"], variant["runs"]
+        figure = "failed" if mean is None else f"{mean:.4g}" + ("" if deviation is None else f" ± {deviation:.2g}")
+        returns = ", ".join("failed" if "error" in run else f"{run['eval_return']:.4g}" for run in runs)
+        seconds = "" if mean is None else f"{fmean(run['train_seconds'] for run in runs):.1f}"
+        table.add_row(variant["label"], figure, returns, seconds)
     return table
 
 

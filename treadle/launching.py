@@ -18,8 +18,9 @@ from engine.config.schema import EngineSettings, RunSettings, setting
 from engine.errors import ConfigError
 from engine.launch.launch import Launch, current_launch
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
+from middleware.reward_models.settings import models_in
 
-_NAMING_KEYS = ("env.id", "policy.type", "policy.model.type", "reward_model.type")
+_NAMING_KEYS = ("env.id", "policy.type", "policy.model.type")
 
 
 def run(
@@ -108,6 +109,7 @@ def _import(name: str, path: Path) -> Any:
 def pickled_function(function: Callable[[], Any], cfg: Mapping[str, Any] | None) -> bytes:
     """`function`, with what the config names and only this process knows: objects, and a registered environment."""
     names = [setting(cfg or {}, key, None) for key in _NAMING_KEYS]
+    names += [model.type for model in models_in(cfg or {}).values()]
     names += [wrapper.type for wrapper in EngineSettings.of(cfg).env.wrappers]
     try:
         return cloudpickle.dumps(partial(_call, function, imports.handed_over(names), _env_specs(names[0])))

@@ -21,7 +21,7 @@ from middleware.evaluator import evaluate
 from policies.networks.ridge import RidgeModels
 from treadle.agent import Agent
 from treadle.bandit import Bandit
-from treadle.config import in_steps, policy_class
+from treadle.config import in_steps, is_offline, policy_class
 
 
 def load(
@@ -85,7 +85,7 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
         with Task().start(cfg):
             envs = make_envs(cfg, evaluation=True)
             for name in ("observation_space", "action_space"):
-                if "data" in cfg or changes.get("env.id"):  # bounds that were inferred are not the environment's
+                if is_offline(cfg) or changes.get("env.id"):  # bounds that were inferred are not the environment's
                     check_alike(name, getattr(policy, name), getattr(envs, name), "The agent's")
                 elif not is_saved_space(getattr(envs, name), saved["parts"]["policy"][name]):
                     raise ConfigError(

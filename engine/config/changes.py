@@ -31,7 +31,11 @@ _FREE_AMONG_THOSE = (
     "policy.vtrace.*",
     "replay.beta",
     "reward_model.weight",
+    "reward_model.*.weight",
     "reward_model.learning_rate",
+    "reward_model.*.learning_rate",
+    "reward_model.run",
+    "reward_model.saved.run",
 )
 
 

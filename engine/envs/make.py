@@ -89,6 +89,13 @@ class Envs:
         self.obs = step.obs
         return step
 
+    def others(self, purpose: str) -> "Envs":
+        """More of the same, with seeds of their own, for steps that are not training's. The caller closes them."""
+        others = Envs(self._factory, self.num_envs, derive_seed(self._first_seed, purpose), self._settings, True)
+        if others.example.unwrapped is self.example.unwrapped:
+            raise ConfigError(f"{purpose} needs environments of its own. Give env= a function that builds a new one.")
+        return others
+
     def take_info(self) -> dict[str, list[float]]:
         """The values that `env.info_keys` have had since the last call."""
         return {} if self._numbers is None else self._numbers.take()

@@ -24,7 +24,7 @@ def create_run_folder(out: Path | None, name: str, cfg: Mapping[str, Any] | None
     """Make and lock `out`, or a new folder under `runs/`, and write the config. Never reuses a folder with files."""
     try:
         if out is None:
-            out = _claim(Path("runs"), f"{name}-{datetime.now():%Y%m%d-%H%M%S}")
+            out = new_folder(name)
         out.mkdir(parents=True, exist_ok=True)
         _refuse_used(out)
         lock_run_folder(out, defer)
@@ -82,7 +82,8 @@ def _refuse_used(folder: Path) -> None:
         raise ConfigError(f"The run folder {folder} already holds files. Choose a new or empty folder{hint}.")
 
 
-def _claim(parent: Path, stem: str) -> Path:
+def new_folder(name: str) -> Path:
+    parent, stem = Path("runs"), f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     parent.mkdir(exist_ok=True)
     for attempt in count(1):
         folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")

@@ -39,6 +39,7 @@ class Wiring:
         self.run = run
         self.exchanges: list[Any] = []  # what each exchanger so far has found
         self.slot: Slot
+        self.slots: list[Slot] = []  # so far
         self._given = {*given, *COUNTERS}
         self._roles = roles
         self._last_checks: list[tuple[Slot, Callable[[], None]]] = []
@@ -53,6 +54,7 @@ class Wiring:
     def visit(self, pipeline: Pipeline) -> None:
         for slot in pipeline.slots:
             self.slot = slot
+            self.slots.append(slot)
             _check_callable(slot.middleware, slot.name)
             self._place(slot)
             if self._roles and slot.roles and slot.roles.isdisjoint(self._roles):

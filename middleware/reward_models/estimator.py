@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from engine.config.schema import setting
-from engine.data.batch import Batch, as_array, make_batch, to_arrays
-from engine.data.columns import map_columns, select
+from engine.data.batch import as_array, make_batch, to_arrays
+from engine.data.columns import Columns, map_columns, select
 from engine.data.layouts import swap_axes, valid_of
-from engine.errors import ConfigError, NonFiniteError, TreadleError, WiringError
+from engine.errors import ConfigError, WiringError
 from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
@@ -18,35 +17,38 @@ from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
-from engine.schedules import value_at
 from middleware import flow
-from middleware.settings import RewardModelSettings
+from middleware.reward_models.combined import Combined
+from middleware.reward_models.settings import RewardModelSettings, models_in
+from middleware.reward_models.weighted import Weighted, name_of_model
 
 
 class _RewardEstimator:
-    def __init__(self, model: Any, settings: RewardModelSettings) -> None:
-        self._model, self._weight = model, settings.weight
-        self._estimate = getattr(model, "estimate", model)
-        self._name = getattr(model, "__name__", type(model).__name__)
-        self._replaces = settings.mode == "replace" if settings.mode else getattr(model, "replaces_reward", False)
+    def __init__(self, models: list[Weighted]) -> None:
+        self._models = models
+        self.recorders = [each.name for each in models if getattr(each.model, "records_columns", False)]
         self._field: str | None = None
         self._observed: Any = None
-        self._silent: bool | None = None  # whether every call so far has returned None and changed nothing
-        if isinstance(model, type) or not callable(self._estimate):
-            raise ConfigError(f"A reward model is a function, or an object with estimate(batch). Got {model!r}.")
 
     def on_wired(self, slot: Slot) -> None:
         self._field = slot.writes[0] if slot.writes else None
 
+    def on_start(self, ctx: Context) -> None:
+        for each in self._having("prepare"):
+            each.model.prepare()
+
     def on_finish(self, ctx: Context) -> None:
-        if self._silent:
-            log.warning(f"The reward model {self._name} never returned or changed a reward. Does it lack a `return`?")
+        for each in self._models:
+            if each.silent:
+                log.warning(
+                    f"The reward model {each.name} never returned or changed a reward. Does it lack a `return`?"
+                )
 
     def on_skipped(self, ctx: Context) -> None:
-        self._observe(ctx)
+        self.observe(ctx)
 
     def __call__(self, ctx: Context) -> None:
-        self._observe(ctx)
+        self.observe(ctx)
         name, batch = flow.enhanced_now(ctx, self._field)
         if batch is None:
             return
@@ -57,48 +59,47 @@ class _RewardEstimator:
         rows = np.nonzero(valid.T)[::-1] if name == "trajectories" else np.nonzero(valid)
         if not len(rows[0]):
             return
-        before = columns["reward"][rows]
         columns.setdefault("env_reward", columns["reward"])
-        # Indexing copies, so a model that edits its batch reaches nothing else.
-        after = self._rewards(make_batch(select(columns, rows)), before, value_at(self._weight, ctx.env_step))
         ctx.log("reward/env", columns["env_reward"][rows].mean())
-        ctx.log(f"reward/{self._name}", (after - before).mean())
-        if hasattr(self._model, "update"):
-            stats = self._model.update(make_batch(select(columns, rows)))
-            for stat, value in stats.items() if isinstance(stats, Mapping) else ():
-                ctx.log(f"reward/{self._name}/{stat}", value)
-        reward = columns["reward"].astype(np.float32)
-        reward[rows] = after
-        added = columns.get("bonus", 0) + reward - columns["reward"]
-        columns["reward"], columns["bonus"] = reward, np.zeros_like(reward) if self._replaces else added
+        self._change_rewards(ctx, columns, rows)
         setattr(ctx, name, make_batch(columns))
         if name != "train_data":
             self._observed = getattr(ctx, name)
 
-    def _observe(self, ctx: Context) -> None:
-        """Show the model each fresh batch once, however often the stage runs in an iteration."""
+    def observe(self, ctx: Context) -> None:
+        """Show the models each fresh batch once, however often the stage runs, and keep the columns they record."""
         name, fresh = flow.collected(ctx)
-        if fresh is None or fresh is self._observed or not hasattr(self._model, "observe"):
+        if fresh is None or fresh is self._observed or not (watchers := self._having("observe")):
             return
-        self._observed = fresh
-        columns = to_arrays(fresh) if name == "trajectories" else swap_axes(to_arrays(fresh))
-        self._model.observe(make_batch(map_columns(np.copy, columns)))
+        time_first = swap_axes if name == "episodes" else Columns
+        columns, recorded = to_arrays(fresh), Columns()
+        for each in watchers:
+            result = each.model.observe(make_batch(map_columns(np.copy, time_first(columns))))
+            if each.name in self.recorders:
+                recorded.update(time_first(map_columns(as_array, Columns(result))))
+        if recorded:
+            setattr(ctx, name, make_batch({**columns, **recorded}))
+        self._observed = getattr(ctx, name)
 
-    def _rewards(self, batch: Batch, before: np.ndarray, weight: float) -> np.ndarray:
-        result = self._estimate(batch)
-        edited = result is None or isinstance(result, Batch | Mapping)
-        estimate = as_array((batch if result is None else result)["reward"] if edited else result)
-        if estimate.shape != before.shape:
-            raise TreadleError(
-                f"The reward model {self._name} should give one number for each of {len(before)} rows, but its "
-                f"result has shape {list(estimate.shape)}."
-            )
-        if not np.isfinite(estimate).all():
-            raise NonFiniteError(f"The reward model {self._name} gave a NaN or an infinity.")
-        self._silent = self._silent is not False and result is None and np.array_equal(estimate, before)
-        if self._replaces:
-            return weight * estimate
-        return before + weight * (estimate - before if edited else estimate)
+    def _change_rewards(self, ctx: Context, columns: Columns, rows: tuple[np.ndarray, ...]) -> None:
+        reward, bonus = columns["reward"].astype(np.float32), np.zeros(columns["reward"].shape, np.float32)
+        if any(each.replaces for each in self._models):
+            reward[rows] = 0
+        else:
+            bonus += columns.get("bonus", 0)
+        for each in self._models:
+            # Indexing copies, so a model that edits its batch reaches nothing else.
+            part = each.part(make_batch(select(columns, rows)), columns["reward"][rows], ctx.env_step)
+            reward[rows] += part
+            bonus[rows] += 0 if each.replaces else part
+            ctx.log(f"reward/{each.name}", part.mean())
+            stats = each.model.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else None
+            for stat, value in stats.items() if isinstance(stats, Mapping) else ():
+                ctx.log(f"reward/{each.name}/{stat}", value)
+        columns["reward"], columns["bonus"] = reward, bonus
+
+    def _having(self, method: str) -> list[Weighted]:
+        return [each for each in self._models if hasattr(each.model, method)]
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -113,6 +114,16 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             if mark == flow.FOLDED and flow.FOLDED in wiring.notes:
                 fix = f"Move {marks[mark]} from before replay to after {wiring.slot.name}."
             wiring.refuse(f"changes the rewards in ctx.{name} after {marks[mark]} has used them", fix)
+    estimator: Any = wiring.slot.middleware
+    if name == "train_data" and getattr(estimator, "recorders", None):
+        pushers = [slot.middleware for slot in wiring.slots if hasattr(slot.middleware, "observers")]
+        if not pushers:
+            wiring.refuse(
+                f"has {estimator.recorders[0]}, which must see each row before replay stores it",
+                "Put a data_pusher earlier.",
+            )
+        for pusher in pushers:
+            pusher.observers[id(estimator)] = estimator.observe  # type: ignore[attr-defined]
 
 
 @stage(roles=[Role.LEARNER], wire=_wire)
@@ -125,15 +136,19 @@ def reward_estimator(
     `env_reward`, and what was added as `bonus`.
     `weight` and `mode` default to those in `cfg.reward_model`. With no model it does nothing.
 
-    The model is a function of a batch of rows, or an object with `estimate(batch)` and optionally
-    `observe(trajectories)`, `update(batch)` and `replaces_reward`. It returns one number per row, or else edits the
-    batch's reward (in place, or in a batch that it returns), and then its change is what is weighted.
+    The model is a function of a batch of rows, or an object with `estimate(batch)` and optionally `prepare()`,
+    `observe(trajectories)`, `update(batch)`, `replaces_reward` and `records_columns`. It returns one number per row,
+    or else edits the batch's reward (in place, or in a batch that it returns), and then its change is what is weighted.
     """
     if reward_model is None:
         return task.void()
-    given = {"weight": weight, "mode": mode}
-    chosen = {
-        key: setting(cfg, f"reward_model.{key}", None) if value is None else value for key, value in given.items()
-    }
-    settings = RewardModelSettings.check({k: v for k, v in chosen.items() if v is not None}, "reward_model")
-    return _RewardEstimator(reward_model, settings)
+    given = {key: value for key, value in (("weight", weight), ("mode", mode)) if value is not None}
+    configured = models_in(cfg)
+    if isinstance(reward_model, Combined):
+        for key in given:
+            raise ConfigError(f"With several reward models, each has its own {key}. Set reward_model.NAME.{key}.")
+        return _RewardEstimator([Weighted(name, each, configured[name]) for name, each in reward_model.models.items()])
+    name = name_of_model(reward_model)
+    usual = next(iter(configured.values())) if len(configured) == 1 else configured.get(name, RewardModelSettings())
+    settings = RewardModelSettings.check({"weight": usual.weight, "mode": usual.mode, **given}, "reward_model")
+    return _RewardEstimator([Weighted(name, reward_model, settings)])

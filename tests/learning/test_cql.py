@@ -3,11 +3,11 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
-from treadle.collecting import collect
 
 import treadle
 from tests.learning.checks import SEEDS, check, train
 from tests.learning.test_continuous import LINE, NARROW, OneStep
+from treadle.collecting import collect
 
 pytestmark = pytest.mark.learning
 

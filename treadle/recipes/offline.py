@@ -17,7 +17,7 @@ from policies import Policy
 def use_offline(cfg: Any, policy: Policy, dataset: Dataset) -> None:
     task.use(ModelExchanger(policy))
     task.use(dataset_sampler(cfg, dataset, policy))
-    if (reward_model := make_reward_model(cfg, dataset)) is not None:  # type: ignore[arg-type]
+    if (reward_model := make_reward_model(cfg, dataset)) is not None:
         if hasattr(reward_model, "observe"):
             for trajectories in dataset.fragments(cfg.policy.discount_factor):
                 reward_model.observe(trajectories)

@@ -1,0 +1,24 @@
+"""Several reward models as one argument of `reward_estimator`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Combined:
+    """The estimator weighs, trains and logs each of `models` by itself."""
+
+    def __init__(self, models: Mapping[str, Any]) -> None:
+        self.models = dict(models)
+
+    def observe(self, trajectories: Any) -> None:
+        """For data that no collector brings."""
+        for model in self.models.values():
+            if hasattr(model, "observe"):
+                model.observe(trajectories)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: model.state_dict() for name, model in self.models.items() if hasattr(model, "state_dict")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, own in state.items():
+            self.models[name].load_state_dict(own)

@@ -1,0 +1,53 @@
+"""The intrinsic curiosity module (Pathak 2017): a bonus for outcomes that a forward model did not expect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine.data.batch import Batch, to_tensors
+from engine.data.columns import Columns, row_count, select
+from middleware.reward_models.inputs import ActionFeatures
+from middleware.reward_models.inverse import InverseModel
+from middleware.reward_models.novelty import Novelty
+from middleware.reward_models.settings import settings_for
+from policies.networks.models import MLP
+
+
+class IcmRewardModel(Novelty):
+    name = "icm"
+
+    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+        super().__init__(cfg, settings_for(cfg, self.name), envs.observation_space)
+        self._action_space, self._actions = envs.action_space, ActionFeatures(envs.action_space)
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        rows = self._read(to_tensors(batch))
+        return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
+
+    def _loss(self, rows: Columns) -> Tensor:
+        before, after = self._embedded(rows)
+        inverse_loss, weight = self.networks.inverse.loss(before, after, rows.action), self.settings.forward_weight
+        return (1 - weight) * inverse_loss + weight * self._surprise(before, after, rows).mean()
+
+    def _error(self, rows: Columns) -> Tensor:
+        read = self._read(rows)
+        return self._surprise(*self._embedded(read), read)
+
+    def _surprise(self, before: Tensor, after: Tensor, rows: Columns) -> Tensor:
+        """The features are detached, or they would collapse to a constant, which is easy to predict."""
+        predicted = self.networks.dynamics(torch.cat([before.detach(), rows.taken], dim=1))
+        return 0.5 * (predicted - after.detach()).square().sum(1)
+
+    def _embedded(self, rows: Columns) -> tuple[Tensor, Tensor]:
+        return self.networks.inverse.embed(rows.obs), self.networks.inverse.embed(rows.next_obs)
+
+    def _read(self, rows: Columns) -> Columns:
+        seen = {name: self._inputs(rows[name]) for name in ("obs", "next_obs")}
+        return Columns(seen, action=rows.action, taken=self._actions(rows.action))
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        settings = self.settings
+        dynamics = MLP([settings.features + self._actions.size, *settings.hidden_sizes, settings.features], "relu")
+        return {"inverse": InverseModel(self._inputs, self._action_space, settings), "dynamics": dynamics}

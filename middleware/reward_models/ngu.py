@@ -1,0 +1,92 @@
+"""Never Give Up (Badia 2020): a bonus for what is new in this episode, raised where it is new in the whole run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from engine.data.batch import Batch, to_arrays, to_tensors
+from engine.data.columns import Columns, row_count, select
+from engine.data.moments import RunningMoments
+from middleware.reward_models.distillation import distillation_error, distillation_networks
+from middleware.reward_models.inputs import Inputs
+from middleware.reward_models.inverse import InverseModel
+from middleware.reward_models.learned import LearnedReward
+from middleware.reward_models.settings import settings_for
+from middleware.reward_models.streams import EpisodeStates
+
+_KERNEL_WIDTH, _PSEUDO_COUNT = 1e-4, 1e-3
+_SAME_PLACE = 0.008  # embeddings drift as they train, so distances this small count as 0
+
+
+def episodic_bonus(distances: np.ndarray, usual: float) -> float:
+    """From the squared distances to the nearest earlier embeddings, and the running mean of such distances."""
+    if not len(distances):
+        return 0.0
+    scaled = np.maximum(distances / max(usual, 1e-12) - _SAME_PLACE, 0)
+    return 1 / (np.sqrt(np.sum(_KERNEL_WIDTH / (scaled + _KERNEL_WIDTH))) + _PSEUDO_COUNT)
+
+
+class NguRewardModel(LearnedReward):
+    name = "ngu"
+    records_columns = True
+
+    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+        super().__init__(cfg, settings_for(cfg, self.name))
+        self._inputs, self._action_space = Inputs(envs.observation_space), envs.action_space
+        self._errors, self._distances = RunningMoments(), RunningMoments()
+        self._memories = EpisodeStates(lambda: np.zeros((0, self.settings.features), np.float32))
+
+    @torch.no_grad()
+    def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
+        """The episodic term depends on the steps before, so it is worked out here and kept with the row."""
+        fragment = to_arrays(trajectories)
+        valid = fragment["valid"]
+        next_obs = to_tensors(select(fragment, valid))["next_obs"]
+        self._inputs.count(next_obs)
+        seen = self._inputs(next_obs)
+        self._errors.update(distillation_error(self.networks, seen).numpy())
+        embeddings = np.zeros((*valid.shape, self.settings.features), np.float32)
+        embeddings[valid] = self.networks.inverse.embed(seen).numpy()
+        bonus = np.zeros(valid.shape, np.float32)
+
+        def visit(memory: np.ndarray, times: np.ndarray, env: int, ends: bool) -> np.ndarray:
+            earlier, memory = len(memory), np.concatenate([memory, embeddings[times, env]])
+            nearest = [self._nearest(memory[:count], memory[count]) for count in range(earlier, len(memory))]
+            self._distances.update(np.concatenate(nearest))
+            bonus[times, env] = [episodic_bonus(each, float(self._distances.mean)) for each in nearest]
+            return memory[-self.settings.memory_size :]
+
+        self._memories.advance(fragment, visit)
+        return {"episodic_bonus": bonus}
+
+    @torch.no_grad()
+    def estimate(self, batch: Batch) -> Tensor:
+        rows = to_tensors(batch)
+        error = distillation_error(self.networks, self._inputs(rows["next_obs"]))
+        lifelong = 1 + (error - float(self._errors.mean)) / float(self._errors.deviation)
+        return rows["episodic_bonus"] * lifelong.clamp(1, self.settings.lifelong_cap)
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        given = to_tensors(batch)
+        rows = Columns(obs=self._inputs(given["obs"]), next_obs=self._inputs(given["next_obs"]), action=given["action"])
+        return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
+
+    def _loss(self, rows: Columns) -> Tensor:
+        inverse = self.networks.inverse
+        inverse_loss = inverse.loss(inverse.embed(rows.obs), inverse.embed(rows.next_obs), rows.action)
+        return inverse_loss + distillation_error(self.networks, rows.next_obs).mean()
+
+    def _nearest(self, memory: np.ndarray, embedding: np.ndarray) -> np.ndarray:
+        distances = np.square(memory[-self.settings.memory_size :] - embedding).sum(1)
+        return np.sort(distances)[: self.settings.neighbours]
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        inverse = InverseModel(self._inputs, self._action_space, self.settings)
+        return {**distillation_networks(self._inputs, self.settings), "inverse": inverse}
+
+    def _parts(self) -> dict[str, Any]:
+        moments = {"observations": self._inputs.moments, "errors": self._errors, "distances": self._distances}
+        return {**super()._parts(), **moments, "memories": self._memories}

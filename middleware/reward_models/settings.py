@@ -1,0 +1,247 @@
+"""The `reward_model` group of a config. No torch, so that mistakes show at once."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from engine.config.data_settings import Location
+from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
+from engine.errors import ConfigError, did_you_mean
+from policies.settings.base import is_schedule
+
+_Share = Annotated[Fraction, Field(gt=0, lt=1)]
+
+
+class NoRewardModelSettings(Settings):
+    type: str | None = "none"
+
+
+class RewardModelSettings(NoRewardModelSettings):
+    """The class variables say where a model can be used."""
+
+    needs_data: ClassVar[bool] = False
+    trains_on: ClassVar[frozenset[str]] = frozenset({"fragments", "episodes", "replay", "dataset"})
+    needs: ClassVar[str] = ""  # what it lacks with the others
+    follows_episodes: ClassVar[bool] = False  # a step's reward depends on those before it
+    when_frozen: ClassVar[dict[str, Any]] = {}
+
+    weight: Scheduled = 1.0
+    mode: Literal["add", "replace"] | None = None
+
+
+class OwnRewardModelSettings(RewardModelSettings):
+    kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+class SavedSettings(RewardModelSettings):
+    run: Location
+    model: str | None = None  # which, if the run had several
+
+
+class _NetworkSettings(RewardModelSettings):
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 256
+
+
+class RndSettings(_NetworkSettings):
+    features: Count = 32
+    discount_factor: Fraction = 0.99
+
+
+class IcmSettings(RndSettings):
+    forward_weight: _Share = 0.2
+
+
+class _Online(RewardModelSettings):
+    trains_on = RewardModelSettings.trains_on - {"dataset"}
+    needs = "the policy's own episodes"
+
+
+class NguSettings(_Online, _NetworkSettings):
+    follows_episodes = True
+
+    features: Count = 32
+    neighbours: Count = 10
+    memory_size: Count = 30_000
+    lifelong_cap: Annotated[Positive, Field(ge=1)] = 5.0
+
+
+class _Demonstrated(RewardModelSettings):
+    needs_data = True
+
+
+class GailSettings(_Online, _Demonstrated, _NetworkSettings):
+    actions: bool = True
+    learning_rate: Positive = 3e-4
+    batch_size: Count = 64
+    entropy_weight: NonNegative = 1e-3
+
+
+class RedSettings(_Online, _Demonstrated, _NetworkSettings):
+    actions: bool = True
+    features: Count = 32
+    updates: Count = 500
+    median_reward: _Share = 0.9
+
+
+class PwilSettings(_Online, _Demonstrated):
+    follows_episodes = True
+
+    actions: bool = True
+    scale: Positive = 5.0
+    sharpness: Positive = 5.0
+    horizon: Count | None = None  # the longest demonstration's length
+    expert_rows: Count = 2_000
+
+
+class PdeilSettings(_Online, _Demonstrated):
+    expert_share: _Share = 0.5
+    ridge: Positive = 0.01
+    recent_rows: Count = 2_000
+    clone_updates: Count = 500
+
+
+class TrexSettings(_Demonstrated, _NetworkSettings):
+    actions: bool = False
+    batch_size: Count = 32
+    updates: Count = 1_000
+    snippet_length: Count = 25
+    output_penalty: NonNegative = 1e-3
+
+
+class DrexSettings(_Online, TrexSettings):
+    needs = "an environment to run its clone in"
+
+    noise_levels: tuple[Fraction, ...] = (0.0, 0.25, 0.5, 0.75, 1.0)
+    episodes_per_level: Count = 20
+    clone_updates: Count = 500
+
+    @field_validator("noise_levels")
+    @classmethod
+    def _can_be_ranked(cls, levels: tuple[float, ...]) -> tuple[float, ...]:
+        if len(levels) < 2 or any(high - low < 0.1 - 1e-9 for low, high in pairwise(sorted(levels))):
+            raise ValueError("should be two or more shares, at least 0.1 apart, or their episodes cannot be told apart")
+        return levels
+
+
+class GuidedCostSettings(_Demonstrated, _NetworkSettings):
+    trains_on = frozenset({"fragments"})
+    needs = "the probability of each fresh action, which ppo, a2c, impala and appo record"
+    when_frozen: ClassVar[dict[str, Any]] = {"entropy_weight": 0.0}
+
+    actions: bool = True
+    batch_size: Count = 16
+    updates: Count = 2
+    recent_episodes: Count = 64
+    cost_limit: Positive = 10.0
+    entropy_weight: NonNegative = 1.0
+    clone_updates: Count = 500
+
+
+BUILT_IN: dict[str, type[RewardModelSettings]] = {
+    "rnd": RndSettings,
+    "icm": IcmSettings,
+    "ngu": NguSettings,
+    "gail": GailSettings,
+    "red": RedSettings,
+    "pwil": PwilSettings,
+    "pdeil": PdeilSettings,
+    "trex": TrexSettings,
+    "drex": DrexSettings,
+    "guided-cost": GuidedCostSettings,
+    "saved": SavedSettings,
+}
+
+
+def short_name(kind: str) -> str:
+    """What a model goes by in a list, in logs and in checkpoints."""
+    return kind.rpartition(":")[2].rpartition(".")[2]
+
+
+def by_name(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A list of models as `type: [a, b]`, with each one's settings under its name.
+
+    It may be written as a list of groups, or with one `weight` for each.
+    """
+    given, result = group.get("type"), dict(group)
+    if not isinstance(given, list | tuple):
+        return result
+    entries = [dict(entry) if isinstance(entry, Mapping) else {"type": entry} for entry in given]
+    result["type"] = kinds = [str(entry.pop("type", None)) for entry in entries]
+    if "weight" in result:
+        weights = result.pop("weight")
+        if not isinstance(weights, list | tuple) or len(weights) != len(kinds) or _is_one_schedule(weights):
+            raise ConfigError(
+                f"reward_model.weight should list one weight or schedule for each of {len(kinds)} models. "
+                f"Or set one, as in reward_model.{short_name(kinds[0]) if kinds else 'NAME'}.weight."
+            )
+        entries = [{**entry, "weight": weight} for entry, weight in zip(entries, weights, strict=True)]
+    for name, entry in zip(map(short_name, kinds), entries, strict=True):
+        if entry:
+            result[name] = {**(result.get(name) or {}), **entry}
+    return result
+
+
+def _is_one_schedule(weights: Any) -> bool:
+    return is_schedule(weights) and not is_schedule(weights[0])
+
+
+def models_in(cfg: Mapping[str, Any]) -> dict[str, RewardModelSettings]:
+    """The checked settings of each model that the config names."""
+    given = cfg.get("reward_model") or {}
+    group = by_name(given) if isinstance(given, Mapping) else {}
+    kinds = group.get("type") or "none"
+    if not isinstance(kinds, list):
+        if kinds == "none":
+            NoRewardModelSettings.check(
+                {**group, "type": None} if isinstance(given, Mapping) else given, "reward_model"
+            )
+            return {}
+        return {short_name(str(kinds)): _checked(str(kinds), group, "reward_model")}
+    names = [short_name(kind) for kind in kinds]
+    if len({"type", "weight", *names}) < len(names) + 2:
+        raise ConfigError(f"reward_model.type: each model in a list needs a name of its own (got {', '.join(names)}).")
+    for stray in group.keys() - {"type", *names}:
+        raise ConfigError(
+            f"reward_model.{stray}: with a list of models, a setting goes under one of their names, as in "
+            f"reward_model.{names[0]}.weight.{did_you_mean(stray, names)}"
+        )
+    pairs = zip(names, kinds, strict=True)
+    return {name: _checked(kind, group.get(name) or {}, f"reward_model.{name}") for name, kind in pairs}
+
+
+def _checked(kind: str, group: Any, path: str) -> RewardModelSettings:
+    if kind not in BUILT_IN and ":" not in kind:
+        raise ConfigError(
+            f"reward_model.type: unknown model '{kind}'.{did_you_mean(kind, BUILT_IN)} "
+            f"Use none by itself, {', '.join(BUILT_IN)}, or module:Name for your own."
+        )
+    settings = BUILT_IN.get(kind, OwnRewardModelSettings)
+    return settings.check({**group, "type": kind} if isinstance(group, Mapping) else group, path)
+
+
+def resolved_group(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """The group with every default filled in."""
+    models = models_in(cfg)
+    if models and isinstance(cfg["reward_model"]["type"], list | tuple):
+        groups = {name: each.model_dump(exclude={"type"}) for name, each in models.items()}
+        return {"type": [each.type for each in models.values()], **groups}
+    return next(iter(models.values()), NoRewardModelSettings()).model_dump()
+
+
+def settings_for(cfg: Mapping[str, Any], kind: str) -> Any:
+    """A built-in model's settings; its defaults if the config does not name it."""
+    chosen = models_in(cfg).get(kind)
+    return chosen if isinstance(chosen, BUILT_IN[kind]) else _checked(kind, {}, "reward_model")
+
+
+def check_suits(cfg: Mapping[str, Any], algorithm: str, trains_on: str) -> None:
+    """Refuse a model that cannot work under this algorithm."""
+    for name, model in models_in(cfg).items():
+        if trains_on not in model.trains_on:
+            raise ConfigError(f"reward_model.type={name} cannot work under {algorithm}: it needs {model.needs}.")
+        if model.follows_episodes and model.needs_data and cfg.get("her") is not None:
+            raise ConfigError(f"reward_model.type={name} fixes each reward as it is collected, so her cannot relabel.")

@@ -1,0 +1,37 @@
+"""Following each environment's episode from one fresh fragment to the next."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from engine.data.columns import Columns
+from middleware import flow
+
+
+class EpisodeStates:
+    """A value for each episode under way. It starts as `fresh()`, and is dropped as the episode ends."""
+
+    def __init__(self, fresh: Callable[[], Any]) -> None:
+        self._fresh = fresh
+        self._by_stream: dict[int, Any] = {}
+
+    def advance(self, fragment: Columns, visit: Callable[[Any, np.ndarray, int, bool], Any]) -> None:
+        """Call `visit(value, times, env, ends)` for each run of an episode's rows. It returns the next value."""
+        ends = fragment["terminated"] | fragment["truncated"]
+        for env in range(ends.shape[1]):
+            stream, times = flow.first_stream(fragment) + env, np.flatnonzero(fragment["valid"][:, env])
+            if "restarted" in fragment and fragment["restarted"][0, env]:
+                self._by_stream.pop(stream, None)
+            for piece in filter(len, np.split(times, np.flatnonzero(ends[times, env]) + 1)):
+                value = self._by_stream.pop(stream) if stream in self._by_stream else self._fresh()
+                value = visit(value, piece, env, ended := bool(ends[piece[-1], env]))
+                if not ended:
+                    self._by_stream[stream] = value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"by_stream": deepcopy(self._by_stream)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._by_stream = deepcopy(dict(state["by_stream"]))

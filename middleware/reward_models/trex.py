@@ -1,0 +1,91 @@
+"""Rewards learned from rankings: of the given episodes (T-REX, Brown 2019), or of noisy clones (D-REX, Brown 2020)."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engine.config.schema import EngineSettings
+from engine.data.batch import Batch
+from engine.data.columns import Columns, concatenate, row_count, select
+from engine.errors import ConfigError
+from middleware.recording import Behaviour, recorded
+from middleware.reward_models.demonstrated import Demonstrated
+from middleware.reward_models.inputs import InputNetwork
+
+_SAMPLE = 4096  # rows that the reward's mean and deviation are taken over
+
+
+def ranking_loss(worse: Tensor, better: Tensor, real: Tensor, penalty: float) -> Tensor:
+    """The rewards of [pairs, steps] snippets. A pair has the same `real` steps, so length tells nothing."""
+    margin = ((better - worse) * real).sum(1)
+    return F.softplus(-margin).mean() + penalty * ((worse.square() + better.square()) * real).sum() / (2 * real.sum())
+
+
+class TrexRewardModel(Demonstrated):
+    name = "trex"
+    needs_rewards = True
+
+    @torch.no_grad()
+    def estimate(self, batch: Batch) -> Tensor:
+        fitted = self.fitted
+        return (self._raw(self._inputs.of(batch)) - fitted["mean"]) / fitted["deviation"]
+
+    def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
+        """Episodes, and a score for each. Only the order of the scores counts."""
+        returns = self.demonstrations.returns
+        if np.ptp(returns) == 0:
+            raise ConfigError(
+                f"trex ranks episodes by their return, but all {len(returns)} in data.source have the same. "
+                "Record episodes of mixed quality, or use drex."
+            )
+        return list(self.demonstrations.episodes()), returns
+
+    def _fit(self) -> dict[str, Any]:
+        episodes, scores = self._ranked()
+        lengths, features = np.array([row_count(each) for each in episodes]), self._inputs.of(concatenate(episodes))
+        for _ in range(self.settings.updates):
+            rows, real = self._snippets(lengths, scores)
+            worse, better = self._raw(select(features, rows.flatten())).reshape(rows.shape)
+            loss = self._step(ranking_loss(worse, better, real, self.settings.output_penalty))
+        with torch.no_grad():
+            rewards = self._raw(select(features, self._draw(lengths.sum(), _SAMPLE)))
+        return {"loss": loss, "mean": rewards.mean().item(), "deviation": rewards.std().item() + 1e-8}
+
+    def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The rows of [worse and better, pairs, steps], and which of [pairs, steps] are not padding."""
+        rng, order = self._rng, np.argsort(scores, kind="stable")
+        first_better = np.searchsorted(scores[order], scores[order], side="right")
+        chances = len(order) - first_better  # so that each pair of unequal episodes is as likely
+        lower = rng.choice(len(order), self.settings.batch_size, p=chances / chances.sum())
+        pairs = order[np.stack([lower, rng.integers(first_better[lower], len(order))])]
+        length = np.minimum(lengths[pairs].min(0), self.settings.snippet_length)
+        starts = (np.cumsum(lengths) - lengths)[pairs] + rng.integers(lengths[pairs] - length + 1)
+        steps = np.arange(length.max())
+        real = steps < length[:, None]
+        return torch.from_numpy(starts[..., None] + steps * real), torch.from_numpy(real)
+
+    def _raw(self, features: Columns) -> Tensor:
+        return self.networks.reward(features).squeeze(1)
+
+    def _make_networks(self) -> dict[str, nn.Module]:
+        return {"reward": InputNetwork(self._inputs, [*self.settings.hidden_sizes, 1])}
+
+
+class DrexRewardModel(TrexRewardModel):
+    name = "drex"
+    needs_rewards = False
+
+    def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
+        clone, settings = self._trained(self._new_clone()), self.settings
+        episodes: list[Columns] = []
+        longest = EngineSettings.of(self._cfg).eval.max_episode_steps
+        with closing(self._envs.others(self.name)) as envs:
+            for share in settings.noise_levels:
+                behaviour = Behaviour(clone, envs, False, share, int(self._rng.integers(2**31)))
+                episodes += recorded(behaviour, envs, settings.episodes_per_level, longest, [])
+        return episodes, -np.repeat(settings.noise_levels, settings.episodes_per_level)

@@ -112,10 +112,10 @@ def initial_memory(policy: Policy, action_space: Space, count: int) -> dict[str,
 
 
 def fragment_of(transitions: Sequence[Transition], gamma: float) -> Columns:
-    """The [T, envs] columns of consecutive steps."""
+    """The [T, envs] columns of consecutive steps. A policy's own column `gamma` takes the place of `gamma`."""
     obs, actions, extras, steps = zip(*transitions, strict=True)
     next_obs, rewards, terminations, truncations, valid, *_ = zip(*steps, strict=True)
-    terminated = np.array(terminations)
+    terminated, own = np.array(terminations), stack(extras)
     return Columns(
         obs=stack(obs),
         action=np.array(actions),
@@ -123,7 +123,7 @@ def fragment_of(transitions: Sequence[Transition], gamma: float) -> Columns:
         next_obs=stack(next_obs),
         terminated=terminated,
         truncated=np.array(truncations),
-        discount=discount_of(terminated, gamma),
+        discount=discount_of(terminated, own.get("gamma", gamma)),
         valid=np.array(valid),
-        **stack(extras),
+        **own,
     )

@@ -21,6 +21,7 @@ from .networks.distributions import Categorical as Categorical
 from .networks.distributions import EpsilonGreedy as EpsilonGreedy
 from .networks.distributions import Gaussian as Gaussian
 from .networks.joint import Joint as Joint
+from .ngu import NGUPolicy as NGUPolicy
 from .pg import PGPolicy as PGPolicy
 from .ppo import PPOPolicy as PPOPolicy
 from .prediction import predict_rows as predict_rows

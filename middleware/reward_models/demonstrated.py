@@ -1,8 +1,11 @@
 """What the models that learn from `data.source` share."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, ClassVar
+
+import torch
 
 from engine.data.columns import Columns, take
 from engine.datasets.dataset import Dataset
@@ -40,6 +43,7 @@ class Demonstrated(LearnedReward):
     def demonstrations(self) -> Dataset:
         return load_dataset(self._cfg.get("data") or {}, self._envs, needs_rewards=self.needs_rewards)
 
+    @torch.enable_grad()
     def prepare(self) -> None:
         if self._fingerprint is not None:
             self.demonstrations.load_state_dict(self._fingerprint)
@@ -59,11 +63,11 @@ class Demonstrated(LearnedReward):
         return self._fitted or {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "fitted": self._fitted, "demonstrations": self._fingerprint}
+        return {**super().state_dict(), "fitted": deepcopy(self._fitted), "demonstrations": self._fingerprint}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._fitted, self._fingerprint = state["fitted"], state["demonstrations"]
+        self._fitted, self._fingerprint = deepcopy(state["fitted"]), state["demonstrations"]
 
     @property
     def _reads_actions(self) -> bool:
@@ -72,6 +76,12 @@ class Demonstrated(LearnedReward):
     @cached_property
     def _expert(self) -> Columns:
         return self._inputs.of(self.demonstrations.rows)
+
+    def _features(self, rows: Any) -> Columns:
+        """On the scale of the demonstrations."""
+        if self._fitted is None:
+            self.prepare()
+        return self._inputs.of(rows)
 
     def _fit(self) -> dict[str, Any]:
         return {}

@@ -90,8 +90,10 @@ class _RewardEstimator:
         for each in self._models:
             # Indexing copies, so a model that edits its batch reaches nothing else.
             part = each.part(make_batch(select(columns, rows)), columns["reward"][rows], ctx.env_step)
+            if not each.replaces:
+                part = part * columns["bonus_scale"][rows] if "bonus_scale" in columns else part
+                bonus[rows] += part
             reward[rows] += part
-            bonus[rows] += 0 if each.replaces else part
             ctx.log(f"reward/{each.name}", part.mean())
             stats = each.model.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else None
             for stat, value in stats.items() if isinstance(stats, Mapping) else ():

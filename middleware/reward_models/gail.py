@@ -23,10 +23,10 @@ class GailRewardModel(Demonstrated):
     @torch.no_grad()
     def estimate(self, batch: Batch) -> Tensor:
         """-log(1 - D)."""
-        return F.softplus(self._logits(self._inputs.of(batch)))
+        return F.softplus(self._logits(self._features(batch)))
 
     def update(self, batch: Batch) -> dict[str, float]:
-        own = self._inputs.of(batch)
+        own = self._features(batch)
 
         def loss(rows: Tensor) -> Tensor:
             expert = select(self._expert, self._draw(len(self.demonstrations), len(rows)))

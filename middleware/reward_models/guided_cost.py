@@ -38,7 +38,7 @@ class GuidedCostRewardModel(Demonstrated):
 
         def visit(pieces: list[Any], times: np.ndarray, env: int, ends: bool) -> list[Any]:
             rows = to_tensors(select(fragment, (times, env)))
-            pieces = [*pieces, to_arrays(Columns(self._inputs.of(rows), log_q=self._log_prob(rows)))]
+            pieces = [*pieces, to_arrays(Columns(self._features(rows), log_q=self._log_prob(rows)))]
             if ends:
                 self._sampled = [*self._sampled, concatenate(pieces)][-self.settings.recent_episodes :]
             return pieces
@@ -49,7 +49,7 @@ class GuidedCostRewardModel(Demonstrated):
     def estimate(self, batch: Batch) -> Tensor:
         """Minus the cost, and the entropy that the method asks the policy to maximise with it."""
         rows = to_tensors(batch)
-        reward, weight = -self._cost(self._inputs.of(rows)), self.settings.entropy_weight
+        reward, weight = -self._cost(self._features(rows)), self.settings.entropy_weight
         return reward - weight * self._log_prob(rows) if weight else reward
 
     def update(self, batch: Batch) -> dict[str, float]:

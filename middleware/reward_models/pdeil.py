@@ -46,14 +46,14 @@ class PdeilRewardModel(Demonstrated):
 
     def observe(self, trajectories: Batch) -> None:
         fragment = to_tensors(trajectories)
-        states = self._inputs.of(select(fragment, fragment["valid"])).vector[:, : self._state_size]
+        states = self._features(select(fragment, fragment["valid"])).vector[:, : self._state_size]
         self._recent = np.concatenate([self._recent, states.numpy()])[-self.settings.recent_rows :]
         self.fitted["policy"] = gaussian_fit(torch.from_numpy(self._recent), self.settings.ridge)
 
     @torch.no_grad()
     def estimate(self, batch: Batch) -> Tensor:
         fitted, rows, share = self.fitted, to_tensors(batch), self.settings.expert_share
-        pairs = self._inputs.of(rows).vector
+        pairs = self._features(rows).vector
         expert, own = (log_density(fitted[whose], pairs[:, : self._state_size]) for whose in ("expert", "policy"))
         if self._classifier is None:
             joint = log_density(fitted["expert"], pairs)

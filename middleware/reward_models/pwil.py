@@ -38,7 +38,7 @@ class PwilRewardModel(Demonstrated):
         reward = np.zeros(fragment["valid"].shape, np.float32)
 
         def visit(mass: np.ndarray, times: np.ndarray, env: int, ends: bool) -> np.ndarray:
-            for time, point in zip(times, self._inputs.of(select(fragment, (times, env))).vector.numpy(), strict=True):
+            for time, point in zip(times, self._features(select(fragment, (times, env))).vector.numpy(), strict=True):
                 cost = transport_cost(np.linalg.norm(atoms - point, axis=1), mass, 1 / horizon)
                 reward[time, env] = settings.scale * math.exp(-settings.sharpness * horizon * cost / len(point) ** 0.5)
             return mass

@@ -19,7 +19,7 @@ class RedRewardModel(Demonstrated):
 
     @torch.no_grad()
     def estimate(self, batch: Batch) -> Tensor:
-        return (-self.fitted["sharpness"] * distillation_error(self.networks, self._inputs.of(batch))).exp()
+        return (-self.fitted["sharpness"] * distillation_error(self.networks, self._features(batch))).exp()
 
     def _fit(self) -> dict[str, Any]:
         count = len(self.demonstrations)

@@ -33,7 +33,7 @@ class TrexRewardModel(Demonstrated):
     @torch.no_grad()
     def estimate(self, batch: Batch) -> Tensor:
         fitted = self.fitted
-        return (self._raw(self._inputs.of(batch)) - fitted["mean"]) / fitted["deviation"]
+        return (self._raw(self._features(batch)) - fitted["mean"]) / fitted["deviation"]
 
     def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
         """Episodes, and a score for each. Only the order of the scores counts."""

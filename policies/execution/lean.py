@@ -60,6 +60,7 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.mul.Tensor: np.multiply,
     aten.div.Tensor: np.divide,
     aten.eq.Tensor: np.equal,
+    aten.eq.Scalar: np.equal,
     aten.lt.Tensor: np.less,
     aten.le.Tensor: np.less_equal,
     aten.pow.Tensor_Scalar: operator.pow,

@@ -94,8 +94,20 @@ class R2D2Settings(SimpleQSettings):
     learn: Learn = Learn()
 
 
+class NGUSettings(R2D2Settings):
+    class Family(Settings):
+        """Its most curious member. The first has no bonus, and the policy's own discount factor."""
+
+        size: Annotated[Count, Field(ge=2)] = 32
+        bonus_weight: Positive = 0.3
+        discount_factor: Fraction = 0.99
+
+    family: Family = Family()
+
+
 BUILT_IN: Algorithms = {
     "simple-q": ("SimpleQPolicy", SimpleQSettings),
     "dqn": ("DQNPolicy", DQNSettings),
     "r2d2": ("R2D2Policy", R2D2Settings),
+    "ngu": ("NGUPolicy", NGUSettings),
 }

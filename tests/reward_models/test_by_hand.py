@@ -126,7 +126,7 @@ def test_pwil_moves_mass_from_the_nearest_rows_that_still_have_some():
 
 
 def test_pwil_gives_each_episode_the_whole_mass_again():
-    pwil = model("pwil", [-1, 1], actions=False)
+    pwil = model("pwil", [-1, 1], actions=False, horizon=2)
     first = pwil.observe(side_by_side(steps([1]), steps([0.9])))["pwil_reward"]
     second = pwil.observe(side_by_side(steps([1, 1], ends=[0]), steps([-1, 0], ends=[0])))["pwil_reward"]
     distances = np.array([[0, 2, 0], [0.1, 0, 1]])

@@ -13,6 +13,7 @@ import treadle
 from engine import ConfigError, ReplayBuffer, Role, Task, checkpoint, make_envs
 from engine.data.batch import to_arrays
 from engine.data.columns import leaves
+from engine.runner.state import stateful_parts
 from middleware import make_reward_model
 from middleware.reward_models import make
 from middleware.reward_models.settings import BUILT_IN
@@ -72,7 +73,7 @@ def test_the_estimate_reaches_the_loss_and_replay_keeps_the_environments_reward(
     monkeypatch.setattr("treadle.recipes.off_policy.ReplayBuffer", lambda size: buffer_)
     paid, step = [], Strict.step
     monkeypatch.setattr(Strict, "step", lambda *args: paid.append((result := step(*args))[1]) or result)
-    weights, batches, task = trained(brief(preset, *one_step, **with_model(name)))
+    weights, batches, task = trained(brief(preset, *one_step, **(chosen := with_model(name))))
     batch, replaces = batches[-1], BUILT_IN[name].needs_data
     real = batch.get("valid", np.True_) & np.ones(batch.reward.shape, bool)
     assert np.isin(batch.env_reward[real], np.float32(paid)).all()
@@ -83,10 +84,8 @@ def test_the_estimate_reaches_the_loss_and_replay_keeps_the_environments_reward(
     if preset != "ppo":
         stored = buffer_.sample(100, np.random.default_rng(0))
         assert np.isin(stored.reward[stored.valid] if "valid" in stored else stored.reward, np.float32(paid)).all()
-    halved = with_model(name)
-    halved["reward_model"]["weight"] = 0.5
-    monkeypatch.undo()
-    assert weights != trained(brief(preset, *one_step, **halved))[0]
+    buffer_, chosen["reward_model"]["weight"] = ReplayBuffer(100), 0
+    assert weights != trained(brief(preset, *one_step, **chosen))[0]
 
 
 ALL_BUT_ONE = " ".join(name for name in MODELS if name != "guided-cost")
@@ -171,7 +170,7 @@ def test_a_learned_reward_is_used_frozen_in_another_run_which_then_needs_neither
         assert np.ptp(batches[-1].reward) > 0
         assert (batches[-1].bonus == 0).all() == BUILT_IN[name].needs_data  # it replaces or adds as it did there
         torch.testing.assert_close(
-            *map(arrays_in, (task.state_dict()["parts"]["reward_model"]["state"], learned[name]))
+            *map(arrays_in, (stateful_parts(task.pipeline)["reward_model"].state_dict()["state"], learned[name]))
         )
     for model, env, message in [
         ("pwil", POLE, "pwil learns no reward"),

@@ -1,0 +1,22 @@
+# PPO that learns Pendulum from the demonstrations in data.source, and never sees its reward
+env:
+  id: Pendulum-v1
+  num_envs: 8
+run:
+  env_steps: 150_000
+eval:
+  episodes: 100
+policy:
+  type: ppo
+  discount_factor: 0.95
+  normalize:
+    observations: true
+    rewards: true
+  collect:
+    steps_per_env: 200
+  learn:
+    batch_size: 200
+    epochs: 10
+    learning_rate: [[0, 2e-3], [100%, 2e-4]]
+reward_model:
+  type: gail

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 
+from engine.seeding import derive_seed
 from treadle import load_config
 
 KEYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
@@ -11,7 +12,7 @@ KEYS = ("observations", "actions", "rewards", "next_observations", "terminals", 
 def played(env, episodes, act=None, seed=0):
     """Arrays by D4RL's keys. `act(obs)` is by default a uniform draw."""
     steps = []
-    env.action_space.seed(seed)
+    env.action_space.seed(derive_seed(seed, "actions"))  # with one seed, actions would repeat what the env draws
     for episode in range(episodes):
         obs, ended = env.reset(seed=None if episode else seed)[0], False
         while not ended:

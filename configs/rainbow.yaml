@@ -1,6 +1,6 @@
 # DQN with every switch on: double, dueling, 3-step, prioritised, distributional and noisy
 run:
-  env_steps: 50_000
+  env_steps: 30_000
 policy:
   type: dqn
   nstep: 3
@@ -8,6 +8,8 @@ policy:
   distributional:  # wide enough for any rewards between -1 and 1
     low: -100
     high: 100
+  normalize:
+    observations: true  # or the noise drowns small inputs
   collect:
     steps_per_env: 16
   learn:

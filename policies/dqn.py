@@ -26,30 +26,23 @@ _SUPPORT_MARGIN = 1e-3  # of its width
 
 def dqn_network(policy: Any) -> nn.Module:
     cfg = policy.cfg
-    shape = (
-        policy.observation_space,
-        policy.action_space,
-        cfg.model,
-        cfg.dueling,
-        cfg.noise_scale if cfg.noisy else None,
-    )
-    return QNetwork(*shape) if cfg.distributional is None else DistributionalQNetwork(*shape, cfg.distributional)
-
-
-def add_target_and_noise(policy: Any) -> None:
-    policy.add_target()
-    if policy.cfg.noisy:
-        policy.update_noise = torch.zeros(3, policy.model.noise_size, device=policy.device)
+    noise_scale = cfg.noise_scale if cfg.noisy else None
+    shape = policy.observation_space, policy.action_space, cfg.model, cfg.dueling, noise_scale
+    network = QNetwork(*shape) if cfg.distributional is None else DistributionalQNetwork(*shape, cfg.distributional)
+    if cfg.noisy:
+        network.register_buffer("update_noise", torch.zeros(3, network.noise_size), persistent=False)
+    return network
 
 
 def redraw_noise(policy: Any, rows: int) -> None:
     if policy.cfg.noisy:
-        policy.update_noise.copy_(torch.from_numpy(draw_factors(policy.rng, *policy.update_noise.shape)))
+        noise = policy.model.update_noise
+        noise.copy_(torch.from_numpy(draw_factors(policy.rng, *noise.shape)))
 
 
 def noises(policy: Any) -> Sequence[Tensor | None]:
     """Independent noise for the three passes of an update: at `obs`, to choose the next action, and to value it."""
-    return policy.update_noise.split(1) if policy.cfg.noisy and policy.model.training else (None, None, None)
+    return policy.model.update_noise.split(1) if policy.cfg.noisy and policy.model.training else (None, None, None)
 
 
 def next_action(policy: Any, batch: Columns, target: EpsilonGreedy, noise: Tensor | None) -> Tensor:
@@ -73,10 +66,8 @@ def distributional_loss(policy: Any, batch: Columns) -> Loss:
         logits = policy.target.logits(batch.next_obs, valuing)
         target = policy.distribution(batch.next_obs, model.means(logits))
         best = next_action(policy, batch, target, choosing)
-        wanted = projected_target(
-            target.of_action(logits, best).softmax(1), model.support, batch.reward, batch.discount
-        )
-        next_value = target.value(best)
+        probabilities, next_value = target.of_action(logits, best).softmax(1), target.value(best)
+        wanted = projected_target(probabilities, model.support, batch.reward, batch.discount)
         returns, margin = batch.reward + batch.discount * next_value, _SUPPORT_MARGIN * (bounds.high - bounds.low)
         outside = (returns < bounds.low - margin) | (returns > bounds.high + margin)
     taken = target.of_action(model.logits(batch.obs, now), batch.action)
@@ -98,7 +89,6 @@ DQNPolicy = SimpleQPolicy.with_updates(
     "DQNPolicy",
     settings=DQNSettings,
     make_model=dqn_network,
-    after_init=add_target_and_noise,
     noise_fn=redraw_noise,
     loss_fn=dqn_loss,
     after_training_pass=warn_of_narrow_support,

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.learning
     [
         ("ppo-cartpole", "eval_return", 475),
         ("dqn-cartpole", "eval_return", 475),
+        ("dqn-acrobot", "eval_return", -85),
         ("dqn-her-bitflip", "eval_success", 0.9),
         ("ppo-rnd-lock", "eval_success", 1),
     ],

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.learning
 
 
 def masses_near_both_returns(seed):
-    settings = "policy.distributional=true", "policy.nstep=1", "policy.learn.updates_per_step=0.25"
+    settings = "policy.distributional=true", "policy.nstep=1", "policy.learn.updates_per_step=0.125"
     model = trained_model(train_small("dqn", seed, "run.env_steps=10_000", *settings, env=Coin))
     probabilities = model.logits(rows([1, 0]))[0, 0].softmax(0)
     return [probabilities[(model.support - value).abs() <= 0.4].sum().item() for value in (-1, 1)]

@@ -24,6 +24,7 @@ def q_value(preset, nstep, seed, terminates=False):
         "policy.learn.updates_per_step=0.1",
         "policy.learn.learning_rate=2e-3",
         "policy.learn.target_period=100",  # each copy adds one term of the sum, and 9.5 takes 29 of them
+        "policy.normalize.observations=false",
         *["policy.distributional.low=0", "policy.distributional.high=20"] * (preset == "rainbow"),
         env=partial(Loop, terminates),
     )

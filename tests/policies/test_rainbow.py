@@ -167,10 +167,10 @@ def test_the_switches_are_independent():
     for values in product([False, True], repeat=4):
         switches = dict(zip(("double", "dueling", "distributional", "noisy"), values, strict=True))
         cfg = brief("rainbow", "policy.learn.learning_rate=0.1", "reward_model.type=rnd", policy=switches)
-        outcomes.add(briefly_trained(cfg, env)[1].ctx.train_output["loss"])
+        outcomes.add(briefly_trained(cfg, env, iterations=1)[1].ctx.train_output["loss"])
     assert len(outcomes) == 16
 
 
 def test_rainbow_trains_on_relabelled_goals():
-    cfg = brief("rainbow", "her.copies=4")
+    cfg = brief("rainbow", "her.copies=4", "policy.normalize.observations=false")
     assert briefly_trained(cfg, partial(BitFlip, 3))[1].ctx.train_iter == 4

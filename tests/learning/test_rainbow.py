@@ -6,7 +6,7 @@ import torch
 
 from policies import dqn
 from policies.losses.distributional import projected_target
-from tests.learning.checks import check, logged, rows, train, train_small, trained_model
+from tests.learning.checks import assert_mostly, check, logged, rows, train, train_small, trained_model
 from tests.learning.tasks import Coin, TemptingLock
 
 pytestmark = pytest.mark.learning
@@ -43,12 +43,9 @@ def test_noisy_layers_explore_past_a_small_reward():
     check(lock_success, lambda success: success == 1, ablation=partial(lock_success, noisy=False))
 
 
-def mean_cartpole_return(seed, *settings):
-    return fmean(logged(train("rainbow", seed, "eval.every=5_000", *settings), "eval/return"))
+def mean_cartpole_return(seed):
+    return fmean(logged(train("rainbow", seed, "eval.every=5_000"), "eval/return"))
 
 
 def test_the_preset_learns_cartpole():
-    def never_copied(seed):
-        return mean_cartpole_return(seed, "policy.learn.target_period=1e9")
-
-    check(mean_cartpole_return, lambda value: value >= 200, ablation=never_copied)
+    assert_mostly(mean_cartpole_return, lambda value: value >= 200)

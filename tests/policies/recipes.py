@@ -31,6 +31,7 @@ def brief(preset, *assignments, **overrides):
             for name in (*Q_LEARNERS, "rainbow")
         },
     }.get(preset, [])
+    usual += ["policy.sequence.length=4", "policy.sequence.burn_in=2", "policy.nstep=1"] * (preset == "r2d2")
     return load_config(preset, *usual, *assignments, **overrides)
 
 

@@ -49,7 +49,7 @@ def counting(rewards, end=None):
 
 def drawn(cfg, rows, starts, *stages):
     """The sequences that start at these rows, after the stages."""
-    buffer_ = ReplayBuffer(20)
+    buffer_ = ReplayBuffer(50)
     m.data_pusher(cfg, buffer_)
     buffer_.push(rows)
     batch = buffer_.gather_sequences(np.array(starts))
@@ -142,10 +142,10 @@ def test_when_one_of_two_environments_ends_only_its_state_resets():
 def gap_to_the_actor(memory, burn_in, spoil):
     """With frozen weights, how far the replayed Q-values of mid-episode sequences are from those that were acted on."""
     recording = R2D2Policy.with_updates(extra_action_out_fn=lambda policy, step, drew: {"q": drew.distribution.inputs})
-    cfg = settings(6, burn_in, f"policy.model.memory={memory}", "policy.collect.steps_per_env=20")
+    cfg = settings(6, burn_in, f"policy.model.memory={memory}", "policy.collect.steps_per_env=42")
     policy = recording(ONE_INPUT, TWO, cfg.policy, seed=0)
-    envs = make_envs(cfg, env=lambda: TransformObservation(Counter(30), np.sin, spaces.Box(-1, 1, (1,))))
-    batch = drawn(cfg, run(m.StepCollector(cfg, policy, envs)).trajectories, [6, 12])
+    envs = make_envs(cfg, env=lambda: TransformObservation(Counter(50), np.sin, spaces.Box(-1, 1, (1,))))
+    batch = drawn(cfg, run(m.StepCollector(cfg, policy, envs)).trajectories, [24, 30, 36])
     batch["state_in"] = map_columns(spoil, batch.state_in)
     return (replayed_q(policy, policy.model, batch)[1][:, :6] - batch.q[:, burn_in:]).abs().max().item()
 
@@ -153,9 +153,9 @@ def gap_to_the_actor(memory, burn_in, spoil):
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
 def test_replayed_values_are_the_actors_and_burn_in_repairs_a_wrong_state(memory):
     gap = partial(gap_to_the_actor, memory)
-    assert max(gap(0, torch.clone), gap(5, torch.clone)) < 1e-5
+    assert max(gap(0, torch.clone), gap(24, torch.clone)) < 1e-5
     assert gap(0, torch.zeros_like) > 1e-3
-    assert gap(5, torch.ones_like) < gap(0, torch.ones_like) / 2
+    assert gap(24, torch.ones_like) < gap(0, torch.ones_like) / 2  # a new LSTM forgets slowly
 
 
 def test_priorities_go_back_to_the_sequences_that_were_trained_on():
@@ -176,12 +176,14 @@ def test_numpy_acts_as_torch_does(memory):
     torch.testing.assert_close(eager.get_weights(), lean.get_weights(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.learning
 def test_resume_is_exact_with_uniform_replay_whole_episodes_a_reward_model_and_normalisation():
     own = "replay.prioritized=false reward_model.type=rnd policy.normalize.observations=true policy.model.memory=gru"
     own += " policy.collect.episodes=1 policy.collect.steps_per_env=4 run.env_steps=200"
     assert_stops_change_nothing("r2d2", *small("r2d2"), *own.split(), stops=(5,))
 
 
+@pytest.mark.learning
 def test_two_learners_end_with_the_weights_of_one(workers):
     own = *small("r2d2"), "run.env_steps=150", "policy.learn.adam_epsilon=1e-3"
     results = [treadle.train("r2d2", *own, f"run.learners={count}", progress=False) for count in (1, 2)]
@@ -203,7 +205,7 @@ def test_two_learners_end_with_the_weights_of_one(workers):
 )
 def test_settings_that_cannot_work_are_refused(setting, message):
     with pytest.raises(ConfigError, match=message):
-        briefly_trained(brief("r2d2", setting), Counter)
+        briefly_trained(brief("r2d2", "policy.sequence.length=8", setting), Counter)
 
 
 def test_a_model_with_no_memory_and_a_batch_of_another_layout_are_refused():

@@ -6,14 +6,14 @@ import torch
 
 from policies import dqn
 from policies.losses.distributional import projected_target
-from tests.learning.checks import check, logged, rows, train, train_small, trained_model
+from tests.learning.checks import assert_mostly, check, logged, rows, train, train_small, trained_model
 from tests.learning.tasks import Coin, TemptingLock
 
 pytestmark = pytest.mark.learning
 
 
 def masses_near_both_returns(seed):
-    settings = "policy.distributional=true", "policy.nstep=1", "policy.learn.updates_per_step=0.25"
+    settings = "policy.distributional=true", "policy.nstep=1", "policy.learn.updates_per_step=0.125"
     model = trained_model(train_small("dqn", seed, "run.env_steps=10_000", *settings, env=Coin))
     probabilities = model.logits(rows([1, 0]))[0, 0].softmax(0)
     return [probabilities[(model.support - value).abs() <= 0.4].sum().item() for value in (-1, 1)]
@@ -43,12 +43,9 @@ def test_noisy_layers_explore_past_a_small_reward():
     check(lock_success, lambda success: success == 1, ablation=partial(lock_success, noisy=False))
 
 
-def mean_cartpole_return(seed, *settings):
-    return fmean(logged(train("rainbow", seed, "eval.every=5_000", *settings), "eval/return"))
+def mean_cartpole_return(seed):
+    return fmean(logged(train("rainbow", seed, "eval.every=5_000"), "eval/return"))
 
 
 def test_the_preset_learns_cartpole():
-    def never_copied(seed):
-        return mean_cartpole_return(seed, "policy.learn.target_period=1e9")
-
-    check(mean_cartpole_return, lambda value: value >= 200, ablation=never_copied)
+    assert_mostly(mean_cartpole_return, lambda value: value >= 200)

@@ -116,7 +116,8 @@ class Sampler:
 
     def lacking(self) -> str | None:
         """What must be in replay before a batch can be drawn, if it is not there yet."""
-        return f"a batch of {self.batch_size} rows" if len(self.buffer) < self.batch_size else None
+        enough = min(self.batch_size, self._warmup or self.batch_size)  # rows are drawn with replacement
+        return f"a batch of {enough} rows" if len(self.buffer) < enough else None
 
     def draw(self, beta: float) -> Columns:
         starts = self.buffer.draw(self.batch_size, self.rng)

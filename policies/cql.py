@@ -62,7 +62,7 @@ def actor_loss(policy: Any, batch: Columns) -> Loss:
 
 def lagrange_loss(policy: Any, batch: Columns) -> Tensor:
     """The penalty's weight rises while the gap is above its target, and falls while it is below."""
-    log_scale, excess = policy.model.log_scales["conservative_weight"], batch.gap - policy.coefs.gap_target
+    log_scale, excess = sac.log_scale(policy, "conservative_weight"), batch.gap - policy.coefs.gap_target
     return -log_scale * torch.where(log_scale < _LARGEST_LOG_SCALE, excess, excess.clamp(max=0))
 
 

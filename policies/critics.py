@@ -69,8 +69,8 @@ def actor_rate(policy: Any) -> str:
 
 def actor_phase(policy: Any, loss_fn: Hook, every: int = 1) -> Phase:
     """It trains what is not a critic's, so a part that they share learns from the critics alone."""
-    others = {*policy.model.critics.parameters(), *getattr(policy.model, "log_scales", {}).values()}
-    own = [parameter for parameter in policy.model.parameters() if parameter not in others]
+    others, named = set(policy.model.critics.parameters()), policy.model.named_parameters()
+    own = [parameter for name, parameter in named if parameter not in others and not name.endswith("_log_scale")]
     return Phase("actor", loss_fn, own, learning_rate=actor_rate(policy), every=every)
 
 

@@ -47,7 +47,7 @@ def soft_loss(policy: Any, batch: Columns, worth: Tensor, entropy: Tensor) -> Lo
 
 
 def temperature_loss(policy: Any, batch: Columns) -> Tensor:
-    return policy.model.log_scales["temperature"] * (batch.entropy - target_entropy(policy, batch)).mean()
+    return log_scale(policy, "temperature") * (batch.entropy - target_entropy(policy, batch)).mean()
 
 
 def target_entropy(policy: Any, batch: Columns) -> Tensor | float:
@@ -61,17 +61,22 @@ def target_entropy(policy: Any, batch: Columns) -> Tensor | float:
 
 def tuned(policy: Any, name: str) -> Tensor:
     """A coefficient of `policy.learn`, times the factor that has been learned for it. It carries no gradient."""
-    return getattr(policy.coefs, name) * policy.model.log_scales[name].detach().exp()
+    return getattr(policy.coefs, name) * log_scale(policy, name).detach().exp()
 
 
 def add_log_scales(policy: Any, *names: str) -> None:
     """They live in the model, so that they are saved and sent with its weights."""
     critics.check_critics(policy)
-    policy.model.log_scales = nn.ParameterDict({name: torch.zeros((), device=policy.device) for name in names})
+    for name in names:
+        policy.model.register_parameter(f"{name}_log_scale", nn.Parameter(torch.zeros((), device=policy.device)))
+
+
+def log_scale(policy: Any, name: str) -> Tensor:
+    return getattr(policy.model, f"{name}_log_scale")
 
 
 def tuning_phase(policy: Any, name: str, loss_fn: Hook, learning_rate: str) -> Phase:
-    return Phase(name, loss_fn, [policy.model.log_scales[name]], learning_rate=learning_rate)
+    return Phase(name, loss_fn, [log_scale(policy, name)], learning_rate=learning_rate)
 
 
 def phases(policy: Any, for_critics: Hook = critic_loss, for_actor: Hook = actor_loss) -> list[Phase]:

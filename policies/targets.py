@@ -26,6 +26,9 @@ class Target:
         if unit == self._unit and periods > 0 and not self.moves_every_update:
             self.move(periods)
 
+    def sync(self) -> None:
+        self.network.load_state_dict(self._online.state_dict())
+
     @torch.no_grad()
     def move(self, times: int = 1) -> None:
         for own, online in zip(self.network.parameters(), self._online.parameters(), strict=True):

@@ -1,6 +1,5 @@
 """Starting a policy from the weights of another, which may be of another algorithm."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +33,7 @@ def take_weights(policy: Any, saved: Mapping[str, Any], saved_cfg: Mapping[str, 
         weights.update({key: theirs[offered[name][common]] for common, key in own[name].items()})
     policy.set_weights(weights)
     for target in getattr(policy, "targets", ()):
-        target.move(sys.maxsize)  # so often that it arrives
+        target.sync()
     groups = {"Starting fresh": own.keys() - taken, "Not used": offered.keys() - taken}
     rest = "".join(f" {label}: {', '.join(sorted(names))}." for label, names in groups.items() if names)
     log.warning(f"Taken from {source}: {', '.join(taken)}.{rest}")

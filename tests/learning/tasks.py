@@ -188,3 +188,8 @@ class Point(gym.Env):
         self.steps += 1
         self.position += 0.1 * action
         return self.position.astype(np.float32), -np.hypot(*self.position), False, self.steps == 30, {}
+
+
+def expert(obs):
+    """Point's best action."""
+    return np.clip(-10 * obs, -1, 1)

@@ -7,8 +7,7 @@ import pytest
 
 import treadle
 from tests.learning.checks import check, rows, train, trained_model
-from tests.learning.point import Point, expert
-from tests.learning.tasks import Delay, Loop
+from tests.learning.tasks import Delay, Loop, Point, expert
 from tests.recordings import played, saved
 
 pytestmark = pytest.mark.learning

@@ -3,17 +3,20 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
-from treadle.collecting import collect
 
 import treadle
 from tests.learning.checks import SEEDS, check, train
 from tests.learning.test_continuous import LINE, NARROW, OneStep
+from treadle.collecting import collect
 
 pytestmark = pytest.mark.learning
 
 
-def return_near_a_cliff(space, seed, weight=5):
-    """The data stays within 0.2 of the middle. Further right is better up to 0.4, and then pays -1."""
+def return_near_a_cliff(space, seed, weight=1):
+    """The data stays within 0.2 of the middle. Further right is better up to 0.4, and then pays -1.
+
+    At the default weight of 5 the penalty drowns so slight a slope, and the policy stays in the middle, around 0.
+    """
     discrete = isinstance(space, spaces.Discrete)
     rng = np.random.default_rng(seed)
     actions = rng.integers(2, size=2000) if discrete else rng.uniform(-0.2, 0.2, (2000, 1))
@@ -27,6 +30,7 @@ def return_near_a_cliff(space, seed, weight=5):
     np.savez("cliff.npz", observations=ones, actions=actions, rewards=reward(actions), terminals=ones)
     settings = "run.env_steps=3000", "policy.auto_temperature=false", "policy.learn.temperature=0.01", NARROW
     settings += "policy.learn.batch_size=64", "eval.episodes=1", f"policy.learn.conservative_weight={weight}"
+    settings += "policy.learn.learning_rate=3e-3", "policy.learn.actor_learning_rate=1e-3"
     return train("cql", seed, *settings, "data.source=cliff.npz", env=partial(OneStep, space, reward)).eval_return
 
 

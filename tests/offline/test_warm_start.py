@@ -40,6 +40,16 @@ def test_targets_start_from_the_loaded_weights():
     torch.testing.assert_close(target, before, atol=0, rtol=0)
 
 
+def test_sac_starts_from_all_that_cql_learned(said):
+    before = first_run("cql-pendulum")
+    settings = "policy.learn.learning_rate=0", "policy.learn.warmup_steps=0", "policy.learn.batch_size=2"
+    result = train("sac-pendulum", *ONLINE, *settings)
+    after = treadle.load(result.run_dir).policy.get_weights()
+    assert result.updates > 0
+    torch.testing.assert_close(after, {name: before[name] for name in after}, atol=0, rtol=0)
+    assert sum(said("actor, critics. Not used: conservative_weight_log_scale.")) == 1
+
+
 def test_a_resumed_run_keeps_its_own_weights_and_needs_the_first_no_more():
     first_run("bc")
     straight, stopped = train("a2c", *ONLINE, "run.env_steps=12"), train("a2c", *ONLINE)

@@ -8,13 +8,16 @@ from gymnasium import spaces
 
 from engine import Task, make_envs
 from policies.settings import BUILT_IN
+from tests.helpers import Counter
 from treadle import load_config
 from treadle.config import policy_class
 from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
-ALGORITHMS = list(BUILT_IN)
+# Offline algorithms and bandits have walkers of their own.
+ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]
+CONTINUOUS = ["ddpg", "td3", "sac"]
 Q_LEARNERS = ["simple-q", "dqn", "r2d2"]
 ACTOR_CRITICS = ["ppo", "a2c", "a3c", "impala", "appo"]
 
@@ -28,11 +31,21 @@ def brief(preset, *assignments, **overrides):
         **{name: ["policy.learn.batch_size=10"] for name in ("impala", "appo")},
         **{
             name: ["policy.learn.batch_size=8", "policy.learn.warmup_steps=0", "policy.learn.updates_per_step=0.1"]
-            for name in (*Q_LEARNERS, "rainbow")
+            for name in (*Q_LEARNERS, *CONTINUOUS, "rainbow")
         },
     }.get(preset, [])
     usual += ["policy.sequence.length=4", "policy.sequence.burn_in=2", "policy.nstep=1"] * (preset == "r2d2")
     return load_config(preset, *usual, *assignments, **overrides)
+
+
+def actions_for(preset):
+    return spaces.Box(-1, 3, (2,)) if preset in CONTINUOUS else spaces.Discrete(3)
+
+
+def counter_for(preset, length):
+    env = Counter(length)
+    env.action_space = actions_for(preset)
+    return env
 
 
 def briefly_trained(cfg, env, iterations=2, lean=False, last=()):

@@ -99,7 +99,7 @@ def test_sac():
         [
             ([*trunk, *heads], weights(model.actor.latent_pi, model.actor.mu, model.actor.log_std)),
             (weights(policy.model.critics, policy.target), weights(model.critic, model.critic_target)),
-            (weights(policy.model.log_scales), [model.log_ent_coef]),
+            ([policy.model.temperature_log_scale], [model.log_ent_coef]),
         ]
     )
     for seed in range(3):

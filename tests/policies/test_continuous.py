@@ -193,16 +193,7 @@ def test_discrete_sac_sums_over_the_allowed_actions():
 @pytest.mark.filterwarnings("ignore:.*maximum and minimum values are equal")
 def test_the_environment_gets_actions_that_its_space_contains(preset, space):
     env = partial(Strict, spaces.Box(-1, 1, (2,), np.float64), space)
-    policy, task = briefly_trained(
-        brief(
-            preset,
-            "policy.explore.epsilon=0.5",
-            "policy.learn.batch_size=8",
-            "policy.learn.warmup_steps=0",
-            "policy.learn.updates_per_step=0.1",
-        ),
-        env,
-    )
+    policy, task = briefly_trained(brief(preset, "policy.explore.epsilon=0.5"), env)
     assert task.ctx.train_iter > 1
     assert all(weight.isfinite().all() for weight in policy.get_weights().values())
 

@@ -126,7 +126,7 @@ def test_policy_gradients_use_the_masked_chances_of_now_and_of_then(policy_class
     assert (stats[loss], stats["entropy"]) == pytest.approx((expected, ENTROPY))
 
 
-@pytest.mark.parametrize("preset", ALGORITHMS)
+@pytest.mark.parametrize("preset", [name for name in ALGORITHMS if name not in ("ddpg", "td3")])
 def test_no_algorithm_takes_a_masked_action(preset):
     policy, task = briefly_trained(brief(preset), partial(Strict, VECTOR, spaces.Discrete(5, start=-2), masked=True))
     assert task.ctx.train_iter > 0

@@ -14,7 +14,7 @@ from engine.data.layouts import pad_episodes
 from policies import A2CPolicy, DQNPolicy, PGPolicy, PPOPolicy
 from tests.helpers import Counter, config, episode, fragment, joined, listed, run
 from tests.policies.batches import THREE, VECTOR
-from tests.policies.recipes import ALGORITHMS, Strict, brief, briefly_trained
+from tests.policies.recipes import ALGORITHMS, Strict, brief, briefly_trained, counter_for
 from tests.policies.test_algorithms import linear, set_line
 
 OBSERVATIONS, REWARDS = {"observations": True}, {"rewards": True}
@@ -146,7 +146,7 @@ def test_returns_that_never_vary_do_not_blow_rewards_up(paid, scaled):
 @pytest.mark.parametrize("preset", ALGORITHMS)
 def test_every_recipe_counts_each_real_step_once_and_reports_true_returns(preset):
     def vector():  # it spends a step on each reset
-        return gym.vector.SyncVectorEnv([partial(Counter, 3)] * 2)
+        return gym.vector.SyncVectorEnv([partial(counter_for, preset, 3)] * 2)
 
     drawn = []
     last = [lambda ctx: drawn.append(ctx.train_data)]

@@ -1,5 +1,6 @@
 """Every setting under `policy` takes effect, or is refused by name."""
 
+import operator
 from functools import cache, partial
 
 import numpy as np
@@ -11,13 +12,24 @@ import middleware as m
 from engine import ConfigError, ReplayBuffer, WiringError
 from engine.checkpoint import weights_sha256
 from engine.config.documents import expand, merge, to_easydict
+from engine.config.schema import setting
 from engine.config.types import Settings
 from policies import A3CPolicy, DQNPolicy, Phase, PPOPolicy, build_policy
 from policies.settings import BUILT_IN
-from tests.helpers import Counter, Spy, config, episode, run
+from tests.helpers import Spy, config, episode, run
 from tests.policies.batches import THREE, VECTOR
-from tests.policies.recipes import ALGORITHMS, Q_LEARNERS, Strict, brief, briefly_trained
+from tests.policies.recipes import (
+    ALGORITHMS,
+    CONTINUOUS,
+    Q_LEARNERS,
+    Strict,
+    actions_for,
+    brief,
+    briefly_trained,
+    counter_for,
+)
 from tests.policies.test_builder import FromLoss, reward_loss
+from tests.policies.test_continuous import Known, Line
 from tests.policies.test_own_model import Wide
 
 # Another value for each setting. A new setting fails the test until it has one.
@@ -75,12 +87,28 @@ CHANGES = {
     "learn.target_period": 3,
     "learn.target_period_unit": "env_steps",
     "learn.target_tau": 0.5,
+    "twin": operator.not_,
+    "auto_temperature": False,
+    "backup_entropy": operator.not_,
+    "action_noise": "ornstein-uhlenbeck",
+    "explore.random_steps": 15,
+    "explore.sigma": 0.5,
+    "explore.theta": 0.9,
+    "learn.actor_learning_rate": 0.01,
+    "learn.actor_period": 3,
+    "learn.target_noise": 0.4,
+    "learn.target_noise_clip": 0.01,
+    "learn.temperature": 0.1,
+    "learn.target_entropy": 3,
 }
+# These are functions of the usual value.
+RELATIVE = {"model.activation", "twin", "backup_entropy"}
 NEEDS = {
     "bonus_head": {"bonus_head": {}},
     "distributional": {"distributional": {}},
     "noise_scale": {"noisy": True},
-    "model.type": {"model.hidden_sizes": None},
+    "explore.theta": {"action_noise": "ornstein-uhlenbeck"},
+    "learn.target_noise_clip": {"learn.target_noise": 0.2},
 }
 # `type` chooses the algorithm, and the ladder needs several collectors, so the tests of roles have it.
 ELSEWHERE = {"type", "epsilon_ladder"}
@@ -97,6 +125,13 @@ class WideMemory(Wide):
         return encoded + state, encoded
 
 
+def known(outputs):
+    return lambda *spaces: Known([0] * outputs, Line(0, 1))
+
+
+OWN_MODELS = {"r2d2": WideMemory, "ddpg": known(2), "td3": known(2), "sac": known(4)}
+
+
 def keys(settings, prefix=""):
     for name, field in settings.model_fields.items():
         kinds = [field.annotation, *getattr(field.annotation, "__args__", ())]
@@ -108,14 +143,14 @@ def keys(settings, prefix=""):
 def usual(preset):
     often = ["policy.learn.target_period=5", "policy.learn.target_period_unit=updates"]
     often *= "learn.target_period" in keys(BUILT_IN[preset][1])
-    often += ["policy.learn.updates_per_step=0.3"] * (preset in Q_LEARNERS)
+    often += ["policy.learn.updates_per_step=0.3"] * (preset in (*Q_LEARNERS, *CONTINUOUS))
     return brief(preset, "policy.model.hidden_sizes=[4]", "policy.learn.learning_rate=0.1", *often)
 
 
 def outcome(preset, changes):
     cfg = to_easydict(merge(usual(preset), expand({"policy": changes})))
     cfg.policy = BUILT_IN[preset][1].check(cfg.policy, "policy").model_dump()
-    policy, _ = briefly_trained(cfg, partial(Strict, VECTOR, THREE))
+    policy, _ = briefly_trained(cfg, partial(Strict, VECTOR, actions_for(preset)))
     return weights_sha256(policy.model.state_dict())
 
 
@@ -125,11 +160,11 @@ def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
     assert outcome(preset, {}) == plain
     for key in sorted(set(keys(BUILT_IN[preset][1])) - ELSEWHERE):
         value = CHANGES[key]
-        if key == "model.activation":
-            value = value(usual(preset).policy.model.activation)
-        if (preset, key) == ("r2d2", "model.type"):
-            value = WideMemory
         base = NEEDS.get(key) or NEEDS.get(key.partition(".")[0], {})
+        if key in RELATIVE:
+            value = value(setting(usual(preset).policy, key))
+        if key == "model.type":
+            value, base = OWN_MODELS.get(preset, Wide), {"model.hidden_sizes": BUILT_IN[preset][1]().model.hidden_sizes}
         before = outcome(preset, base) if base else plain
         try:
             ignored += [key] * (outcome(preset, {**base, key: value}) == before)
@@ -185,9 +220,10 @@ def test_a_users_make_model_may_read_the_networks_settings(read):
 def test_a_rate_schedule_is_in_the_optimiser_at_each_step(preset):
     cfg = brief(preset, "policy.learn.learning_rate=[[0, 0.001], [100, 0]]", "env.num_envs=1")
     rates = []
-    last = [lambda ctx: rates.append(ctx.train_output["learning_rate"])]
-    policy, task = briefly_trained(cfg, partial(Counter, 5), iterations=5, last=last)
-    assert (task.ctx.env_step, policy.optimizers["model"].learning_rate.item()) == (50, pytest.approx(0.0005))
+    last = [lambda ctx: rates.append(ctx.train_output["critic/" * (preset in CONTINUOUS) + "learning_rate"])]
+    policy, task = briefly_trained(cfg, partial(counter_for, preset, 5), iterations=5, last=last)
+    assert task.ctx.env_step == 50
+    assert all(each.learning_rate.item() == pytest.approx(0.0005) for each in policy.optimizers.values())
     assert rates == pytest.approx([9e-4, 8e-4, 7e-4, 6e-4, 5e-4])
 
 

@@ -14,7 +14,7 @@ from policies import A2CPolicy, A3CPolicy, DQNPolicy, predict_rows
 from policies.networks.images import A3CEncoder, NatureEncoder, Planes
 from policies.networks.memory import GRU, LSTM
 from tests.policies.batches import THREE, VECTOR, random_batch
-from tests.policies.recipes import ALGORITHMS, Strict, brief, briefly_trained
+from tests.policies.recipes import ALGORITHMS, Strict, actions_for, brief, briefly_trained
 
 
 def pixels(*shape):
@@ -135,7 +135,7 @@ def test_stacked_frames_in_any_layout_give_the_same_planes():
 
 @pytest.mark.parametrize("preset", ALGORITHMS)
 def test_every_algorithm_trains_the_convolutions_of_frames_inside_a_dict(preset):
-    env = partial(Strict, spaces.Dict(frames=pixels(2, 8, 8, 3), speed=VECTOR), THREE)
+    env = partial(Strict, spaces.Dict(frames=pixels(2, 8, 8, 3), speed=VECTOR), actions_for(preset))
     before, after = (briefly_trained(brief(preset), env, iterations)[0].get_weights() for iterations in (0, 1))
-    (first,) = [name for name, weight in before.items() if weight.shape == (32, 6, 3, 3)]
-    assert not torch.equal(before[first], after[first])
+    firsts = [name for name, weight in before.items() if weight.shape == (32, 6, 3, 3)]
+    assert {torch.equal(before[name], after[name]) for name in firsts} == {False}

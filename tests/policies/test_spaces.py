@@ -20,7 +20,16 @@ from policies import DQNPolicy, Joint, PPOPolicy
 from policies.networks.encoding import holds_pixels
 from tests.helpers import episode
 from tests.policies.batches import THREE, VECTOR, observations
-from tests.policies.recipes import ACTOR_CRITICS, ALGORITHMS, Q_LEARNERS, Strict, brief, briefly_trained
+from tests.policies.recipes import (
+    ACTOR_CRITICS,
+    ALGORITHMS,
+    CONTINUOUS,
+    Q_LEARNERS,
+    Strict,
+    actions_for,
+    brief,
+    briefly_trained,
+)
 from tests.policies.test_algorithms import linear, set_line
 from treadle.agent import Agent
 
@@ -188,6 +197,8 @@ def trains_and_acts_after_a_reload(data):
     preset = data.draw(st.sampled_from(ALGORITHMS))
     observation_space = data.draw(nested(ARRAYS | IMAGES), "observations")
     action_space = data.draw(DISCRETES if preset in Q_LEARNERS and chance("fits") else nested(ARRAYS), "actions")
+    if preset in CONTINUOUS:  # their tests have the other actions
+        action_space = actions_for(preset)
     masked = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete) and chance("masked")
     leaves = [leaf for _, leaf in leaf_spaces(observation_space)]
     assignments = [f"policy.normalize.rewards={chance('rewards')}", "policy.model.hidden_sizes=[4]"]

@@ -14,6 +14,7 @@ from engine.data.columns import Columns, select
 from policies import (
     A2CPolicy,
     APPOPolicy,
+    CQLPolicy,
     DQNPolicy,
     IMPALAPolicy,
     Loss,
@@ -21,7 +22,9 @@ from policies import (
     Phase,
     PPOPolicy,
     R2D2Policy,
+    SACPolicy,
     SimpleQPolicy,
+    TD3Policy,
 )
 from policies.execution import compiled_updates
 from policies.execution.compiled import compile_function, missing_compiler
@@ -42,6 +45,9 @@ MIXED = spaces.Dict(
 )
 MASKED = spaces.Dict(position=VECTOR, action_mask=spaces.Box(np.int8([1, 0, 0, 1, 0, 0, 1]), 1, dtype=np.int8))
 ARM = spaces.Dict(angles=spaces.Box(0, 4, (2,)), grip=spaces.MultiBinary(2), tool=spaces.Discrete(3, start=1))
+
+
+BOUNDED = spaces.Box(np.float32([0, -1]), np.float32([10, 3]))
 
 
 def delayed_phases(policy):
@@ -65,10 +71,17 @@ CASES = {
     "simple-q": (SimpleQPolicy, VECTOR, THREE, {"target_period": 300, "grad_clip": 0.1}),
     "dqn": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
     "rainbow": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
+    "td3": (TD3Policy, VECTOR, BOUNDED, {"target_noise": FALLING, "target_tau": 0.1}),
+    "sac": (SACPolicy, VECTOR, BOUNDED, {"target_entropy": 1, "actor_learning_rate": 1e-3}),
+    "sac-discrete": (SACPolicy, MIXED, spaces.Discrete(3, start=-1), {}),
+    "cql": (CQLPolicy, VECTOR, BOUNDED, {"action_samples": 2}),
     "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
 }
 NORMALISED = {"dqn", "impala"}
 SWITCHES = {"rainbow": {"noisy": True, "distributional": {"atoms": 11, "low": -2, "high": 2}}}
+SWITCHES |= {case: {"model": {"hidden_sizes": [16]}} for case in ("td3", "sac", "sac-discrete", "cql")}
+SWITCHES["td3"] |= {"explore": {"random_steps": 0, "epsilon": 0.3}}
+SWITCHES["cql"] |= {"lagrangian": True, "cloning_steps": 5}
 
 
 def count(policy, seed):

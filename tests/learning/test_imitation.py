@@ -10,7 +10,7 @@ import treadle
 from engine import load_dataset, make_batch, make_envs
 from middleware import make_reward_model
 from tests.learning.checks import SEEDS, check, train
-from tests.learning.point import Point, expert
+from tests.learning.tasks import Point, expert
 from tests.recordings import played, saved
 from treadle.collecting import collect
 

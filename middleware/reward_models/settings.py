@@ -83,7 +83,7 @@ class GailSettings(_Online, _Demonstrated, _NetworkSettings):
 class RedSettings(_Online, _Demonstrated, _NetworkSettings):
     actions: bool = True
     features: Count = 32
-    updates: Count = 500
+    updates: Count = 50
     median_reward: _Share = 0.9
 
 

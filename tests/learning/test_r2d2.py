@@ -27,7 +27,7 @@ def recall_success(scale, seed, policy="r2d2"):
     def env():
         return gym.wrappers.TransformReward(Recall(8), lambda reward: scale * reward)
 
-    settings = "run.env_steps=16_000", "policy.sequence.burn_in=0", "policy.learn.updates_per_step=0.05"
+    settings = "run.env_steps=40_000", "policy.sequence.burn_in=0", "policy.learn.updates_per_step=0.05"
     return train_small("r2d2", seed, *settings, env=env, policy=policy).eval_return / scale
 
 

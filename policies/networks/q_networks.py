@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor, nn
+from torch import Tensor
 
 from policies.networks.front import make_front
 from policies.networks.memory import CELLS
-from policies.networks.models import QNetwork, dueling_sum
+from policies.networks.models import MLP, QNetwork, dueling_sum
 from policies.networks.shared_trunk import Recurrent, Trunk
 from policies.settings.base import ActorCriticModelSettings, ModelSettings
 from policies.settings.q_learning import SupportSettings
@@ -51,8 +51,10 @@ class RecurrentQNetwork(Recurrent):
         trunk = Trunk(*make_front(observation_space, settings), settings.activation)
         super().__init__(trunk, CELLS[settings.memory](trunk.size, settings.memory_size))
         self.dueling = dueling
-        self.head = nn.Linear(settings.memory_size, spaces.flatdim(action_space) + dueling)
+        size = settings.memory_size
+        self.head = MLP([size, size, spaces.flatdim(action_space) + dueling], "relu")
 
     def forward(self, features: Tensor) -> Tensor:
-        outputs = self.head(features)
+        # At a fixed scale, or large values would be reached by saturating the memory, which then stops learning.
+        outputs = self.head(features / ((features * features).mean(1, keepdim=True) + 1e-6) ** 0.5)
         return dueling_sum(outputs) if self.dueling else outputs

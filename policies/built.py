@@ -76,9 +76,9 @@ class BuiltPolicy(Policy):
         self._lock = threading.RLock()
         self._took_defaults = seed is None and task.cfg is None
         self._masked = has_mask(observation_space)
-        sequence = getattr(self.cfg, "sequence", None)
+        sequence, nstep = getattr(self.cfg, "sequence", None), getattr(self.cfg, "nstep", 1)
         self.takes_sequences = sequence is not None
-        self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + self.cfg.nstep - 1
+        self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + nstep - 1
         if self.cfg.normalize.observations or self.cfg.normalize.rewards:
             self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
         with seeded_weights(task.settings.seed if seed is None else seed, "policy"):

@@ -9,7 +9,7 @@ policy:
     low: -100
     high: 100
   normalize:
-    observations: true  # or the noise drowns small inputs
+    observations: auto  # or the noise drowns small inputs
   collect:
     steps_per_env: 16
   learn:

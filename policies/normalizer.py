@@ -45,7 +45,7 @@ class Normalizer:
             for path, leaf in leaf_spaces(space)
             if settings.observations and isinstance(leaf, spaces.Box) and not holds_pixels(leaf) and path != (MASK,)
         }
-        if settings.observations and not boxes:
+        if settings.observations is True and not boxes:
             raise ConfigError(
                 f"policy.normalize.observations has no effect on {space}: categories, masks and pixels are not "
                 "normalised. Unset it."

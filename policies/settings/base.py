@@ -73,7 +73,7 @@ class ActorCriticModelSettings(ModelSettings):
 
 
 class NormalizeSettings(Settings):
-    observations: bool = False
+    observations: bool | Literal["auto"] = False  # auto: where the observations have any numbers
     rewards: bool = False
 
 

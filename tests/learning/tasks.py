@@ -29,6 +29,14 @@ class Loop(gym.Env):
         return np.ones(1, np.float32), 1.0, ended and self.terminates, ended and not self.terminates, {}
 
 
+class OpenLoop(Loop):
+    """Each step is the last with chance 1/5. A memory that counts steps then never bootstraps from an unseen count."""
+
+    def step(self, action):
+        ended = bool(self.np_random.random() < 0.2)
+        return np.ones(1, np.float32), 1.0, ended and self.terminates, ended and not self.terminates, {}
+
+
 class Delay(gym.Env):
     """The last step pays 1 if the first action matched a cue that only the first observation shows. Chance is 0.25."""
 

@@ -6,7 +6,7 @@ import pytest
 
 from policies.losses.temporal_difference import unscale
 from tests.learning.checks import check, rows, train_small, trained_model
-from tests.learning.tasks import Loop
+from tests.learning.tasks import Loop, OpenLoop
 
 LOOP = ("run.env_steps=10_000", "policy.discount_factor=0.9", "eval.episodes=1")
 
@@ -26,7 +26,7 @@ def q_value(preset, nstep, seed, terminates=False):
         "policy.learn.target_period=100",  # each copy adds one term of the sum, and 9.5 takes 29 of them
         "policy.normalize.observations=false",
         *["policy.distributional.low=0", "policy.distributional.high=20"] * (preset == "rainbow"),
-        env=partial(Loop, terminates),
+        env=partial(OpenLoop if preset == "r2d2" else Loop, terminates),
     )
     model = trained_model(result)
     return (unscale(model(first_features(model))) if preset == "r2d2" else model(rows([1]))).max().item()

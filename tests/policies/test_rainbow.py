@@ -174,3 +174,8 @@ def test_the_switches_are_independent():
 def test_rainbow_trains_on_relabelled_goals():
     cfg = brief("rainbow", "her.copies=4", "policy.normalize.observations=false")
     assert briefly_trained(cfg, partial(BitFlip, 3))[1].ctx.train_iter == 4
+
+
+def test_the_preset_takes_observations_that_cannot_be_normalised():
+    policy, task = briefly_trained(brief("rainbow"), partial(Strict, THREE, THREE))
+    assert (task.ctx.train_iter > 0, policy.normalizer.statistics) == (True, {})

@@ -44,3 +44,8 @@ def recorded_for(preset):
     """Settings that give an offline preset some random play to train on, and that environment to evaluate in."""
     env_id = load_config(preset).env.id or "CartPole-v1"
     return [f"data.source={saved(played(gym.make(env_id), 3))}", f"env.id={env_id}"]
+
+
+def few_updates(preset):
+    """Settings that leave a replay algorithm only the end of `steps_for` to train in."""
+    return ["policy.learn.warmup_steps=1160"] * ("warmup_steps" in (load_config(preset).policy.learn or {}))

@@ -114,7 +114,7 @@ def compiled_calls(monkeypatch):
 
 
 # The C++ compiler takes half a minute for each. By default, the other cases run the graph that it would be given.
-ALWAYS_BUILT = ("ppo", "dqn", "impala-images")
+ALWAYS_BUILT = ("ppo", "dqn")
 SLOW = [case for case in CASES if case not in ALWAYS_BUILT]
 
 

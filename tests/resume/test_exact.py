@@ -42,7 +42,7 @@ def test_other_state(settings):
 
 
 @pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
-@pytest.mark.parametrize("preset", ["ppo-cartpole", "dqn"])
+@pytest.mark.parametrize("preset", [pytest.param("ppo-cartpole", marks=pytest.mark.learning), "dqn"])
 def test_the_compiled_path(preset, monkeypatch):
     """PPO's batches are not of the configured size, so they are compiled only once they have proved steady."""
     compiled, compile_function = [], compiled_updates.compile_function

@@ -46,6 +46,10 @@ def recorded_for(preset):
     return [f"data.source={saved(played(gym.make(env_id), 3))}", f"env.id={env_id}"]
 
 
+def demonstrations_for(preset):
+    return recorded_for(preset) if "data" in load_config(preset) else []
+
+
 def few_updates(preset):
     """Settings that leave a replay algorithm only the end of `steps_for` to train in."""
     return ["policy.learn.warmup_steps=1160"] * ("warmup_steps" in (load_config(preset).policy.learn or {}))

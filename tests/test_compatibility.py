@@ -33,7 +33,7 @@ REPLAYING = "N-step, Prioritised, HER, Reward model"
 WORKS = {
     **dict.fromkeys(["pg", "ppo", "a2c", "a3c", "impala", "appo"], "Discrete, Box, Reward model"),
     **dict.fromkeys(["simple-q", "dqn", "rainbow"], f"Discrete, {REPLAYING}"),
-    "r2d2": "Discrete, N-step, Prioritised, Reward model",
+    **dict.fromkeys(["r2d2", "ngu"], "Discrete, N-step, Prioritised, Reward model"),
     **dict.fromkeys(["ddpg", "td3"], f"Box, {REPLAYING}"),
     "sac": f"Discrete, Box, {REPLAYING}",
     "cql": "Discrete, Box, N-step, Prioritised, Reward model",
@@ -50,6 +50,7 @@ SMALL = {
     "policy.learn.warmup_steps": 0,
     "policy.learn.updates_per_step": 0.2,
     "replay.prioritized": False,
+    "reward_model.type": "none",
 }
 
 

@@ -17,6 +17,7 @@ from treadle.recipes.on_policy import use_on_policy
 
 # Offline algorithms and bandits have walkers of their own.
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]
+ALGORITHMS.remove("ngu")  # R2D2 with a family, whose own tests have what it adds
 CONTINUOUS = ["ddpg", "td3", "sac"]
 Q_LEARNERS = ["simple-q", "dqn", "r2d2"]
 ACTOR_CRITICS = ["ppo", "a2c", "a3c", "impala", "appo"]

@@ -7,7 +7,7 @@ import pytest
 
 import treadle
 from engine import Task
-from tests.recordings import is_offline, recorded_for
+from tests.recordings import demonstrations_for, is_offline, recorded_for
 from tests.roles.parts import rows_of
 
 
@@ -18,7 +18,13 @@ def small(preset):
         return [*recorded_for(preset), *settings, "policy.learn.batch_size=20"]
     cfg = treadle.load_config(preset)
     settings = ["run.compile=false", "run.collectors=0", "env.num_envs=2", "policy.collect.steps_per_env=13"]
-    settings += ["run.env_steps=420", "run.log_every=70", "eval.every=150", "eval.episodes=2"]
+    settings += [
+        "run.env_steps=420",
+        "run.log_every=70",
+        "eval.every=150",
+        "eval.episodes=2",
+        *demonstrations_for(preset),
+    ]
     if "replay" in cfg:
         settings += ["replay.size=150", "policy.learn.warmup_steps=60", "policy.learn.updates_per_step=0.15"]
         settings += ["policy.learn.target_period=90"]

@@ -12,7 +12,7 @@ from engine import ConfigError, TreadleError, WiringError, task
 from engine.checkpoint import weights_sha256
 from policies import PGPolicy
 from tests.helpers import Counter
-from tests.recordings import few_updates, is_offline, recorded_for, steps_for
+from tests.recordings import demonstrations_for, few_updates, is_offline, recorded_for, steps_for
 from tests.roles.parts import TREADLE, rows_of, train
 from treadle.presets import presets
 
@@ -50,7 +50,8 @@ def test_an_offline_run_shares_its_updates_and_evaluates_elsewhere():
 
 @pytest.mark.parametrize("preset", list(filterfalse(is_offline, presets())))
 def test_every_preset_runs_with_two_collectors(preset):
-    result = train(preset, "run.collectors=2", f"run.env_steps={steps_for(preset)}", *few_updates(preset))
+    own = f"run.env_steps={steps_for(preset)}", *demonstrations_for(preset), *few_updates(preset)
+    result = train(preset, "run.collectors=2", *own)
     assert result.env_steps >= steps_for(preset)
     assert result.updates > 0
     assert weights_sha256(treadle.load(result.run_dir).policy.get_weights()) == result.weights_sha256

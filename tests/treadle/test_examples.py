@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize(
     ("name", "metric", "least", "own_metric"),
     [
-        pytest.param("her", "final/success", 0.9, "reward/RndRewardModel", marks=pytest.mark.learning),
+        pytest.param("her", "final/success", 0.9, "reward/rnd", marks=pytest.mark.learning),
         ("custom_middleware", "final/return", 100, "stopwatch/seconds"),  # random play scores about 22
         ("custom_loss", "final/return", 60, "train/penalty"),
         ("custom_reward_model", "final/success", 1, "reward/VisitCounts"),

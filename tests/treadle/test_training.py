@@ -13,7 +13,7 @@ from engine.checkpoint import weights_sha256
 from engine.config.documents import to_yaml
 from policies import PGPolicy
 from tests.helpers import Counter
-from tests.recordings import few_updates, is_offline, recorded_for, steps_for
+from tests.recordings import demonstrations_for, few_updates, steps_for
 from treadle.presets import presets
 from treadle.saved import evaluate_run
 
@@ -26,7 +26,7 @@ def train(preset, *assignments, **overrides):
 
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_runs_and_leaves_a_whole_run_folder(preset):
-    own = [f"run.env_steps={steps_for(preset)}", *(recorded_for(preset) if is_offline(preset) else few_updates(preset))]
+    own = [f"run.env_steps={steps_for(preset)}", *demonstrations_for(preset), *few_updates(preset)]
     result, cfg = train(preset, *own), treadle.load_config(preset, *SHORT, *own)
     folder = Path(result.run_dir)
     assert result.env_steps >= cfg.run.env_steps

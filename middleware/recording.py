@@ -44,7 +44,7 @@ class Behaviour:
         return kind(torch.zeros(mask.shape), self._space).masked(mask).sample(noise).numpy()
 
 
-def recorded(behaviour: Behaviour, envs: Envs, count: int, longest: int, played: list[Episode]) -> Iterator[Columns]:
+def recorded(behaviour: Any, envs: Envs, count: int, longest: int, played: list[Episode]) -> Iterator[Columns]:
     """The rows of `count` episodes. Each one's totals are added to `played`."""
     for episode, transitions in play(behaviour, envs, count, longest, record=True):
         rows = select(fragment_of(transitions, gamma=1), np.s_[:, episode.env])

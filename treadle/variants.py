@@ -47,10 +47,10 @@ def _choices(assignment: str) -> list[str]:
     """Commas inside brackets or quotes belong to one value."""
     key, _, text = assignment.partition("=")
     try:
-        nodes = yaml.compose(listed := f"[{text}]").value
+        sequence: Any = yaml.compose(listed := f"[{text}]")
     except (yaml.YAMLError, RecursionError):
         return [assignment]
-    values = [listed[node.start_mark.index : node.end_mark.index] for node in nodes]
+    values = [listed[node.start_mark.index : node.end_mark.index] for node in sequence.value]
     if len(values) < 2:
         return [assignment]
     if key.strip() == "seed":

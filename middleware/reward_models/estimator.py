@@ -125,7 +125,7 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
                 "Put a data_pusher earlier.",
             )
         for pusher in pushers:
-            pusher.observers[id(estimator)] = estimator.observe  # type: ignore[attr-defined]
+            pusher.observers[id(estimator)] = estimator.observe
 
 
 @stage(roles=[Role.LEARNER], wire=_wire)

@@ -23,7 +23,7 @@ class LearnedReward:
         self._seed, self._rng = EngineSettings.of(cfg).seed, task.rng(self.name)
 
     @cached_property
-    def networks(self) -> nn.ModuleDict:
+    def networks(self) -> Any:
         """Built on first use, so never in a process that only collects."""
         with seeded_weights(self._seed, self.name):
             return nn.ModuleDict(self._make_networks())

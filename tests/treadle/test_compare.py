@@ -15,7 +15,13 @@ from treadle.display import comparison_table, plain_console
 from treadle.plots import curves, plot_returns
 from treadle.variants import variants_of
 
-SHORT = ["run.env_steps=60", "policy.collect.steps_per_env=20", "eval.episodes=2", "run.compile=false"]
+SHORT = [
+    "run.env_steps=60",
+    "env.num_envs=1",
+    "policy.collect.steps_per_env=20",
+    "eval.episodes=2",
+    "run.compile=false",
+]
 
 
 def test_the_command_gives_one_table_and_one_plot():

@@ -107,7 +107,8 @@ class PdeilSettings(_Online, _Demonstrated):
 class TrexSettings(_Demonstrated, _NetworkSettings):
     actions: bool = False
     batch_size: Count = 32
-    updates: Count = 1_000
+    updates: Count = 500
+    ensemble_size: Count = 5
     snippet_length: Count = 25
     output_penalty: NonNegative = 1e-3
 

@@ -32,8 +32,9 @@ class TrexRewardModel(Demonstrated):
 
     @torch.no_grad()
     def estimate(self, batch: Batch) -> Tensor:
+        """The lowest of the networks', since each goes its own way where there was no data."""
         fitted = self.fitted
-        return (self._raw(self._features(batch)) - fitted["mean"]) / fitted["deviation"]
+        return ((self._raw(self._features(batch)) - fitted["mean"]) / fitted["deviation"]).amin(1)
 
     def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
         """Episodes, and a score for each. Only the order of the scores counts."""
@@ -49,12 +50,15 @@ class TrexRewardModel(Demonstrated):
         episodes, scores = self._ranked()
         lengths, features = np.array([row_count(each) for each in episodes]), self._inputs.of(concatenate(episodes))
         for _ in range(self.settings.updates):
-            rows, real = self._snippets(lengths, scores)
-            worse, better = self._raw(select(features, rows.flatten())).reshape(rows.shape)
-            loss = self._step(ranking_loss(worse, better, real, self.settings.output_penalty))
+            losses = []
+            for network in self.networks.values():
+                rows, real = self._snippets(lengths, scores)
+                worse, better = network(select(features, rows.flatten())).reshape(rows.shape)
+                losses.append(ranking_loss(worse, better, real, self.settings.output_penalty))
+            loss = self._step(torch.stack(losses).mean())
         with torch.no_grad():
             rewards = self._raw(select(features, self._draw(lengths.sum(), _SAMPLE)))
-        return {"loss": loss, "mean": rewards.mean().item(), "deviation": rewards.std().item() + 1e-8}
+        return {"loss": loss, "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
 
     def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[Tensor, Tensor]:
         """The rows of [worse and better, pairs, steps], and which of [pairs, steps] are not padding."""
@@ -70,10 +74,11 @@ class TrexRewardModel(Demonstrated):
         return torch.from_numpy(starts[..., None] + steps * real), torch.from_numpy(real)
 
     def _raw(self, features: Columns) -> Tensor:
-        return self.networks.reward(features).squeeze(1)
+        return torch.cat([network(features) for network in self.networks.values()], dim=1)
 
     def _make_networks(self) -> dict[str, nn.Module]:
-        return {"reward": InputNetwork(self._inputs, [*self.settings.hidden_sizes, 1])}
+        sizes = [*self.settings.hidden_sizes, 1]
+        return {str(index): InputNetwork(self._inputs, sizes) for index in range(self.settings.ensemble_size)}
 
 
 class DrexRewardModel(TrexRewardModel):

@@ -60,8 +60,9 @@ def target_entropy(policy: Any, batch: Columns) -> Tensor | float:
 
 
 def tuned(policy: Any, name: str) -> Tensor:
-    """A coefficient of `policy.learn`, times the factor that has been learned for it. It carries no gradient."""
-    return getattr(policy.coefs, name) * log_scale(policy, name).detach().exp()
+    """A coefficient of `policy.learn`, times its learned factor if a phase tunes it. It carries no gradient."""
+    setting = getattr(policy.coefs, name)
+    return setting * log_scale(policy, name).detach().exp() if name in policy.optimizers else setting
 
 
 def add_log_scales(policy: Any, *names: str) -> None:

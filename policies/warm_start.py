@@ -14,6 +14,8 @@ from engine.notices import log
 
 Network = dict[str, str]  # each weight's own name, by the name that it has in either layout
 _STATISTICS = {"normalizer/obs": "observation statistics", "normalizer/returns": "reward statistics"}
+_MEANING: tuple[str, ...] = ("model.activation", "normalize.observations", "distributional.low", "distributional.high")
+_MEANING += ("value_rescaling", "ridge")
 
 
 def take_weights(policy: Any, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
@@ -49,13 +51,17 @@ def _check_same_meaning(policy: Any, saved: Mapping[str, Any], saved_cfg: Mappin
         if name == "action_space" and not is_saved_space(own, saved[name]):
             log.warning(f"{difference}. Its actions are stretched to the new bounds.")
     cfg = policy.cfg.model_dump()
-    for key in ("model.activation", "normalize.observations"):
+    for key in _MEANING:
         then, now = setting(saved_cfg, f"policy.{key}", None), setting(cfg, key, None)
         if None not in (then, now) and then != now:
             raise ConfigError(
                 f"run.init_from: {source} was trained with policy.{key}={str(then).lower()}, and its weights mean "
                 "something else without that. Set it here too."
             )
+    for key in ("normalize.rewards", "discount_factor"):
+        then, now = setting(saved_cfg, f"policy.{key}", None), setting(cfg, key, None)
+        if None not in (then, now) and then != now:
+            log.warning(f"{source} was trained with another policy.{key}, so its values are on another scale.")
 
 
 def _networks(weights: Mapping[str, Tensor]) -> dict[str, Network]:

@@ -199,6 +199,9 @@ class Bandit(Agent):
             obs = {"observation": obs}  # where a run puts it, beside a mask from `info`
         if mask is None and isinstance(obs, Mapping):
             mask = obs.get(MASK)
+        if isinstance(obs, Mapping) and isinstance(space, spaces.Dict):
+            for key in obs.keys() - {*space, MASK}:
+                raise TreadleError(f"This bandit would ignore {key!r}. It reads {', '.join(sorted({*space, MASK}))}.")
         seen = Columns({MASK: np.ones((1, 1))})
         if self._context is not None:
             seen = self._reader.one(0 if obs is None else obs)
@@ -226,8 +229,15 @@ def _items(obs: Any, size: int) -> np.ndarray:
     return items
 
 
+def _as_numbers(mask: Any) -> np.ndarray:
+    try:
+        return np.asarray(mask, np.float64)
+    except (TypeError, ValueError):
+        return np.zeros(0)
+
+
 def _allowed(mask: Any, actions: int) -> np.ndarray:
-    allowed = np.ones(actions) if mask is None else np.asarray(mask)
+    allowed = np.ones(actions) if mask is None else _as_numbers(mask)
     if allowed.shape != (actions,) or not {0, 1}.issuperset(allowed.tolist()) or not allowed.any():
         raise TreadleError(
             f"{MASK} should have a 0 or a 1 for each of {actions} actions, and allow one (got {reprlib.repr(mask)})."

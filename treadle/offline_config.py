@@ -16,9 +16,8 @@ def offline_groups(own: Mapping[str, Any], engine: EngineSettings, learns_from: 
     idle += [key for key in _changed("env", engine.env) if key in ("env.num_envs", "env.info_keys")]
     idle += ["replay.size"] * (setting(own, "replay.size", None) is not None)
     _refuse(idle, f"{kind} trains on the whole of data.source, and collects nothing")
-    if engine.env.id is None:
-        idle = [key for key in _changed("env", engine.env) if key != "env.id"]
-        idle += [key for key in _changed("eval", engine.eval) if key != "eval.every" or engine.eval.every]
+    if engine.env.id is None:  # the other `env` keys wait for `treadle eval --env`
+        idle = [key for key in _changed("eval", engine.eval) if key != "eval.every" or engine.eval.every]
         _refuse(idle + ["run.evaluators"] * engine.run.evaluators, "without env.id, nothing is evaluated")
     groups: dict[str, Settings] = {"data": group(own, "data", DataSettings)}
     if learns_from == "transitions":

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import nn
 
 from engine import Envs, Task, checkpoint, make_envs
@@ -125,6 +126,7 @@ def _agent(
     loaded.set_weights(state["weights"])
     loaded.env_step = state["env_step"]
     frames = setting(cfg, "env.frame_stack", 1)
-    return (
-        Bandit.from_policy(loaded) if isinstance(loaded.model, RidgeModels) and frames == 1 else Agent(loaded, frames)
-    )
+    if not (isinstance(loaded.model, RidgeModels) and frames == 1):
+        return Agent(loaded, frames)
+    loaded.rng = np.random.default_rng()  # or every start of a service would explore in the same way
+    return Bandit.from_policy(loaded)

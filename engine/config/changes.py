@@ -42,7 +42,8 @@ def refuse_changes(
     faults = [
         f"{key} cannot change once a run has begun: it was {before!r}, and is now {now!r}."
         for key, before, now in _differences(saved or {}, plain(cfg or {}), "")
-        if _among(key, among) and not _among(key, _FREE_AMONG_THOSE)
+        if (_among(key, among) and not _among(key, _FREE_AMONG_THOSE))
+        or (key == "env.id" and among is _FIXED and None in (before, now))  # an evaluator would come or go
     ]
     if faults:
         raise ConfigError("\n".join([*faults, "Put it back, or start a new run."]))

@@ -13,6 +13,7 @@ from engine.data.columns import Columns, leaves, map_columns, put, row_count, se
 from engine.datasets.fitting import Fitter
 from engine.envs.sources import import_extra
 from engine.errors import TreadleError, did_you_mean
+from engine.notices import log
 
 SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
@@ -50,10 +51,15 @@ def rows_of(arrays: Columns, observation_space: Space, action_space: Space, fitt
     ends[-1] = True
     obs = fitter.observations("observations", arrays.observations, observation_space)
     if "next_observations" in arrays:
-        # Where one lies outside the space, so does the next row's observation, unless the episode is over.
-        anywhere = np.ones(count, bool)
-        next_obs = fitter.observations("next_observations", arrays.next_observations, observation_space, anywhere)
-        ends[:-1] |= ~_same(select(next_obs, np.s_[:-1]), select(obs, np.s_[1:]))
+        # Nothing acts on an episode's last observation, so that may lie outside the space.
+        next_obs = fitter.observations("next_observations", arrays.next_observations, observation_space, ends)
+        follows = _same(select(next_obs, np.s_[:-1]), select(obs, np.s_[1:]), _precision(arrays))
+        if len(breaks := np.flatnonzero(~follows & ~ends[:-1])):
+            log.warning(
+                f"In {len(breaks):,} of {count:,} rows, from row {breaks[0]}, `next_observations` is not the next "
+                "row's observation, though no flag is set. Each is taken to end an episode, as a time limit would."
+            )
+        ends[breaks] = True
         put(next_obs, ~ends, take(obs, np.flatnonzero(~ends) + 1))  # to the bit, which is how replay joins rows
         complete = np.ones(count, bool)
     else:
@@ -69,13 +75,18 @@ def rows_of(arrays: Columns, observation_space: Space, action_space: Space, fitt
     )
 
 
-def _same(one: Any, other: Any) -> np.ndarray:
-    """For each row. In single precision, since the two may have been saved in different ones."""
+def _precision(arrays: Columns) -> float:
+    """The relative error that saving observations and their successors, maybe in different dtypes, can leave."""
+    dtypes = {values.dtype for key in ("observations", "next_observations") for _, values in leaves(arrays[key])}
+    return float(np.finfo(np.float16 if np.dtype(np.float16) in dtypes and len(dtypes) > 1 else np.float32).eps)
+
+
+def _same(one: Any, other: Any, precision: float) -> np.ndarray:
+    """For each row."""
 
     def equal(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        if left.dtype == np.float64:
-            left, right = left.astype(np.float32), right.astype(np.float32)
-        return (left == right).all(axis=tuple(range(1, left.ndim)))
+        close = np.isclose(left, right, rtol=precision, atol=2e-6) if left.dtype.kind == "f" else left == right
+        return close.all(axis=tuple(range(1, left.ndim)))
 
     return np.all([each for _, each in leaves(map_columns(equal, one, other))], axis=0)
 

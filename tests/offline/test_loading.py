@@ -195,3 +195,21 @@ def test_the_missing_extra_is_named_with_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ConfigError, match=r"Run: pip install 'minari\[hdf5\]"):
         load_dataset("line")
+
+
+@pytest.mark.parametrize("blurred", [lambda values: values.astype(np.float16), lambda values: values * (1 + 5e-8)])
+def test_rounding_in_next_observations_ends_no_episode(blurred, said):
+    obs, next_obs = (CLEAN[key].astype(np.float64) / 7 for key in ("observations", "next_observations"))
+    assert load_dataset(saved(CLEAN, observations=obs, next_observations=blurred(next_obs))).returns.tolist() == [
+        7,
+        24,
+        96,
+    ]
+    assert not any(said("no flag is set"))
+
+
+def test_an_unflagged_break_is_pointed_out_and_a_next_observation_must_fit_its_space(said):
+    assert len(load_dataset(saved(CLEAN, timeouts=None)).returns) == 3
+    assert sum(said("In 1 of 7 rows, from row 4")) == 1
+    with pytest.raises(ConfigError, match="next_observations.*row 0|row 0.*next_observations"):
+        load_dataset(saved(CLEAN, next_observations=CLEAN["next_observations"] * 100), ENV)

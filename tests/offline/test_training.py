@@ -129,7 +129,7 @@ def test_each_setting_changes_what_is_learned(preset):
         *(f"bc env.id=CartPole-v1 {each}" for each in ("env.num_envs=2", "env.info_keys=a", "run.collectors=1")),
         *(f"marwil {each}" for each in ("policy.collect.episodes=1", "policy.learn.warmup_steps=1", "policy.nstep=2")),
         *(f"marwil {each}" for each in ("replay.prioritized=true", "reward_model.type=rnd", "replay.size=9")),
-        *(f"marwil {each}" for each in ("eval.episodes=1", "env.frame_stack=2", "run.evaluators=1")),
+        *(f"marwil {each}" for each in ("eval.episodes=1", "run.evaluators=1")),
         *(f"{preset} data.source=a.npz" for preset in ("ppo", "dqn", "lin-ucb")),
         "ppo env.id=null",
     ],

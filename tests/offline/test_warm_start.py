@@ -3,14 +3,17 @@
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
 import treadle
 from engine import ConfigError, checkpoint, task
+from tests.learning.checks import logged
 from tests.offline.test_training import train
-from tests.recordings import recorded_for
+from tests.recordings import played, recorded_for, saved
 from tests.resume.stopping import resume
+from treadle.saved import evaluate_run
 
 ONLINE = ("run.init_from=first", "env.num_envs=1", "policy.collect.steps_per_env=4", "eval.episodes=1")
 
@@ -73,3 +76,24 @@ def test_what_cannot_be_taken_is_refused_before_a_run_folder_is_made():
     with task.start(treadle.load_config("ppo", *ONLINE)), pytest.raises(ConfigError, match="Add the stage warm_st"):
         task.use(lambda ctx: None).run(max_step=1)
     assert not Path("runs").exists()
+
+
+def test_a_fixed_temperature_is_the_one_written_whatever_was_tuned_before():
+    first_run("cql-pendulum")
+    settings = "policy.auto_temperature=false", "policy.learn.temperature=0.25", "policy.learn.batch_size=2"
+    result = train("sac-pendulum", *ONLINE, *settings, "policy.learn.warmup_steps=0")
+    assert logged(result, "train/actor/temperature") == [0.25]
+
+
+def test_another_support_is_refused():
+    train("rainbow", "eval.episodes=1", out="first")
+    with pytest.raises(ConfigError, match="trained with policy.distributional.low=-100"):
+        train("rainbow", *ONLINE, "policy.distributional.low=0")
+
+
+def test_an_environment_can_come_later_for_evaluation_but_not_on_resume():
+    data = saved(played(gym.make("CartPole-v1"), 2))
+    train("bc", "env.kwargs.max_episode_steps=3", data=data, out="first")
+    assert evaluate_run(Path("first"), 1, None, env="CartPole-v1")["eval_return"] == 3
+    with pytest.raises(ConfigError, match="env.id cannot change"):
+        resume("first", "env.id=CartPole-v1")

@@ -203,3 +203,12 @@ def test_a_file_that_is_damaged_newer_or_foreign_is_refused():
         Path("saved").write_bytes(content)
         with pytest.raises(TreadleError, match=message):
             Bandit.load("saved")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [({"user": [1]}, "ignore 'user'"), ({"mask": [0, 1]}, "ignore 'mask'"), ({"action_mask": [[1], 0]}, "a 0 or a 1")],
+)
+def test_no_part_of_an_observation_is_passed_over(extra, message):
+    with pytest.raises(TreadleError, match=message):
+        Bandit(item_features=1).choose({"item": [[1], [2]], **extra})

@@ -23,5 +23,6 @@ from .replay import replay_sampler as replay_sampler
 from .reward_models.estimator import reward_estimator as reward_estimator
 from .reward_models.make import make_reward_model as make_reward_model
 from .reward_models.rnd import RndRewardModel as RndRewardModel
+from .sil import self_imitation_trainer as self_imitation_trainer
 from .termination import termination_checker as termination_checker
 from .warm_start import warm_starter as warm_starter

@@ -19,6 +19,11 @@ from middleware.minibatches import shuffled_rows, shuffled_sequences, shuffled_s
 from middleware.normalizing import needs_normalizer_updater
 from policies.contract import Policy
 
+_STAGE_OF_GROUP = {
+    "her": (flow.RELABELS, "her_data_enhancer"),
+    "sil": (flow.SELF_IMITATES, "self_imitation_trainer"),
+}
+
 
 def wire_postprocessing(wiring: Wiring, policy: Policy, result: str) -> None:
     name = flow.collected_field(wiring)
@@ -181,8 +186,9 @@ def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
     ratio, batch = setting(cfg, "policy.learn.updates_per_step", 1), wiring.fields.get("train_data")
     if ratio != 1 and batch is not None and flow.REPLAYED in batch.marks and flow.LOOPED not in batch.marks:
         log.warning("The config sets policy.learn.updates_per_step, but the trainer is in no update_loop.")
-    if setting(cfg, "her", None) and flow.RELABELS not in wiring.notes:
-        log.warning("The config sets `her`, but the pipeline has no her_data_enhancer.")
+    for name, (note, needed) in _STAGE_OF_GROUP.items():
+        if setting(cfg, name, None) and note not in wiring.notes:
+            log.warning(f"The config sets `{name}`, but the pipeline has no {needed}.")
     if (setting(cfg, "reward_model.type", None) or "none") != "none" and flow.REWARDED not in wiring.notes:
         log.warning("The config sets reward_model.type, but the pipeline has no reward_estimator.")
 

@@ -26,7 +26,7 @@ from policies.contract import Gradients, Policy
 from policies.execution.actor import Actor
 from policies.execution.tuning import Tuning, choose_device
 from policies.execution.updater import Updater
-from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hooks
+from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, Hooks
 from policies.networks.distributions import ActionDistribution
 from policies.networks.encoding import single_precision
 from policies.networks.joint import distribution_for
@@ -244,10 +244,15 @@ class BuiltPolicy(Policy):
         with self._lock:
             self._updater.apply_gradients(gradients)
 
-    def compute_td_error(self, batch: Any) -> np.ndarray:
-        """The loss's error for each row, in batch order, without an update."""
+    def learn_by(self, loss_fn: Hook, batch: Any) -> dict[str, Any]:
+        """One eager step on another loss, through the policy's own clipping and optimiser. It is no counted update."""
         with self._lock:
-            return self._updater.errors(self._rows(batch))
+            return self._updater.step_on(loss_fn, self.on_device(batch))
+
+    def compute_td_error(self, batch: Any, loss_fn: Hook | None = None) -> np.ndarray:
+        """The error for each row, in batch order, without an update: of the policy's loss, or of another."""
+        with self._lock:
+            return self._updater.errors(self._rows(batch) if loss_fn is None else self.on_device(batch), loss_fn)
 
     def get_weights(self) -> dict[str, Tensor]:
         with self._lock:

@@ -23,6 +23,7 @@ from middleware.reward_models import settings as reward_models
 from middleware.settings import HerSettings
 from policies.settings import BUILT_IN
 from policies.settings.base import PolicySettings
+from treadle.enhancer_config import ENHANCERS, enhancer_groups
 from treadle.offline_config import offline_groups
 from treadle.presets import presets
 
@@ -172,9 +173,10 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     groups: dict[str, Any] = {"policy": group(own, "policy", policy_settings)}
     trains_on = (policy_settings if built_in else policy_class(own)).trains_on
     reward_models.check_suits(own, kind, trains_on)
+    groups |= enhancer_groups(own, trains_on)
     if any(model.needs_data for model in reward_models.models_in(own).values()):
         groups["data"] = group(own, "data", DataSettings)
-    elif trains_on != "dataset" and own.get("data") is not None:
+    elif trains_on != "dataset" and own.get("data") is not None and "data" not in groups:
         offline = ", ".join(name for name, (_, each) in BUILT_IN.items() if each.trains_on == "dataset")
         raise UnusedDataError(
             f"data.source would have no effect: {kind} collects its own data. Use one of {offline}, or a reward "
@@ -207,6 +209,7 @@ def _check_names(settings: Mapping[str, Any]) -> None:
         "policy": policy,
         "replay": ReplaySettings,
         "her": HerSettings,
+        **ENHANCERS,
         "reward_model": reward_models.RewardModelSettings,
     }
     known = {**fields_of(EngineSettings), **groups, "data": DataSettings, _EXTENDS: None}

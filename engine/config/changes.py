@@ -22,6 +22,9 @@ _FIXED = (
     "policy.*",
     "replay.*",
     "reward_model.*",
+    "sil.size",
+    "sil.alpha",
+    "sil.preload",
 )
 _FREE_AMONG_THOSE = (
     "policy.learn.*",

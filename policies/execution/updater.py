@@ -17,7 +17,7 @@ from policies.contract import Gradients
 from policies.execution.compiled_updates import CompiledUpdates
 from policies.execution.optimizers import Adam, TorchOptimizer
 from policies.execution.sharing import Share, follow_lead
-from policies.hooks import Loss, Phase
+from policies.hooks import Hook, Loss, Phase
 
 
 class Updater:
@@ -86,11 +86,27 @@ class Updater:
         self._move_continuous_targets()
         self._counted()
 
+    def step_on(self, loss_fn: Hook, batch: Columns) -> dict[str, Any]:
+        """Several learners each take the whole step. The hooks that read a batch are for the policy's own loss."""
+        if len(self._phases) != 1:
+            raise TreadleError(f"{self._name} has {len(self._phases)} optimisers, and another loss needs just one.")
+        (name,), policy = self._phases, self._policy
+        policy.set_training(True)
+        with torch.enable_grad():
+            loss = self._loss(loss_fn, policy.normalized(batch))
+        stats = {stat: _scalar(stat, value).item() for stat, value in {"loss": loss.value, **loss.stats}.items()}
+        self._check_finite(stats)
+        gradients = self._gradients(name, loss.value)
+        if any(each is not None and each.any() for each in gradients):  # or momentum would repeat the last step
+            self._step(name, self._hooks.gradients_fn(policy, gradients) if self._hooks.gradients_fn else gradients)
+        return stats if loss.priorities is None else {**stats, "priority": as_array(loss.priorities)}
+
     @torch.no_grad()
-    def errors(self, batch: Columns) -> np.ndarray:
+    def errors(self, batch: Columns, loss_fn: Hook | None = None) -> np.ndarray:
         self._policy.set_training(False)
-        for phase in self._phases.values():
-            if (priorities := self._loss(phase, self._prepared(batch)).priorities) is not None:
+        batch = self._prepared(batch) if loss_fn is None else self._policy.normalized(batch)
+        for each in [loss_fn] if loss_fn else [phase.loss_fn for phase in self._phases.values()]:
+            if (priorities := self._loss(each, batch).priorities) is not None:
                 return as_array(priorities)
         raise TreadleError(f"{self._name}'s loss gives no error per row. Return Loss(value, priorities=...).")
 
@@ -133,7 +149,7 @@ class Updater:
                 stats.update(hooks.stats_fn(policy, batch))
         for name in due:
             with torch.enable_grad():
-                loss = self._loss(self._phases[name], batch)
+                loss = self._loss(self._phases[name].loss_fn, batch)
             gradients = self._gradients(name, loss.value)
             if share is not None:  # before clipping, which is of the whole batch's gradient
                 gradients = share.average(gradients, self.optimizers[name].parameters)
@@ -157,8 +173,8 @@ class Updater:
                 batch.update(self._hooks.prepare_batch_fn(self._policy, batch) or {})
         return batch
 
-    def _loss(self, phase: Phase, batch: Columns) -> Loss:
-        loss = phase.loss_fn(self._policy, batch)
+    def _loss(self, loss_fn: Hook, batch: Columns) -> Loss:
+        loss = loss_fn(self._policy, batch)
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         if not isinstance(loss.value, Tensor) or loss.value.ndim:
             got = list(loss.value.shape) if isinstance(loss.value, Tensor) else type(loss.value).__name__
@@ -184,15 +200,18 @@ class Updater:
 
     def _readable(self, due: tuple[str, ...], outputs: Mapping[str, Tensor]) -> dict[str, Any]:
         stats = dict(zip(self._stat_names[due], outputs["stats"].tolist(), strict=True)) if "stats" in outputs else {}
+        self._check_finite(stats)
+        if "priority" in outputs:
+            stats["priority"] = as_array(outputs["priority"])
+        return stats
+
+    def _check_finite(self, stats: Mapping[str, float]) -> None:
         for name, value in stats.items():
             if name.endswith("loss") and not math.isfinite(value):
                 raise NonFiniteError(
                     f"{self._name}'s {name} is {value} at update {self.count + 1}. Lower policy.learn.learning_rate, "
                     "or set policy.normalize if observations or rewards are large."
                 )
-        if "priority" in outputs:
-            stats["priority"] = as_array(outputs["priority"])
-        return stats
 
     def _optimizer(self, phase: Phase) -> Adam | TorchOptimizer:
         parameters = [parameter for parameter in phase.parameters if parameter.requires_grad]

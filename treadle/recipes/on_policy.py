@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine import task
+from engine import load_dataset, task
 from middleware import (
     ContextExchanger,
     ModelExchanger,
@@ -11,6 +11,7 @@ from middleware import (
     normalizer_updater,
     postprocessor,
     reward_estimator,
+    self_imitation_trainer,
     trainer,
 )
 from policies import Policy
@@ -29,3 +30,6 @@ def use_on_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     if policy.tolerates_lag and cfg.policy.learn.get("batch_size"):  # rows that wait for a full batch grow stale
         task.use(batch_accumulator(cfg))
     task.use(trainer(cfg, policy))
+    if cfg.get("sil"):
+        preloads = cfg.sil.preload and task.has_role(task.role.LEARNER)
+        task.use(self_imitation_trainer(cfg, policy, load_dataset(cfg.data, envs) if preloads else None))

@@ -14,6 +14,7 @@ from .her import her_data_enhancer as her_data_enhancer
 from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer
 from .loop import update_loop as update_loop
+from .mbpo import mbpo_data_enhancer as mbpo_data_enhancer
 from .metrics import metrics_logger as metrics_logger
 from .normalizing import normalizer_updater as normalizer_updater
 from .nstep import nstep_reward_enhancer as nstep_reward_enhancer

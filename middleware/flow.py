@@ -23,6 +23,7 @@ COUNTS_STEPS = "counts environment steps"
 AWAITS_ERRORS = "awaits the errors of its batch"
 RELABELS = "relabels goals"
 SELF_IMITATES = "imitates its own best episodes"
+IMAGINES = "imagines rows"
 HAS_LADDER = "gives each collector its epsilon"
 SHARES_WEIGHTS = "shares weights"
 NEEDS_LOCKSTEP = "needs data from its present weights"  # the note names the policy

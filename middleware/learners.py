@@ -21,6 +21,7 @@ from policies.contract import Policy
 
 _STAGE_OF_GROUP = {
     "her": (flow.RELABELS, "her_data_enhancer"),
+    "mbpo": (flow.IMAGINES, "mbpo_data_enhancer"),
     "sil": (flow.SELF_IMITATES, "self_imitation_trainer"),
 }
 

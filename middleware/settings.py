@@ -1,8 +1,14 @@
-"""The `her` and `sil` groups of a config. No torch, so that mistakes show at once."""
+"""The `her`, `sil` and `mbpo` groups of a config. No torch, so that mistakes show at once."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from engine.config.types import Count, Fraction, Natural, NonNegative, Number, Scheduled, Settings
+from pydantic import Field, field_validator, model_validator
+
+from engine.config.schema import setting
+from engine.config.types import Count, Fraction, Natural, NonNegative, Number, Positive, Scheduled, Settings
+from engine.errors import ConfigError
+from engine.imports import name_of
 
 
 class HerSettings(Settings):
@@ -20,3 +26,57 @@ class SilSettings(Settings):
     value_weight: NonNegative = 0.01
     alpha: Fraction = 1.0
     preload: bool | None = None  # data.source; by default, unless that is a reward model's demonstrations
+
+
+class DynamicsSettings(Settings):
+    members: Count = 7
+    elites: Count = 5
+    deterministic: bool = False
+    hidden_sizes: tuple[Count, ...] = (200, 200, 200, 200)
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 256
+    max_updates: Count = 1_000
+    patience: Count = 3
+
+    @model_validator(mode="after")
+    def _elites_are_members(self) -> Self:
+        if self.elites > self.members:
+            raise ValueError(f"elites ({self.elites}) are the best of the members ({self.members}), so cannot be more")
+        return self
+
+
+class MbpoSettings(Settings):
+    refit_every: Count = 250
+    rollouts: Count = 10_000
+    rollout_length: Scheduled = 1.0
+    keep_refits: Count = 4
+    real_share: Annotated[Fraction, Field(lt=1)] = 0.05
+    held_out_share: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    terminated: str | None = None
+    model: DynamicsSettings = DynamicsSettings()
+
+    @field_validator("terminated", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if isinstance(value, str) and ":" not in value:
+            raise ValueError("should be module:function")
+        return name_of(value) if callable(value) else value
+
+    @field_validator("rollout_length")
+    @classmethod
+    def _takes_a_step(cls, length: Any) -> Any:
+        if min([level for _, level in length] if isinstance(length, list) else [length]) < 1:
+            raise ValueError("should be 1 or more")
+        return length
+
+
+def check_suits_mbpo(cfg: Mapping[str, Any]) -> None:
+    """Imagined rows are single steps, with no episode, priority or reward model behind them."""
+    clashes = {
+        "policy.nstep=1": setting(cfg, "policy.nstep", 1) != 1,
+        "replay.prioritized=false": setting(cfg, "replay.prioritized", False),
+        "her=null": cfg.get("her") is not None,
+        "reward_model.type=none": setting(cfg, "reward_model.type", None) not in (None, "none"),
+    }
+    for fix in filter(clashes.get, clashes):
+        raise ConfigError(f"mbpo cannot be combined with {fix.partition('=')[0]}, which needs real rows. Set {fix}.")

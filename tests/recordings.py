@@ -48,4 +48,12 @@ def recorded_for(preset):
 
 def few_updates(preset):
     """Settings that leave a replay algorithm only the end of `steps_for` to train in."""
-    return ["policy.learn.warmup_steps=1160"] * ("warmup_steps" in (load_config(preset).policy.learn or {}))
+    late = ["policy.learn.warmup_steps=1160"] * ("warmup_steps" in (load_config(preset).policy.learn or {}))
+    return [*late, *cheap_enhancer(preset)]
+
+
+def cheap_enhancer(preset):
+    """Settings under which an enhancer's own model takes no time."""
+    mbpo = ["mbpo.model.max_updates=3", "mbpo.rollouts=20", "mbpo.refit_every=50", "mbpo.rollout_length=2"]
+    own = {"mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
+    return own.get(preset, [])

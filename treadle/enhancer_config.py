@@ -8,11 +8,11 @@ from engine.config.schema import group, setting
 from engine.config.types import Settings
 from engine.errors import ConfigError
 from middleware.reward_models.settings import models_in
-from middleware.settings import SilSettings
+from middleware.settings import MbpoSettings, SilSettings, check_suits_mbpo
 from policies.settings import BUILT_IN
 
-ENHANCERS: dict[str, type[Settings]] = {"sil": SilSettings}
-_ALGORITHMS = {"sil": ("a2c", "ppo")}
+ENHANCERS: dict[str, type[Settings]] = {"sil": SilSettings, "mbpo": MbpoSettings}
+_ALGORITHMS = {"sil": ("a2c", "ppo"), "mbpo": ("sac", "td3", "ddpg")}
 
 
 def enhancer_groups(own: Mapping[str, Any], trains_on: str) -> dict[str, Settings]:
@@ -23,6 +23,8 @@ def enhancer_groups(own: Mapping[str, Any], trains_on: str) -> dict[str, Setting
         usual = _ALGORITHMS[name]
         if not (kind in usual if kind in BUILT_IN else trains_on == BUILT_IN[usual[0]][1].trains_on):
             raise ConfigError(f"{name} works with {' or '.join(usual)}, and not with {kind}. Set {name}=null.")
+    if "mbpo" in groups:
+        check_suits_mbpo(own)
     if isinstance(sil := groups.get("sil"), SilSettings) and _preloads(sil, own):
         sil.preload, groups["data"] = True, group(own, "data", DataSettings)
     return groups

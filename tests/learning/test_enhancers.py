@@ -2,7 +2,9 @@ from functools import partial
 
 import pytest
 
-from tests.learning.checks import check, train_small
+from middleware.dynamics import DynamicsEnsemble
+from tests.learning.checks import assert_mostly, check, train, train_small
+from tests.learning.tasks import Point
 from tests.recordings import played, saved
 from treadle.envs import Lock
 
@@ -23,3 +25,32 @@ def test_self_imitation_makes_a_habit_of_one_success(algorithm):
     )
     opened = partial(lock_opened, algorithm, *own)
     check(opened(), lambda success: success >= 0.9, ablation=opened("sil.weight=0"))
+
+
+def point_return(seed, *assignments):
+    settings = "run.env_steps=1000", "policy.learn.warmup_steps=100", "eval.episodes=100"
+    return train("mbpo", seed, *settings, *assignments, env=Point).eval_return
+
+
+def test_imagined_rows_stand_in_for_real_ones(monkeypatch):
+    def with_models(seed):
+        return point_return(seed, "policy.learn.updates_per_step=10", "mbpo.refit_every=100")
+
+    def without(seed):
+        return point_return(seed, "policy.learn.updates_per_step=1", "mbpo=null")
+
+    check(with_models, lambda value: value >= -5, ablation=without)
+    monkeypatch.setattr(DynamicsEnsemble, "_update", lambda *_: 0.0)
+    assert_mostly(with_models, lambda value: value < -5, "unfitted models should miss")
+
+
+def test_mbpo_swings_up_pendulum_in_half_of_sacs_steps():
+    """`sac-pendulum` first evaluates at -250 after 3,500 to 4,250 steps."""
+
+    def after_1750_steps(seed, *assignments):
+        return train("mbpo", seed, "run.env_steps=1750", "eval.episodes=100", *assignments).eval_return
+
+    def sac(seed):
+        return train("sac-pendulum", seed, "run.env_steps=1750", "policy.learn.learning_rate=2e-3").eval_return
+
+    check(after_1750_steps, lambda value: value >= -250, ablation=sac)

@@ -7,7 +7,7 @@ import pytest
 
 import treadle
 from engine import Task
-from tests.recordings import is_offline, recorded_for
+from tests.recordings import cheap_enhancer, is_offline, recorded_for
 from tests.roles.parts import rows_of
 
 
@@ -26,7 +26,7 @@ def small(preset):
         settings += ["policy.learn.batch_size=20"]
     if cfg.policy.learn.get("epochs", 1) > 2:
         settings += ["policy.learn.epochs=2"]
-    return settings
+    return [*settings, *cheap_enhancer(preset)]
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from middleware import (
     epsilon_ladder,
     her_data_enhancer,
     make_reward_model,
+    mbpo_data_enhancer,
     normalizer_updater,
     nstep_reward_enhancer,
     replay_sampler,
@@ -24,7 +25,7 @@ from treadle.recipes.collecting import collector_for
 
 def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     buffer_ = ReplayBuffer(cfg.replay.size)
-    update = [her_data_enhancer(cfg, buffer_, HerRewardModel(cfg, envs)) if cfg.her else replay_sampler(cfg, buffer_)]
+    update = [_sampler(cfg, buffer_, policy, envs)]
     if (reward_model := make_reward_model(cfg, envs)) is not None:
         update.append(reward_estimator(cfg, reward_model))
     if cfg.policy.nstep > 1:
@@ -38,3 +39,9 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
         task.use(normalizer_updater(policy))
     task.use(data_pusher(cfg, buffer_))
     task.use(update_loop(cfg, *update, trainer(cfg, policy)))
+
+
+def _sampler(cfg: Any, buffer_: ReplayBuffer, policy: Policy, envs: Any) -> Any:
+    if cfg.get("mbpo"):
+        return mbpo_data_enhancer(cfg, buffer_, policy)
+    return her_data_enhancer(cfg, buffer_, HerRewardModel(cfg, envs)) if cfg.her else replay_sampler(cfg, buffer_)

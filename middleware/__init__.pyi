@@ -11,6 +11,7 @@ from .gradients import gradient_applier as gradient_applier
 from .gradients import gradient_worker as gradient_worker
 from .her import HerRewardModel as HerRewardModel
 from .her import her_data_enhancer as her_data_enhancer
+from .latent_actions import latent_action_enhancer as latent_action_enhancer
 from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer
 from .loop import update_loop as update_loop

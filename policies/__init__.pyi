@@ -28,3 +28,4 @@ from .prediction import predict_rows as predict_rows
 from .r2d2 import R2D2Policy as R2D2Policy
 from .sac import SACPolicy as SACPolicy
 from .simple_q import SimpleQPolicy as SimpleQPolicy
+from .td3_vae import TD3VAEPolicy as TD3VAEPolicy

@@ -11,7 +11,7 @@ from engine.schedules import value_at
 from policies import critics
 from policies.builder import build_policy
 from policies.hooks import Loss, Phase
-from policies.networks.bounded import Deterministic, action_size
+from policies.networks.bounded import Deterministic
 from policies.settings.continuous import DDPGSettings, TD3Settings
 from policies.unused import refuse_changed
 
@@ -53,7 +53,7 @@ def exploration(policy: Any, env_step: int) -> dict[str, float]:
 
 
 def initial_noise(policy: Any) -> np.ndarray | None:
-    return None if policy.cfg.action_noise == "gaussian" else np.zeros(action_size(policy.action_space), np.float32)
+    return None if policy.cfg.action_noise == "gaussian" else np.zeros(len(policy.action_scale.centre), np.float32)
 
 
 def finish(policy: Any) -> None:

@@ -55,5 +55,5 @@ def few_updates(preset):
 def cheap_enhancer(preset):
     """Settings under which an enhancer's own model takes no time."""
     mbpo = ["mbpo.model.max_updates=3", "mbpo.rollouts=20", "mbpo.refit_every=50", "mbpo.rollout_length=2"]
-    own = {"mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
+    own = {"td3-vae": ["policy.vae.pretrain_updates=5"], "mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
     return own.get(preset, [])

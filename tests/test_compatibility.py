@@ -22,6 +22,7 @@ from treadle.training import use_recipe
 PAGE = Path(__file__).parents[1] / "docs" / "algorithms.md"
 TABLE = re.compile(r"^\| Algorithm \| Discrete .*?\n\n", re.DOTALL | re.MULTILINE)
 SPACES = {"Discrete": spaces.Discrete(3, start=-1), "Box": spaces.Box(-1, 1, (1,))}
+HYBRID = spaces.Tuple(SPACES.values())  # for the algorithm that takes neither alone
 # Each feature's setting, and the word by which a refusal must name it.
 FEATURES = {
     "N-step": ("policy.nstep=2", "nstep"),
@@ -35,6 +36,7 @@ WORKS = {
     **dict.fromkeys(["simple-q", "dqn", "rainbow"], f"Discrete, {REPLAYING}"),
     "r2d2": "Discrete, N-step, Prioritised, Reward model",
     **dict.fromkeys(["ddpg", "td3"], f"Box, {REPLAYING}"),
+    "td3-vae": REPLAYING,
     "sac": f"Discrete, Box, {REPLAYING}",
     "cql": "Discrete, Box, N-step, Prioritised, Reward model",
     **dict.fromkeys(["bc", "marwil"], "Discrete, Box"),
@@ -49,6 +51,7 @@ SMALL = {
     "policy.learn.epochs": 1,
     "policy.learn.warmup_steps": 0,
     "policy.learn.updates_per_step": 0.2,
+    "policy.vae.pretrain_updates": 2,
     "replay.prioritized": False,
 }
 
@@ -66,6 +69,7 @@ class Walk(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
+        action = sum(action) if isinstance(action, tuple) else action
         self.steps, self.place = self.steps + 1, self.place + np.float32(action)
         return self.observe(), self.compute_reward(self.place, self.goal, {}).item(), False, self.steps == 4, {}
 
@@ -80,7 +84,7 @@ def weights_after(algorithm, space, *assignments):
     usual = load_config(algorithm)
     small = {key: value for key, value in SMALL.items() if has(usual, key)}
     small = {key: value for key, value in small.items() if not any(each.startswith(key) for each in assignments)}
-    env = partial(Walk, SPACES[space], goals="data" not in usual)
+    env = partial(Walk, SPACES.get(space, HYBRID), goals="data" not in usual)
     if "data" in usual:
         small["data.source"] = saved(played(env(), 4))
     cfg = load_config(algorithm, "run.compile=false", "run.collectors=0", *assignments, env=env, **small)
@@ -106,6 +110,8 @@ def test_each_feature_takes_effect_or_is_refused_by_name(algorithm):
         else:
             with pytest.raises(ConfigError, match=space):
                 weights_after(algorithm, space)
+    if not outcomes:
+        outcomes["Hybrid"], fitting = weights_after(algorithm, "Hybrid"), "Hybrid"
     for feature, (assignment, word) in FEATURES.items():
         if feature in works:
             outcomes[feature] = weights_after(algorithm, fitting, assignment)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-__all__ = ["BitFlip", "LinearBandit", "Lock"]
+__all__ = ["BitFlip", "LinearBandit", "Lock", "Quartile"]
 
 
 class BitFlip(gym.Env):
@@ -105,3 +105,24 @@ class LinearBandit(gym.Env):
 
     def _observation(self) -> Any:
         return {"item": self._features} if self._items else self._features
+
+
+class Quartile(gym.Env):
+    """One hybrid action: name the quartile of the observation s, which is uniform in [-1, 1], and give x = -s.
+
+    The right quartile pays 1 - |x + s|, and any other nothing. The last observation is x.
+    """
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(-1, 1, (1,), np.float32)
+        self.action_space = spaces.Tuple([spaces.Discrete(4), spaces.Box(-1, 1, (1,), np.float32)])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state = self.np_random.uniform(-1, 1)
+        return np.array([self._state], np.float32), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        quartile, x = action
+        named = bool(quartile == int(2 * (self._state + 1)))
+        return np.array(x, np.float32), named * (1 - abs(float(x[0]) + self._state)), True, False, {}

@@ -36,6 +36,8 @@ _FREE_AMONG_THOSE = (
     "policy.collect.steps_per_env",
     "policy.gae_lambda",
     "policy.vtrace.*",
+    "policy.vae.learning_rate",
+    "policy.vae.*_weight",
     "replay.beta",
     "reward_model.weight",
     "reward_model.*.weight",

@@ -1,10 +1,20 @@
-"""DDPG, TD3, SAC and CQL."""
+"""DDPG, TD3, TD3-VAE, SAC and CQL."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
+from engine.config.types import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    Scheduled,
+    ScheduledFraction,
+    Settings,
+)
 from policies.settings.base import (
     Algorithms,
     DatasetLearnSettings,
@@ -64,6 +74,25 @@ class TD3Settings(DDPGSettings):
 
     twin: bool = True
     learn: Learn = Learn()
+
+
+class VAESettings(Settings):
+    embedding_size: Count = 6
+    latent_size: Count = 6
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    learning_rate: NonNegative = 1e-3
+    batch_size: Count = 128
+    pretrain_updates: Natural = 1_000
+    period: Count = 4
+    kl_weight: NonNegative = 0.5
+    free_nats: NonNegative = 3.0
+    dynamics_weight: NonNegative = 10.0
+    central_share: Annotated[Fraction, Field(gt=0)] = 0.96
+    tolerance: NonNegative = 0.1
+
+
+class TD3VAESettings(TD3Settings):
+    vae: VAESettings = VAESettings()
 
 
 class SoftLearnSettings(CriticLearnSettings):
@@ -126,6 +155,7 @@ def _check_start(learn: Settings, name: str, switch: str) -> None:
 BUILT_IN: Algorithms = {
     "ddpg": ("DDPGPolicy", DDPGSettings),
     "td3": ("TD3Policy", TD3Settings),
+    "td3-vae": ("TD3VAEPolicy", TD3VAESettings),
     "sac": ("SACPolicy", SACSettings),
     "cql": ("CQLPolicy", CQLSettings),
 }

@@ -54,3 +54,13 @@ def test_mbpo_swings_up_pendulum_in_half_of_sacs_steps():
         return train("sac-pendulum", seed, "run.env_steps=1750", "policy.learn.learning_rate=2e-3").eval_return
 
     check(after_1750_steps, lambda value: value >= -250, ablation=sac)
+
+
+def test_td3_acts_through_a_learned_latent_space():
+    def quartile_return(seed, *assignments):
+        return train("td3-vae", seed, "run.env_steps=10_000", "eval.episodes=100", *assignments).eval_return
+
+    def untrained(seed):
+        return quartile_return(seed, "policy.vae.learning_rate=0", "policy.vae.pretrain_updates=0")
+
+    check(quartile_return, lambda value: value >= 0.8, ablation=untrained)

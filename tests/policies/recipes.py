@@ -15,8 +15,9 @@ from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
-# Offline algorithms and bandits have walkers of their own.
+# Offline algorithms, bandits and TD3-VAE have walkers of their own.
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]
+ALGORITHMS.remove("td3-vae")
 CONTINUOUS = ["ddpg", "td3", "sac"]
 Q_LEARNERS = ["simple-q", "dqn", "r2d2"]
 ACTOR_CRITICS = ["ppo", "a2c", "a3c", "impala", "appo"]
@@ -31,7 +32,7 @@ def brief(preset, *assignments, **overrides):
         **{name: ["policy.learn.batch_size=10"] for name in ("impala", "appo")},
         **{
             name: ["policy.learn.batch_size=8", "policy.learn.warmup_steps=0", "policy.learn.updates_per_step=0.1"]
-            for name in (*Q_LEARNERS, *CONTINUOUS, "rainbow")
+            for name in (*Q_LEARNERS, *CONTINUOUS, "td3-vae", "rainbow")
         },
     }.get(preset, [])
     usual += ["policy.sequence.length=4", "policy.sequence.burn_in=2", "policy.nstep=1"] * (preset == "r2d2")

@@ -10,6 +10,7 @@ from middleware import (
     data_pusher,
     epsilon_ladder,
     her_data_enhancer,
+    latent_action_enhancer,
     make_reward_model,
     mbpo_data_enhancer,
     normalizer_updater,
@@ -30,6 +31,8 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
         update.append(reward_estimator(cfg, reward_model))
     if cfg.policy.nstep > 1:
         update.append(nstep_reward_enhancer(cfg))
+    if "vae" in cfg.policy:
+        update.append(latent_action_enhancer(cfg, buffer_, policy))
     task.use(ModelExchanger(policy))
     if steepness := cfg.policy.get("epsilon_ladder"):
         task.use(epsilon_ladder(policy, steepness))

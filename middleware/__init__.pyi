@@ -11,9 +11,11 @@ from .gradients import gradient_applier as gradient_applier
 from .gradients import gradient_worker as gradient_worker
 from .her import HerRewardModel as HerRewardModel
 from .her import her_data_enhancer as her_data_enhancer
+from .latent_actions import latent_action_enhancer as latent_action_enhancer
 from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer
 from .loop import update_loop as update_loop
+from .mbpo import mbpo_data_enhancer as mbpo_data_enhancer
 from .metrics import metrics_logger as metrics_logger
 from .normalizing import normalizer_updater as normalizer_updater
 from .nstep import nstep_reward_enhancer as nstep_reward_enhancer
@@ -23,5 +25,6 @@ from .replay import replay_sampler as replay_sampler
 from .reward_models.estimator import reward_estimator as reward_estimator
 from .reward_models.make import make_reward_model as make_reward_model
 from .reward_models.rnd import RndRewardModel as RndRewardModel
+from .sil import self_imitation_trainer as self_imitation_trainer
 from .termination import termination_checker as termination_checker
 from .warm_start import warm_starter as warm_starter

@@ -22,6 +22,13 @@ _FIXED = (
     "policy.*",
     "replay.*",
     "reward_model.*",
+    "mbpo.model.members",
+    "mbpo.model.deterministic",
+    "mbpo.model.hidden_sizes",
+    "mbpo.held_out_share",
+    "sil.size",
+    "sil.alpha",
+    "sil.preload",
 )
 _FREE_AMONG_THOSE = (
     "policy.learn.*",
@@ -29,6 +36,8 @@ _FREE_AMONG_THOSE = (
     "policy.collect.steps_per_env",
     "policy.gae_lambda",
     "policy.vtrace.*",
+    "policy.vae.learning_rate",
+    "policy.vae.*_weight",
     "replay.beta",
     "reward_model.weight",
     "reward_model.*.weight",

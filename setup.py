@@ -18,7 +18,7 @@ setup(
     packages=[*find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)]), "treadle.configs"],
     package_dir={"treadle.configs": "configs"},
     package_data={
-        "policies.execution": ["*.h"],
+        "policies.execution.native": ["*.h"],
         "treadle.configs": ["*.yaml"],
         **{layer: ["*.pyi", "py.typed"] for layer in LAYERS},
     },
@@ -32,6 +32,7 @@ setup(
         "matplotlib>=3.8",
         "numba>=0.61",
         "numpy>=2",
+        "platformdirs>=4",
         "plotille>=5",
         "psutil>=6",
         "pydantic>=2.9",

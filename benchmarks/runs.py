@@ -21,7 +21,7 @@ def workload_file(name):
 
 def timed(label, command, scratch, **environment):
     """The JSON that the command prints last. `scratch` holds its compile caches and run folders."""
-    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "NUMBA_CACHE_DIR": f"{scratch}/numba"}
+    caches = {"TREADLE_CACHE_DIR": f"{scratch}/treadle", "NUMBA_CACHE_DIR": f"{scratch}/numba"}
     caches |= {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     environment = {**os.environ, **thread_limits(1), **caches, "TMPDIR": scratch, **environment}
     start = perf_counter()

@@ -20,3 +20,4 @@ policy:
     learning_rate: [[0, 2e-3], [100%, 2e-4]]
 reward_model:
   type: gail
+  learning_rate: 2e-3

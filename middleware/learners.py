@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
+from engine.data.columns import Columns
 from engine.data.layouts import last_of_stream, stream_rows
 from engine.notices import log
 from engine.runner.context import Context
@@ -100,8 +101,9 @@ class _Trainer:
             if "priority" in output and "row_id" in ctx.train_data:
                 output["row_id"] = ctx.train_data["row_id"]  # a stage may have reordered the sampler's rows
         else:
+            rows = to_arrays(ctx.train_data)
             for _ in range(self._epochs):
-                updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(ctx.train_data)]
+                updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(rows)]
             names = [name for name in updates[-1] if name != "priority"]
             output = stats = {name: fmean(each[name] for each in updates if name in each) for name in names}
         self._policy.end_training_pass(stats)
@@ -120,14 +122,14 @@ class _Trainer:
         ctx.train_iter += 1
         return output
 
-    def _minibatches(self, batch: Any) -> list[Any]:
+    def _minibatches(self, batch: Columns) -> list[Any]:
         count, in_order = len(batch["reward"]), self._policy.needs_order
         size = self._batch_size or count
         if in_order and self._sequence_length is not None:
-            return shuffled_sequences(to_arrays(batch), size, self._sequence_length, self._rng)
+            return shuffled_sequences(batch, size, self._sequence_length, self._rng)
         if size >= count:
             return [batch]
-        return (shuffled_streams if in_order else shuffled_rows)(to_arrays(batch), size, self._rng)
+        return (shuffled_streams if in_order else shuffled_rows)(batch, size, self._rng)
 
 
 def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

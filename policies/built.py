@@ -1,7 +1,7 @@
 """The class behind every policy that `build_policy` makes."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 
-from engine.data.batch import make_batch, to_tensors
+from engine.data.batch import make_batch, to_arrays, to_tensors
 from engine.data.columns import Columns, map_columns, row_count, select
 from engine.data.returns import trace_continues
 from engine.envs.masks import has_mask
@@ -231,7 +231,7 @@ class BuiltPolicy(Policy):
 
     def learn_on_batch(self, batch: Any) -> dict[str, Any]:
         with self._lock:
-            return self._updater.update(self._rows(batch))
+            return self._updater.update(self._rows(batch, to_arrays if self.tuning.takes_arrays else None))
 
     def end_training_pass(self, stats: Mapping[str, float]) -> None:
         self._run("after_training_pass", stats)
@@ -355,8 +355,9 @@ class BuiltPolicy(Policy):
         columns.update(self._run("postprocess_fn", columns, other_agent_batches) or {})
         return to_tensors(columns if self.normalizer is None else self.normalizer.raw_again(columns, given, raw))
 
-    def _rows(self, batch: Any) -> Columns:
-        rows = self.on_device(batch)
+    def _rows(self, batch: Any, opened: Callable[[Any], Columns] | None = None) -> Columns:
+        opened = opened or self.on_device
+        rows = opened(batch)
         if self.takes_sequences:
             self._check_sequences(rows)
         elif "reward" in rows and rows["reward"].ndim > 1:
@@ -370,7 +371,7 @@ class BuiltPolicy(Policy):
                 "Change policy.learn.batch_size."
             )
         if self.hooks.noise_fn is not None and (drawn := self.hooks.noise_fn(self, row_count(rows))):
-            rows = Columns({**self.on_device(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
+            rows = Columns({**opened(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
         return rows
 
     def _check_sequences(self, batch: Columns) -> None:

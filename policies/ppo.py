@@ -7,7 +7,6 @@ from torch import Tensor
 
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
-from engine.errors import TreadleError
 from policies.actor_critic import (
     actor_critic_model,
     adapt_kl,
@@ -20,7 +19,7 @@ from policies.actor_critic import (
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import clipped_surrogate, squared_error, standardize, value_error
-from policies.prediction import head_inputs, predict_rows
+from policies.prediction import head_inputs, predict_rows, values_along
 from policies.settings.on_policy import PPOSettings
 
 
@@ -30,12 +29,11 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     bonus = batch.bonus if cfg.bonus_head and "bonus" in batch else torch.zeros_like(batch.reward)
     reward = batch.reward - bonus
     now, then = head_inputs(policy, batch, model)
-    value = model.value(now)
-    if value.ndim != 1:
-        raise TreadleError(f"The model's value should return [batch], not {list(value.shape)}. Squeeze its last axis.")
+    continues = trace_continues(batch)
+    value, next_value = values_along(model.value, now, then, continues)
     if cfg.bonus_head and "bonus" not in batch:
         policy.tuning.warn("has a bonus_head, but no reward model gives it a bonus. Set policy.bonus_head=null")
-    advantage, target = gae(reward, batch.discount, trace_continues(batch), value, model.value(then), cfg.gae_lambda)
+    advantage, target = gae(reward, batch.discount, continues, value, next_value, cfg.gae_lambda)
     if cfg.learn.value_clip is not None and abs(target).mean() > 100 * cfg.learn.value_clip:
         policy.tuning.warn("has a value_clip far below the size of its returns, so its critic will learn slowly")
     log_prob = behaviour_of(policy, batch).log_prob(batch.action)

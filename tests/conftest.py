@@ -1,4 +1,6 @@
 import gc
+import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,6 +10,7 @@ from tests.roles import forking
 from tests.roles.parts import alive, shared_memory
 
 torch.set_num_threads(1)
+os.environ["TREADLE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "compiled")
 
 
 @pytest.fixture

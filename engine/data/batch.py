@@ -26,6 +26,7 @@ _METHODS = [name for name in dir(Batch) if not name.startswith("_")]
 _ESCAPED = {name + "_" * count: name + "_" * (count + 1) for name in _METHODS for count in range(4)}
 _UNESCAPED = {escaped: name for name, escaped in _ESCAPED.items()}
 _BRANCHES = (dict, TreeValue)
+_LEAVES = (np.ndarray, torch.Tensor)
 
 
 def make_batch(columns: Mapping[str, Any]) -> Batch:
@@ -78,7 +79,6 @@ def _opened(batch: Any, convert: Callable[[Any], Any], names: Mapping[str, str])
         return convert(batch)
     columns = Columns()
     for key, value in batch.items():
-        columns[names.get(key, key)] = (
-            _opened(value, convert, names) if isinstance(value, _BRANCHES) else convert(value)
-        )
+        is_leaf = type(value) in _LEAVES or not isinstance(value, _BRANCHES)
+        columns[names.get(key, key)] = convert(value) if is_leaf else _opened(value, convert, names)
     return columns

@@ -1,7 +1,7 @@
 """Named columns of arrays or tensors, nested where an observation is a Dict. Stages compute on these."""
 
-from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter, methodcaller
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -52,8 +52,28 @@ def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
             yield (*path, key), value
 
 
+def form_of(tree: Any) -> Hashable:
+    """Equal for trees whose leaves have the same names, shapes and dtypes."""
+    if not isinstance(tree, dict):
+        return tree.shape, tree.dtype
+    return frozenset([(k, form_of(v)) if isinstance(v, dict) else (k, v.shape, v.dtype) for k, v in tree.items()])
+
+
+def nest(pairs: Iterable[tuple[tuple[str, ...], Any]]) -> Columns:
+    """The tree whose `leaves` these are."""
+    tree = Columns()
+    for path, value in pairs:
+        branch = tree
+        for key in path[:-1]:
+            branch = branch.setdefault(key, Columns())
+        branch[path[-1]] = value
+    return tree
+
+
 def row_count(tree: Any) -> int:
-    return len(next(leaves(tree))[1])
+    while isinstance(tree, dict):
+        tree = next(iter(tree.values()))
+    return len(tree)
 
 
 def select(tree: Any, index: Any) -> Any:
@@ -63,7 +83,9 @@ def select(tree: Any, index: Any) -> Any:
 
 def take(tree: Any, rows: np.ndarray) -> Any:
     """`select` for arrays and integer rows, several times faster. Always copies."""
-    return map_columns(methodcaller("take", rows, 0), tree)
+    if not isinstance(tree, dict):
+        return tree.take(rows, 0)
+    return Columns({k: take(v, rows) if isinstance(v, dict) else v.take(rows, 0) for k, v in tree.items()})
 
 
 def put(tree: Any, index: Any, values: Any) -> None:
@@ -72,7 +94,10 @@ def put(tree: Any, index: Any, values: Any) -> None:
         tree[index] = values
         return
     for key, column in tree.items():
-        put(column, index, values[key])
+        if isinstance(column, dict):
+            put(column, index, values[key])
+        else:
+            column[index] = values[key]
 
 
 def stack(trees: Sequence[Any]) -> Any:

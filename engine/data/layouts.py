@@ -14,6 +14,8 @@ def valid_of(columns: Columns) -> np.ndarray:
 def stream_rows(columns: Columns, time_axis: int) -> tuple[Columns, np.ndarray]:
     """A copy of the valid rows, one environment or episode after another, and the number of each row's stream."""
     valid = valid_of(columns)
+    if time_axis == 0 and valid.shape[1] == 1 and 0 not in valid.tobytes():  # as one environment's steps usually are
+        return map_columns(lambda column: column[:, 0].copy(), columns), np.zeros(len(valid), np.int64)
     stream, time = np.nonzero(valid.T if time_axis == 0 else valid)
     flat = time * valid.shape[1] + stream if time_axis == 0 else stream * valid.shape[1] + time
     return take(merge_axes(columns), flat), stream

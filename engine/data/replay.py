@@ -1,13 +1,13 @@
 """Replay: columns of transitions in one ring per environment."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
 from engine.data.blocks import BlockLedger
-from engine.data.columns import Columns, leaves, map_columns, put, select, take
+from engine.data.columns import Columns, form_of, leaves, map_columns, put, select, take
 from engine.data.jit import kernel
 from engine.data.layouts import stream_rows
 from engine.data.memory import check_replay_fits
@@ -38,6 +38,7 @@ class ReplayBuffer:
         self._observations: Any = None
         self._columns = Columns()
         self._form: set[tuple[Any, ...]] = set()
+        self._fitting: Hashable = None  # the form of the last rows that did
         self._tree: PriorityTree | None = None
         self._ledger = BlockLedger()
         self._written = np.zeros(0, bool)  # the slots that have been since the last state_dict
@@ -258,14 +259,15 @@ class ReplayBuffer:
 
     def _note_form(self) -> None:
         self._form = _describe(Columns(self._storage(), next_obs=self._observations))
-        self._written = np.zeros(self.size, bool)
+        self._written, self._fitting = np.zeros(self.size, bool), None
 
     def _check_fits(self, rows: Columns, streams: int) -> None:
         if streams != len(self.rings.pushed):
             raise TreadleError(f"Replay was set up for {len(self.rings.pushed)} environments, but got {streams}.")
-        if mismatches := _describe(rows) ^ self._form:
+        if (form := form_of(rows)) != self._fitting and (mismatches := _describe(rows) ^ self._form):
             differing = sorted({".".join(path) for path, *_ in mismatches})
             raise TreadleError(f"The columns {differing} differ from the first push in presence, shape or dtype.")
+        self._fitting = form
 
     def _make_room(self) -> None:
         for _, store in leaves(self._observations):

@@ -1,7 +1,7 @@
 """Gymnasium spaces: their values as columns, and the spaces themselves as saved state."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,15 +48,25 @@ class SpaceReader:
 
     def one(self, value: Any) -> Any:
         """A batch of one."""
+        return self.joined([self.copy(value)])
+
+    def copy(self, value: Any) -> Any:
+        """One value, for `joined`."""
         if self._parts:
-            return Columns({name: reader.one(self._part(value, key)) for name, key, reader in self._parts})
+            return [reader.copy(self._part(value, key)) for _, key, reader in self._parts]
         try:
             array = np.array(value, self._dtype)
         except (ValueError, TypeError, OverflowError) as error:
             raise ConfigError(f"An observation does not fit its space, {self._space}: {error}") from None
         if array.shape != self._shape:
             raise ConfigError(f"An observation has shape {array.shape}, but its space is {self._space}.")
-        return array[None]
+        return array
+
+    def joined(self, copies: Sequence[Any]) -> Any:
+        if not self._parts:
+            return copies[0][None] if len(copies) == 1 else np.array(copies)
+        parts = zip(self._parts, zip(*copies, strict=True), strict=True)
+        return Columns({name: reader.joined(part) for (name, _, reader), part in parts})
 
     def batch(self, values: Any) -> Any:
         """What a vector environment returns."""

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from engine.data.columns import concatenate, map_columns, put
+from engine.data.columns import map_columns, put
 from engine.envs.infos import InfoReader, info_of_one
 from engine.envs.masks import MASK, has_mask
 from engine.envs.members import WHOLE_INFO, Member, build_in_worker
@@ -61,12 +61,13 @@ class SerialStepper:
     def __init__(self, envs: Sequence[gym.Env], infos: InfoReader, replayable: bool) -> None:
         self._envs: list[Any] = [(ReplayableMember if replayable else Member)(env) for env in envs]
         self._infos, self._replayable = infos, replayable
-        self._read = SpaceReader(envs[0].observation_space).one
+        reader = SpaceReader(envs[0].observation_space)
+        self._read, self._join = reader.copy, reader.joined
         self._action_space = envs[0].action_space
         self._valid = [True] * len(envs)
 
     def reset(self, seed: int) -> Any:
-        return _joined([self._reset_one(index, seed + index) for index in range(len(self._envs))])
+        return self._join([self._reset_one(index, seed + index) for index in range(len(self._envs))])
 
     def step(self, actions: np.ndarray) -> Step:
         seen: list[Any] = []
@@ -82,11 +83,11 @@ class SerialStepper:
             rewards.append(reward)
             terminations.append(terminated)
             truncations.append(truncated)
-        obs = next_obs = _joined(seen)
+        obs = next_obs = self._join(seen)
         if ended:
             for index in ended:
                 seen[index] = self._reset_one(index, None)
-            obs = _joined(seen)
+            obs = self._join(seen)
         return Step(next_obs, rewards, terminations, truncations, self._valid, obs, ended)
 
     def episodes(self) -> dict[str, Any] | None:
@@ -105,10 +106,6 @@ class SerialStepper:
         observation, info = self._envs[index].reset(seed=seed)
         self._infos.on_reset(index, info)
         return self._read(observation)
-
-
-def _joined(observations: list[Any]) -> Any:
-    return observations[0] if len(observations) == 1 else concatenate(observations)
 
 
 class VectorStepper:

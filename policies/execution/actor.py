@@ -1,4 +1,4 @@
-"""Choosing actions, with the policy's acting hooks written once and run on torch or on NumPy."""
+"""Choosing actions, with the policy's acting hooks written once and run eagerly or compiled."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from engine.data.batch import to_arrays
-from engine.data.columns import Columns, leaves, map_columns
+from engine.data.columns import Columns, form_of, row_count
 from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError, TreadleError, did_you_mean
-from policies.execution.lean import lower_to_numpy
+from policies.execution.native.program import Program
 from policies.networks.distributions import ActionDistribution
 from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
@@ -24,6 +24,7 @@ class Actor:
     def __init__(self, policy: Any) -> None:
         self._policy = policy
         self._exploration = policy.exploration(0).keys()
+        self._explored: tuple[dict[str, float], dict[str, np.ndarray]] = {}, {}  # the latest, as given and as arrays
         self._noise_size = getattr(policy.model, "noise_size", 0)  # of its noisy layers
         self._lean: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
         self._check_mask: MaskCheck | None = None
@@ -53,16 +54,16 @@ class Actor:
             step["state"] = to_arrays(state)
         if prev_action is not None:
             step["prev_action"], step["prev_reward"] = np.asarray(prev_action), np.asarray(prev_reward)
-        shapes = [(column.shape, column.dtype) for _, column in leaves(step["obs"])]
+        rows = row_count(step["obs"])
         if explore:
-            step["noise"] = policy.distribution_class.noise(policy.rng, shapes[0][0][0], policy.action_space)
+            step["noise"] = policy.distribution_class.noise(policy.rng, rows, policy.action_space)
             step["exploration"] = self._exploration_arrays(exploration)
             if self._noise_size:
-                step["model_noise"] = draw_factors(policy.rng, shapes[0][0][0], self._noise_size)
+                step["model_noise"] = draw_factors(policy.rng, rows, self._noise_size)
         if params is not None or not policy.tuning.lean:
             return self._eager(step, params)
-        key = (*step, *shapes)
-        function = self._lean.get(key) or self._lower(key, step)
+        key = (*step, form_of(step["obs"]))
+        function = self._lean.get(key) or self._compile(key, step)
         return function(step)
 
     def _exploration_arrays(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
@@ -71,7 +72,9 @@ class Actor:
                 hint = did_you_mean(name, self._exploration)
                 raise TreadleError(f"{type(self._policy).__name__} has no exploration setting '{name}'.{hint}")
             given = {**self._policy.exploration(self._policy.env_step), **given}
-        return {name: np.array(value, np.float32) for name, value in given.items()}
+        if given != self._explored[0]:
+            self._explored = dict(given), {name: np.array(value, np.float32) for name, value in given.items()}
+        return self._explored[1]
 
     @torch.no_grad()
     def _sample(self, step: Columns) -> dict[str, Any]:
@@ -99,24 +102,18 @@ class Actor:
         with normalizer.using(params) if normalizer else nullcontext():
             return to_arrays(torch.func.functional_call(_Using(model, self._sample), renamed, (tensors,)))
 
-    def _lower(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
+    def _compile(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._lean) >= _MOST_LEAN_SHAPES:
             return self._eager
-        expected = self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
+        self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
         try:
-            lean = lower_to_numpy(self._sample, step)
-            if _kinds(lean(step)) != _kinds(expected):
-                raise TypeError("NumPy gives its results other dtypes")
+            lean = Program(self._sample, step)
         except Exception as error:
             self._policy.tuning.warn(f"acts through torch, which is slower: {str(error).strip().splitlines()[0]}")
             self._policy.tuning.lean = False
             return self._eager
         self._lean[key] = lean
         return lean
-
-
-def _kinds(columns: Columns) -> Columns:
-    return map_columns(lambda column: (column.shape, column.dtype), columns)
 
 
 class _Using(nn.Module):

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from engine.data.columns import Columns, leaves, row_count
-from engine.runner.task import task
-from policies.execution.compiled import compile_function
+from engine.data.columns import Columns, form_of, row_count
+from policies.execution.native.program import Program
 from policies.execution.tuning import Tuning
 
 _MOST_FORMS = 8
@@ -25,10 +24,10 @@ class CompiledUpdates:
 
     def find(self, phases: tuple[str, ...], batch: Columns) -> Callable[[Columns], Any] | None:
         """The compiled update for such a batch, or None if it should run eagerly."""
-        form = (phases, frozenset([(path, column.shape, column.dtype) for path, column in leaves(batch)]))
-        if form in self._forms:
+        form = (phases, form_of(batch))
+        if (found := self._forms.get(form)) is not None:
             self._streak = 0
-            return self._forms[form]
+            return found
         size = row_count(batch)
         changed = bool(self._forms) or self._last_size not in (0, size)
         self._last_size, self._streak = size, self._streak + 1 if size == self._last_size else 1
@@ -37,9 +36,8 @@ class CompiledUpdates:
         if (size in self._sizes or size == self._batch_size) and len(self._forms) < _MOST_FORMS:
             self._sizes.add(size)
             self._streak = 0
-            self._tuning.announce_compiling()
             with self._tuning.compiling():
-                self._forms[form] = self._compile(partial(self._update, phases), batch)
+                self._forms[form] = Program(partial(self._update, phases), batch)
         elif changed:
             self._tuning.say("gets batches of varying size, and runs the odd ones eagerly")
         return self._forms.get(form)
@@ -51,12 +49,3 @@ class CompiledUpdates:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sizes = set(state["sizes"])
         self._last_size, self._streak = state["last_size"], state["streak"]
-
-    def _compile(self, function: Callable[[Columns], Any], batch: Columns) -> Callable[[Columns], Any]:
-        was_stopping = task.stopping
-        try:
-            return compile_function(function, batch)
-        except Exception:
-            if was_stopping or not task.stopping:
-                raise
-            return compile_function(function, batch)  # Ctrl-C reached the compiler too

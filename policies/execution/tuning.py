@@ -1,7 +1,6 @@
 """Deciding where a policy runs, and which of its parts take the tuned path."""
 
 import logging
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,15 +12,12 @@ from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
 from engine.runner.roles import Role
 from engine.runner.task import task
-from policies.execution.compiled import load_compiler, missing_compiler
-from policies.execution.tracing import load_tracer
+from policies.execution.native.building import missing_compiler
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 
-# Loading the tracer and compiler takes seconds even with a warm cache. Shorter runs would not win that back.
+# Shorter runs would not win back the seconds that the first compilation takes.
 WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
-# Each step of a sequence is compiled on its own, and takes the compiler seconds.
-LONGEST_COMPILED_SEQUENCE = 32
 
 
 def choose_device(name: str) -> torch.device:
@@ -35,7 +31,7 @@ def choose_device(name: str) -> torch.device:
 
 
 class Tuning:
-    """`compiles` and `lean` say whether the update is compiled and whether acting runs on NumPy."""
+    """`compiles` and `lean` say whether the update is compiled and whether acting is."""
 
     def __init__(self, policy: Any, asked: bool | None, users_code: Collection[str]) -> None:
         settings = task.settings
@@ -45,12 +41,11 @@ class Tuning:
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
-        on_cpu = policy.device.type == "cpu"
+        self._on_cpu = on_cpu = policy.device.type == "cpu"
         worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
         acts_often = steps / settings.env.num_envs / max(settings.run.collectors, 1) >= WORTHWHILE_ACTING_CALLS
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
-        convolves = any(isinstance(module, torch.nn.Conv2d) for module in policy.model.modules())  # faster in torch
-        self.lean = bool(mode) and on_cpu and traceable and not convolves and (worthwhile or acts_often)
+        self.lean = bool(mode) and on_cpu and traceable and (worthwhile or acts_often) and not missing_compiler()
         self.compiles = bool(mode) and task.has_role(Role.LEARNER)
         if not self.compiles:
             return
@@ -60,12 +55,15 @@ class Tuning:
             self.stay_eager("only CPU updates are compiled")
         elif policy.recurrent and not policy.takes_sequences:
             self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
-        elif policy.sequence_steps > LONGEST_COMPILED_SEQUENCE and not self.required:
-            self.stay_eager("its sequences are so long that compiling takes many minutes; run.compile=true does it")
         elif compiler := missing_compiler():
             self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
         elif not worthwhile:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
+
+    @property
+    def takes_arrays(self) -> bool:
+        """Whether the update would rather have NumPy arrays than tensors."""
+        return self.compiles and self._on_cpu
 
     def stay_eager(self, reason: str) -> None:
         if self.compiles:
@@ -89,23 +87,12 @@ class Tuning:
         if self._why_eager is not None:
             self.say(f"runs eagerly: {self._why_eager}")
         load_numba()
-        if self.lean:
-            load_tracer()
-        if self.compiles:
-            with self.compiling():
-                load_compiler()
-
-    def announce_compiling(self) -> None:
-        message = f"Compiling {self._name}'s update. That is slow the first time, and cached after it."
-        self._notices.say(message, logging.INFO)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Give up compiling if the work inside fails."""
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="torch")  # the compiler's use of torch's deprecated parts
-                yield
+            yield
         except TreadleError:
             raise
         except Exception as error:

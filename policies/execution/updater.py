@@ -54,7 +54,7 @@ class Updater:
             # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
             torch.set_flush_denormal(True)
             try:
-                outputs = self._update(due, batch, self._share(batch)) if function is None else function(batch)
+                outputs = self._eager_update(due, batch) if function is None else function(batch)
             finally:
                 torch.set_flush_denormal(False)
             stats = self._readable(due, outputs)
@@ -127,6 +127,10 @@ class Updater:
         if share is not None:
             share.complete(outputs)
         return outputs
+
+    def _eager_update(self, due: tuple[str, ...], batch: Columns) -> dict[str, Tensor]:
+        batch = self._policy.on_device(batch)
+        return self._update(due, batch, self._share(batch))
 
     def _share(self, batch: Columns) -> Share | None:
         if self._learners is None or self._learners.size == 1:
@@ -206,7 +210,7 @@ class Updater:
         return stats
 
     def _check_finite(self, stats: Mapping[str, float]) -> None:
-        for name, value in stats.items():
+        for name, value in () if math.isfinite(sum(stats.values())) else stats.items():
             if name.endswith("loss") and not math.isfinite(value):
                 raise NonFiniteError(
                     f"{self._name}'s {name} is {value} at update {self.count + 1}. Lower policy.learn.learning_rate, "

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class LSTM(nn.Module):
-    """A step is `cell(cell.from_input(features), state)`. Unlike `nn.LSTM` it can be traced, and so act on NumPy."""
+    """A step is `cell(cell.from_input(features), state)`."""
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()

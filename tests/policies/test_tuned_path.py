@@ -1,5 +1,6 @@
 """The compiled update and lean acting, held against eager torch."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import nn
 
 from engine import ConfigError, task
 from engine.data.batch import to_tensors
-from engine.data.columns import Columns, select
+from engine.data.columns import select
 from policies import (
     A2CPolicy,
     APPOPolicy,
@@ -21,15 +22,13 @@ from policies import (
     PGPolicy,
     Phase,
     PPOPolicy,
-    R2D2Policy,
     SACPolicy,
     SimpleQPolicy,
     TD3Policy,
 )
 from policies.execution import compiled_updates
-from policies.execution.compiled import compile_function, missing_compiler
-from policies.execution.tanh import rational_tanh
-from policies.execution.tracing import trace
+from policies.execution.native.building import missing_compiler
+from policies.execution.native.program import Program
 from policies.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
 from tests.policies.recipes import Strict, brief, briefly_trained
@@ -106,31 +105,16 @@ def compiled_calls(monkeypatch):
     calls = []
 
     def counting(function, example):
-        compiled = compile_function(function, example)
+        compiled = Program(function, example)
+        assert [each for each in map(str, compiled.left_to_torch) if not re.search("convolution|elu", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)
 
-    monkeypatch.setattr(compiled_updates, "compile_function", counting)
+    monkeypatch.setattr(compiled_updates, "Program", counting)
     return calls
 
 
-# The C++ compiler takes half a minute for each. By default, the other cases run the graph that it would be given.
-ALWAYS_BUILT = ("ppo", "dqn")
-SLOW = [case for case in CASES if case not in ALWAYS_BUILT]
-
-
-def run_graphs_unbuilt(monkeypatch):
-    monkeypatch.setattr("policies.execution.matmul.use_own_matmul", lambda graph: None)
-    monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
-
-
-@pytest.mark.parametrize(
-    ("case", "build"),
-    [(case, case in ALWAYS_BUILT) for case in CASES]
-    + [pytest.param(case, True, marks=pytest.mark.learning) for case in SLOW],
-)
-def test_compiled_equals_eager_update_for_update(case, build, compiled_calls, monkeypatch):
-    if not build:
-        run_graphs_unbuilt(monkeypatch)
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_equals_eager_update_for_update(case, compiled_calls):
     eager, compiled = pair(case)
     for step in range(12):
         if step == 3:
@@ -158,10 +142,7 @@ def test_compiled_equals_eager_update_for_update(case, build, compiled_calls, mo
     assert len(compiled_calls) == 22  # all but the odd-sized batch
 
 
-@pytest.mark.parametrize("build", [False, pytest.param(True, marks=pytest.mark.learning)])
-def test_compiled_equals_eager_on_sequences(build, compiled_calls, monkeypatch):
-    if not build:
-        run_graphs_unbuilt(monkeypatch)
+def test_compiled_equals_eager_on_sequences(compiled_calls):
     layout = "policy.sequence.length=2", "policy.sequence.burn_in=1", "policy.nstep=2"
     cfg, batches = brief("r2d2", *layout, policy={"learn": {"adam_epsilon": 1e-5, **SOFT_TARGET}}), []
     env = partial(Strict, VECTOR, THREE, masked=True)
@@ -175,7 +156,7 @@ def test_compiled_equals_eager_on_sequences(build, compiled_calls, monkeypatch):
     assert len(compiled_calls) == 6
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "impala-images"])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("rows", [1, 40])
 def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
     eager, lean = pair(case)
@@ -195,37 +176,6 @@ def test_lean_acting_equals_eager_and_follows_the_weights(case, rows):
         torch.testing.assert_close(*results)
         assert len(action) == rows
     assert (eager.tuning.lean, lean.tuning.lean) == (False, True)
-
-
-def test_the_matrix_kernel_on_awkward_sizes_and_strides():
-    shapes = [(1, 1, 1), (7, 3, 17), (6, 33, 64), (13, 16, 150), (2, 1025, 3), (70, 5, 3)]
-
-    def products(columns):
-        results = {}
-        for name, (left, right, flipped_left, flipped_right, bias) in (
-            (name, each.values()) for name, each in columns.items()
-        ):
-            results[name] = {
-                "plain": left @ right,
-                "flipped": torch.addmm(bias[::2], flipped_left.t(), flipped_right.t()),
-                "left flipped": flipped_left.t() @ right,
-                "sliced": left[:, -1:] @ right[-1:, ::2],
-                "full bias": torch.addmm(left[:, :1], left, right),
-            }
-        return results
-
-    generator = torch.Generator().manual_seed(0)
-    columns = Columns()
-    for m, k, n in shapes:
-        sizes = [(m, k), (k, n), (k, m), (n, k), (2 * n,)]
-        columns[f"{m}x{k}x{n}"] = {str(i): torch.randn(size, generator=generator) for i, size in enumerate(sizes)}
-    torch.testing.assert_close(compile_function(products, columns)(columns), products(columns), rtol=1e-4, atol=1e-4)
-
-
-def test_tracing_changes_no_real_tensor():
-    counter = torch.zeros(())
-    trace(lambda columns: {"sum": columns.x + counter.add_(1)}, Columns(x=torch.ones(2)))
-    assert counter.item() == 0
 
 
 def learn_twice(policy):
@@ -250,18 +200,17 @@ def test_compiling_is_the_default_for_runs_long_enough_to_repay_it(run, compiles
     assert (tuning.compiles, tuning.lean) == (compiles, compiles)
 
 
-@pytest.mark.parametrize(("length", "mode", "compiles"), [(28, "auto", True), (29, "auto", False), (29, True, True)])
-def test_long_sequences_are_compiled_only_on_request(length, mode, compiles):
-    with task.start({"run": {"compile": mode}}):
-        assert R2D2Policy(VECTOR, THREE, {"sequence": {"length": length, "burn_in": 0}}).tuning.compiles == compiles
-
-
 @pytest.mark.parametrize(
     ("sizes", "compiled"), [([30, 31, 32, 30, 32], [32]), ([30, 31] * 60, []), ([30] * 99, []), ([30] * 101, [30])]
 )
 def test_only_the_configured_or_a_steady_batch_size_is_compiled(sizes, compiled, monkeypatch):
     seen = []
-    monkeypatch.setattr(compiled_updates, "compile_function", lambda f, batch: seen.append(len(batch.reward)) or f)
+
+    def noting(update, batch):
+        seen.append(len(batch.reward))
+        return lambda batch: update(to_tensors(batch))
+
+    monkeypatch.setattr(compiled_updates, "Program", noting)
     with task.start({"seed": 0}):
         policy = DQNPolicy(VECTOR, THREE, {"learn": {"batch_size": 32}})
     batch = to_tensors(random_batch(policy))
@@ -297,8 +246,12 @@ def test_a_loss_that_cannot_be_traced_falls_back_aloud_with_nothing_changed(said
     assert said("runs eagerly: compiling failed") == [True]
 
 
-def test_a_model_that_numpy_cannot_run_acts_through_torch(said):
-    model, obs = nn.Sequential(nn.Linear(3, 3), nn.GELU()), observations(VECTOR, 20)
+def test_a_model_that_cannot_be_traced_acts_through_torch(said):
+    class Peeking(nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs) * (1 if obs.sum() > 0 else -1)
+
+    model, obs = Peeking(3, 3), observations(VECTOR, 20)
     actions = DQNPolicy(VECTOR, THREE, model=model, compile=True).compute_actions(obs, explore=False)[0]
     assert actions.tolist() == model(torch.from_numpy(obs)).argmax(1).tolist()
     assert said("acts through torch") == [True]
@@ -309,9 +262,3 @@ def test_a_model_that_numpy_cannot_run_acts_through_torch(said):
 def test_an_update_on_a_gpu_matches_the_cpu(policy_class):
     on_cpu, on_gpu = (policy_class(VECTOR, THREE, seed=0, device=device) for device in ("cpu", "cuda"))
     assert learn_twice(on_gpu) == pytest.approx(learn_twice(on_cpu), rel=1e-3)
-
-
-def test_the_compiled_updates_tanh_is_as_good_as_single_precision_allows():
-    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 61), torch.tensor([torch.inf, torch.nan])])
-    torch.testing.assert_close(rational_tanh(x).double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
-    assert rational_tanh(x[:-1]).abs().max() <= 1

@@ -29,7 +29,7 @@ def test_train_then_eval(tmp_path):
 
 def test_a_compiler_that_does_not_work_is_reported_once_and_training_goes_on(tmp_path):
     settings = ("run.env_steps=3000", "policy.learn.updates_per_step=0.7", "policy.model.hidden_sizes=[4]")
-    done = treadle("train", "dqn", *settings, CXX="false", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    done = treadle("train", "dqn", *settings, CXX="false", TREADLE_CACHE_DIR=str(tmp_path / "cache"))
     assert (done.returncode, done.stderr.count("runs eagerly"), "Traceback" in done.stderr) == (0, 1, False)
 
 

@@ -1,0 +1,153 @@
+"""Running a function of tensors once, to note what it does. No tensor that was there before is changed."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from engine.data.columns import Columns, leaves, map_columns
+from policies.execution.native.expansions import expansion_of
+from policies.execution.native.operations import Writer, lower
+from policies.execution.native.steps import C_TYPES, Buffer, Step, TorchCall, View
+
+Path = tuple[str, ...]
+_READS_VALUES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+
+
+class UntraceableError(ValueError):
+    """What the function does depends on the values in its tensors."""
+
+
+@dataclass
+class Recording:
+    steps: list[Step]
+    inputs: dict[Path, View]
+    outputs: dict[Path, View]
+    found: list[Tensor]  # each tensor that the function found for itself: weights, moments, coefficients
+
+
+def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -> Recording:
+    recorder = _Recorder()
+    columns = map_columns(lambda column: column.detach().clone(memory_format=torch.contiguous_format), example)
+    inputs = {path: recorder.made(column) for path, column in leaves(columns)}
+    with _NoPeeking(), recorder:
+        results = {path: result.detach().clone() for path, result in leaves(function(columns))}
+    outputs = {path: recorder.view(result) for path, result in results.items()}
+    return Recording(_needed(recorder.steps, outputs), inputs, outputs, recorder.found)
+
+
+def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
+    live, kept = {view.buffer for view in outputs.values()}, []
+    for step in reversed(steps):
+        if any(view.buffer.lasting or view.buffer in live for view in step.writes):
+            live.update(view.buffer for view in step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+class _NoPeeking(TorchFunctionMode):
+    """These ways to read a value never reach the dispatcher."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _READS_VALUES:
+            raise UntraceableError("it turns a tensor into an array or a list")
+        return function(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    """The tensors are real, so each says where its values lie, and an operation that only makes a view needs no step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.found: list[Tensor] = []
+        self._buffers: dict[int, Buffer] = {}
+        self._seen: dict[int, Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import it, which takes seconds
+
+    def made(self, tensor: Tensor) -> View:
+        self._seen[id(tensor)] = tensor
+        return self._view(tensor, lasting=False)
+
+    def view(self, tensor: Tensor) -> View:
+        view = self._view(tensor, lasting=True)
+        if view.buffer.lasting and id(tensor) not in self._seen:
+            self._seen[id(tensor)] = tensor
+            self.found.append(tensor)
+        return view
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = _tensors((args, kwargs))
+        lasting = [tensor for tensor in given if self.view(tensor).buffer.lasting]
+        if operation is torch.ops.aten.lift_fresh.default:  # a literal, which the function may go on to change
+            operation = torch.ops.aten.clone.default
+        _check_traceable(operation, given)
+        with self:
+            result = expansion_of(operation)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if operation.is_view or torch.Tag.inplace_view in operation.tags or operation is _UNSAFE_VIEW:
+            return self._noting(operation(*args, **kwargs))
+        result = self._noting(_run_harmlessly(operation, args, kwargs, lasting))
+        writer = Writer(self.view)
+        plain = all(tensor.dtype in C_TYPES for tensor in [*given, *_tensors(result)])
+        if plain and lower(writer, operation, args, kwargs, result):
+            self.steps += writer.steps
+        else:
+            self._leave_to_torch(operation, args, kwargs, result)
+        return result
+
+    def _leave_to_torch(self, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """It may change any argument, as batch normalisation does without saying so."""
+        given = [self.view(tensor) for tensor in _tensors((args, kwargs))]
+        results = [self.view(each) if isinstance(each, Tensor) else None for each in tree_leaves(result)]
+        fresh = [None if view in given else view for view in results]
+        arguments = tree_map_only(Tensor, self.view, (args, kwargs))
+        self.steps.append(TorchCall(given, [*given, *filter(None, fresh)], operation, arguments, fresh))
+
+    def _noting(self, result: Any) -> Any:
+        for tensor in _tensors(result):
+            self.made(tensor)
+        return result
+
+    def _view(self, tensor: Tensor, lasting: bool) -> View:
+        storage = tensor.untyped_storage()
+        buffer = self._buffers.setdefault(storage._cdata, Buffer(storage, lasting))
+        return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+def _check_traceable(operation: Any, given: list[Tensor]) -> None:
+    if torch.Tag.data_dependent_output in operation.tags:
+        raise UntraceableError("it turns a tensor into a Python number")
+    by_numbers = operation is torch.ops.aten.index.Tensor and all(each.dtype is torch.int64 for each in given[1:])
+    if torch.Tag.dynamic_output_shape in operation.tags and not by_numbers:
+        raise UntraceableError(f"the shape of what {operation} gives depends on values")
+
+
+def _run_harmlessly(operation: Any, args: Any, kwargs: Any, lasting: list[Tensor]) -> Any:
+    """On copies of the lasting tensors, and with the random stream put back."""
+    copies = {id(tensor): tensor.clone() for tensor in lasting}
+    originals = {id(copies[id(tensor)]): tensor for tensor in lasting}
+    args, kwargs = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+    with torch.random.fork_rng([]) if torch.Tag.nondeterministic_seeded in operation.tags else nullcontext():
+        result = operation(*args, **kwargs)
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, list | tuple | dict):
+        return [tensor for part in (tree.values() if isinstance(tree, dict) else tree) for tensor in _tensors(part)]
+    return [tree] if isinstance(tree, Tensor) else []

@@ -13,6 +13,7 @@ _PANEL_DEPTH = 512  # the product's kernel keeps this many rows on the stack
 _WORTH_THREADS = 2**26  # multiplications in a product
 
 # `{i}` is the operation's argument i, in the result's type. The functions are in kernels.h.
+_POWERS = {1: "{0}", 2: "{0} * {0}", 0.5: "sqrt({0})", -0.5: "1 / sqrt({0})"}
 _POINTWISE: dict[str, Any] = {
     **dict.fromkeys(["clone", "_to_copy"], "{0}"),
     **dict.fromkeys(["copy", "fill", "full", "full_like"], "{1}"),
@@ -35,7 +36,7 @@ _POINTWISE: dict[str, Any] = {
     "rsub": "{1} - {2} * {0}",
     "mul": "{0} * {1}",
     "div": lambda x, y, rounding=None: None if rounding else "{0} / {1}",
-    "pow": lambda x, power: None if isinstance(power, Tensor) else {1: "{0}", 2: "{0} * {0}"}.get(power),
+    "pow": lambda x, power: None if isinstance(power, Tensor) else _POWERS.get(power),
     "addcmul": "{0} + {3} * {1} * {2}",
     "lerp": "{2} < 0.5f ? {0} + {2} * ({1} - {0}) : {1} - (1 - {2}) * ({1} - {0})",
     "where": "{0} ? {1} : {2}",

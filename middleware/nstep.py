@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from engine.config.schema import setting
-from engine.data.batch import make_batch, to_arrays
+from engine.data.batch import make_batch, to_arrays, to_arrays_but
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.layouts import swap_axes, valid_of
 from engine.data.returns import discount_of
@@ -36,7 +36,7 @@ class _NStep:
         name, batch = flow.enhanced_now(ctx, self._field)
         if batch is None:
             return
-        columns = to_arrays(batch)
+        columns = to_arrays_but(batch, ("obs", "next_obs")) if name == "train_data" else to_arrays(batch)
         if "value_gamma" in columns:
             raise WiringError(f"ctx.{name} is already folded over n steps. Use nstep_reward_enhancer in one place.")
         columns["valid"] = valid_of(columns)

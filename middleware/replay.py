@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from engine.config.schema import ReplaySettings, RunSettings, group, setting
 from engine.data.batch import make_batch
 from engine.data.columns import Columns
@@ -18,6 +20,7 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
+from policies.execution.tuning import choose_device
 from policies.settings.q_learning import SequenceSettings
 
 
@@ -91,6 +94,11 @@ def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     wiring.at_end(is_filled)
 
 
+def replay_device(name: str) -> torch.device | None:
+    device = choose_device(name)
+    return None if device.type == "cpu" else device
+
+
 class Sampler:
     """Draws `ctx.train_data`, and once the later stages have run gives replay the errors that training found."""
 
@@ -102,6 +110,7 @@ class Sampler:
         beta = _apply_replay_settings(cfg, buffer_).beta
         self._beta = [[0, 0.4], [group(cfg, "run", RunSettings).env_steps, 1.0]] if beta is None else beta
         self._notices = Notices()
+        self._device = replay_device(task.settings.run.device)
         if self.batch_size > buffer_.size:
             raise TreadleError(
                 f"replay.size is {buffer_.size}, so it can never fill a batch of {self.batch_size}. "
@@ -129,8 +138,9 @@ class Sampler:
     def draw(self, beta: float) -> Columns:
         starts = self.buffer.draw(self.batch_size, self.rng)
         if self.buffer.sequences is not None:
-            return self.buffer.gather_sequences(starts, beta)
-        return self.buffer.gather(starts, None if self.nstep == 1 or self.buffer.folded else self.nstep, beta)
+            return self.buffer.gather_sequences(starts, beta, self._device)
+        length = None if self.nstep == 1 or self.buffer.folded else self.nstep
+        return self.buffer.gather(starts, length, beta, self._device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rng": self.rng.bit_generator.state}

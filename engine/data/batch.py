@@ -5,13 +5,13 @@ order of keys.
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.data.columns import Columns
+from engine.data.columns import Columns, map_paths
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # they use deprecated parts of torch and NumPy as they load
@@ -47,6 +47,15 @@ def to_tensors(batch: Any) -> Any:
 def to_arrays(batch: Any) -> Any:
     """`Columns` of NumPy arrays that share the batch's memory."""
     return _opened(batch, as_array, {})
+
+
+def to_arrays_but(batch: Any, names: Collection[str]) -> Columns:
+    """As `to_arrays`, but the named columns stay where they are if that is a GPU."""
+
+    def opened(path: tuple[str, ...], column: torch.Tensor) -> Any:
+        return column if path[0] in names and not column.is_cpu else as_array(column)
+
+    return map_paths(opened, to_tensors(batch))
 
 
 def as_array(column: Any) -> np.ndarray:

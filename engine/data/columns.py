@@ -40,6 +40,13 @@ def map_columns(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return Columns({key: map_columns(function, tree[key], *[other[key] for other in others]) for key in tree})
 
 
+def map_paths(function: Callable[[tuple[str, ...], Any], Any], tree: Any, path: tuple[str, ...] = ()) -> Any:
+    """Apply `function` to the keys that lead to each leaf, and the leaf."""
+    if not isinstance(tree, dict):
+        return function(path, tree)
+    return Columns({key: map_paths(function, value, (*path, key)) for key, value in tree.items()})
+
+
 def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each leaf with the keys that lead to it."""
     if not isinstance(tree, dict):

@@ -4,13 +4,15 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
 from engine.data.blocks import BlockLedger
-from engine.data.columns import Columns, form_of, leaves, map_columns, put, select, take
-from engine.data.jit import kernel
+from engine.data.columns import Columns, form_of, leaves, map_columns, map_paths, put, select, take
 from engine.data.layouts import stream_rows
 from engine.data.memory import check_replay_fits
+from engine.data.mirror import Mirror
+from engine.data.observations import Observations, stored_bytes
 from engine.data.priorities import PriorityTree
 from engine.data.rings import Rings
 from engine.data.sequences import Sequences
@@ -23,8 +25,8 @@ _PRIORITY_FLOOR = 1e-6  # so that a row with no error can still be drawn
 class ReplayBuffer:
     """Holds the latest `size` transitions, shared evenly between the environments of the first push.
 
-    Each observation is stored once, in its own dtype. Whatever goes in or comes out is a copy. Sampling is uniform
-    until `prioritize` is called.
+    Each observation is stored once, in its own dtype, and so is each frame of a stack. Whatever goes in or comes out
+    is a copy. Sampling is uniform until `prioritize` is called.
     """
 
     checkpoint_name = "replay"
@@ -35,7 +37,8 @@ class ReplayBuffer:
         self.size = int(size)
         self.rings = Rings(0, 1)
         self.sequences: Sequences | None = None
-        self._observations: Any = None
+        self._observations = Observations(Columns(), {})
+        self._mirror: Mirror | None = None
         self._columns = Columns()
         self._form: set[tuple[Any, ...]] = set()
         self._fitting: Hashable = None  # the form of the last rows that did
@@ -58,7 +61,7 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """The memory that the stored columns take."""
-        return sum(column.nbytes for _, column in leaves(self._storage())) if len(self) else 0
+        return sum(column.nbytes for _, column in leaves(self._columns)) + self._observations.nbytes
 
     def prioritize(self, alpha: float) -> None:
         """From now on, draw each row in proportion to its priority ** alpha. Rows already stored start equal."""
@@ -130,22 +133,24 @@ class ReplayBuffer:
         fractions = rng.random(count)
         return self.rings.slots_at(fractions) if self._tree is None else self._tree.find(fractions)
 
-    def gather(self, starts: np.ndarray, length: int | None = None, beta: float = 1.0) -> Columns:
-        """The rows in these slots, or the windows that begin there."""
+    def gather(
+        self, starts: np.ndarray, length: int | None = None, beta: float = 1.0, device: torch.device | None = None
+    ) -> Columns:
+        """The rows in these slots, or the windows that begin there. With a `device`, replay keeps a copy there."""
         slots, valid = (starts, None) if length is None else self.rings.windows(starts, length)
         # A sequence's priority is its start's, since the other rows have none.
-        return self._rows_in(slots, valid, slots if self.sequences is None else _spread(starts, slots), beta)
+        return self._rows_in(slots, valid, slots if self.sequences is None else _spread(starts, slots), beta, device)
 
-    def gather_sequences(self, starts: np.ndarray, beta: float = 1.0) -> Columns:
+    def gather_sequences(self, starts: np.ndarray, beta: float = 1.0, device: torch.device | None = None) -> Columns:
         """The windows of the sequences that start in these slots. Each row has its sequence's `row_id` and `weight`."""
         if self.sequences is None:
             raise TreadleError("This replay buffer has no sequences. Call cut_into(sequences).")
         slots, valid = self.sequences.windows(self.rings, starts)
-        return self._rows_in(slots, valid, _spread(starts, slots), beta)
+        return self._rows_in(slots, valid, _spread(starts, slots), beta, device)
 
     def next_observations(self, slots: np.ndarray, key: str | None = None) -> Any:
         """`next_obs` of these rows; with a `key`, that part of it alone."""
-        return take(self._observations if key is None else self._observations[key], self.rings.successor[slots])
+        return self._observations.read(self.rings.successor[slots], key)
 
     def state_dict(self) -> dict[str, Any]:
         """Its large arrays are not copies, so save or load it before the next push."""
@@ -157,8 +162,8 @@ class ReplayBuffer:
         state = {
             "size": self.size,
             "rings": self.rings.state_dict(self._ledger, slots),
-            "columns": _by_path(lambda path, column: offer(path, column, slots), self._columns, ("columns",)),
-            "obs": _by_path(lambda path, store: offer(path, store, places), self._observations, ("obs",)),
+            "columns": map_paths(lambda path, column: offer(path, column, slots), self._columns, ("columns",)),
+            **self._observations.state_dict(self._ledger, places),
         }
         if self._tree is not None:
             masses = self._tree.masses
@@ -172,24 +177,31 @@ class ReplayBuffer:
             raise ConfigError(f"The replay was saved with replay.size={state['size']}, which cannot change. Set that.")
         alpha = state.get("alpha", self._tree and self._tree.alpha)
         self.rings, self._columns, self._tree = Rings(0, 1), Columns(), None
-        self._ledger = BlockLedger()
+        self._observations, self._ledger, self._mirror = Observations(Columns(), {}), BlockLedger(), None
         if "rings" in state:
             self.rings = Rings(self.size, len(state["rings"]["pushed"]))
             self.rings.load_state_dict(self._ledger, state["rings"])
-            self._columns = _by_path(self._ledger.adopt, state["columns"], ("columns",))
-            self._observations = _by_path(self._ledger.adopt, state["obs"], ("obs",))
+            self._columns = map_paths(self._ledger.adopt, state["columns"], ("columns",))
+            self._observations = Observations.loaded(self._ledger, state)
             self._note_form()
-            self._make_room()
+            self._observations.make_room(self.rings.places)
         if "masses" in state:
             self._tree = PriorityTree(self.size, alpha)
             self._tree.restore(self._ledger.adopt("masses", state["masses"]))
         elif alpha is not None:
             self.prioritize(alpha)
 
-    def _rows_in(self, slots: np.ndarray, valid: np.ndarray | None, ranked: np.ndarray, beta: float) -> Columns:
+    def _rows_in(
+        self, slots: np.ndarray, valid: np.ndarray | None, ranked: np.ndarray, beta: float, device: torch.device | None
+    ) -> Columns:
         """`ranked` are the slots whose priorities stand for these."""
-        rows = take(self._columns, slots)
-        rows["obs"], rows["next_obs"] = take(self._observations, slots), self.next_observations(slots)
+        taken: Callable[[Any, Any], Any] = take
+        read = self._observations.read
+        if device is not None:
+            self._mirror = self._mirror or Mirror(device)
+            taken = self._mirror.take
+        rows = taken(self._columns, slots)
+        rows["obs"], rows["next_obs"] = read(slots, None, taken), read(self.rings.successor[slots], None, taken)
         if valid is not None:
             rows["valid"] = valid
         if self._tree is not None:
@@ -203,9 +215,6 @@ class ReplayBuffer:
         if self._tree is not None and self.sequences is not None:
             self._tree.clear(slots[~self.sequences.are_starts(self.rings, slots)])
 
-    def _storage(self) -> Columns:
-        return Columns(self._columns, obs=self._observations)
-
     def _store(self, rows: Columns, stream: np.ndarray, streams: int) -> None:
         if not len(stream):
             return
@@ -214,17 +223,22 @@ class ReplayBuffer:
         if not len(self):
             self._allocate(rows, streams)
         self._check_fits(rows, streams)
-        next_obs = rows.pop("next_obs")
+        rows["obs"], next_obs = self._observations.encoded(rows["obs"], rows.pop("next_obs"))
+        follows = self._observations.follows(rows["obs"], next_obs, stream, self.rings.latest_places())
         ends = (rows["terminated"] | rows["truncated"]).astype(bool, copy=False)
-        slots = self.rings.append(stream, self._follows(rows["obs"], next_obs, stream) & ~restarted, ends)
-        self._make_room()
+        slots = self.rings.append(stream, follows & ~restarted, ends)
+        self._observations.make_room(self.rings.places)
         if len(slots) > self.rings.capacity[-1]:  # the push may have gone right round a ring
             kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
             slots, rows, next_obs = slots[kept], take(rows, kept), take(next_obs, kept)
             priorities = None if priorities is None else priorities[kept]
         successors = self.rings.successor[slots]
-        put(self._observations, successors, next_obs)
-        put(self._storage(), slots, rows)
+        self._observations.write(successors, next_obs)
+        self._observations.write(slots, rows["obs"])
+        put(self._columns, slots, rows)
+        if self._mirror is not None:
+            self._mirror.refresh(self._columns, slots)
+            self._observations.refresh(self._mirror, np.union1d(slots, successors))
         self._written[slots] = True
         if self._tree is not None and priorities is None:
             # A sequence that has grown is as new as its latest rows.
@@ -233,32 +247,23 @@ class ReplayBuffer:
             self.update_priorities(self.rings.row_ids(slots), priorities)
         self._keep_starts(slots)
 
-    def _follows(self, obs: Any, next_obs: Any, stream: np.ndarray) -> np.ndarray:
-        """Whether each row starts where its stream's last row ended, so that the two can share that observation."""
-        follows = np.ones(len(stream), bool)
-        latest = self.rings.latest_places()
-
-        def compare(start: np.ndarray, end: np.ndarray, store: np.ndarray) -> None:
-            _keep_if_equal(follows, stream, latest, _as_bytes(start), _as_bytes(end), _as_bytes(store))
-
-        map_columns(compare, obs, next_obs, self._observations)
-        return follows
-
     def _allocate(self, rows: Columns, streams: int) -> None:
         if self.size < streams:
             raise ConfigError(f"replay.size is {self.size}, too small for {streams} environments. Raise it.")
         if self.sequences is not None:
             _check_holds_a_sequence(self.sequences, self.size, streams)
-        row_bytes = sum(column[:1].nbytes for path, column in leaves(rows) if path[0] != "next_obs")
+        others = Columns(rows)
+        observed = others.pop("obs"), others.pop("next_obs")
+        row_bytes = sum(column[:1].nbytes for _, column in leaves(others)) + stored_bytes(*observed)
         check_replay_fits(self.size, row_bytes + Rings.ROW_BYTES + PriorityTree.ROW_BYTES * self.prioritized)
         self.rings = Rings(self.size, streams)
-        self._columns = map_columns(lambda column: np.zeros((self.size, *column.shape[1:]), column.dtype), rows)
-        self._observations = self._columns.pop("obs")
-        del self._columns["next_obs"]
+        self._columns = map_columns(lambda column: np.zeros((self.size, *column.shape[1:]), column.dtype), others)
+        self._observations = Observations.like(*observed, self.size)
         self._note_form()
 
     def _note_form(self) -> None:
-        self._form = _describe(Columns(self._storage(), next_obs=self._observations))
+        obs = self._observations.read(np.zeros(1, np.int64))
+        self._form = _describe(Columns(self._columns, obs=obs, next_obs=obs))
         self._written, self._fitting = np.zeros(self.size, bool), None
 
     def _check_fits(self, rows: Columns, streams: int) -> None:
@@ -268,12 +273,6 @@ class ReplayBuffer:
             differing = sorted({".".join(path) for path, *_ in mismatches})
             raise TreadleError(f"The columns {differing} differ from the first push in presence, shape or dtype.")
         self._fitting = form
-
-    def _make_room(self) -> None:
-        for _, store in leaves(self._observations):
-            if len(store) < self.rings.places:
-                # In place, so that a large store is never held twice. Nothing keeps a view of it.
-                store.resize((self.rings.places, *store.shape[1:]), refcheck=False)
 
 
 def _complete(columns: Columns) -> Columns:
@@ -295,30 +294,5 @@ def _spread(starts: np.ndarray, slots: np.ndarray) -> np.ndarray:
     return starts.repeat(slots[0].size).reshape(slots.shape)
 
 
-def _by_path(function: Callable[[tuple[str, ...], Any], Any], tree: Any, path: tuple[str, ...]) -> Any:
-    if not isinstance(tree, dict):
-        return function(path, tree)
-    return Columns({key: _by_path(function, value, (*path, key)) for key, value in tree.items()})
-
-
 def _describe(columns: Columns) -> set[tuple[Any, ...]]:
     return {(path, column.shape[1:], column.dtype) for path, column in leaves(columns)}
-
-
-def _as_bytes(column: np.ndarray) -> np.ndarray:
-    return column.reshape(len(column), -1).view(np.uint8)
-
-
-@kernel
-def _keep_if_equal(
-    follows: np.ndarray,
-    stream: np.ndarray,
-    latest: np.ndarray,
-    obs: np.ndarray,
-    next_obs: np.ndarray,
-    store: np.ndarray,
-) -> None:
-    for row in range(len(stream)):
-        previous = next_obs[row - 1] if row and stream[row - 1] == stream[row] else store[latest[stream[row]]]
-        for byte in range(len(previous)):
-            follows[row] &= previous[byte] == obs[row, byte]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from engine.data.columns import Columns, form_of, row_count
+from policies.execution.graph import Graph
 from policies.execution.native.program import Program
 from policies.execution.tuning import Tuning
 
@@ -36,8 +37,9 @@ class CompiledUpdates:
         if (size in self._sizes or size == self._batch_size) and len(self._forms) < _MOST_FORMS:
             self._sizes.add(size)
             self._streak = 0
-            with self._tuning.compiling():
-                self._forms[form] = Program(partial(self._update, phases), batch)
+            update, tuning = partial(self._update, phases), self._tuning
+            with tuning.compiling():
+                self._forms[form] = Graph(update, batch, tuning.compiling) if tuning.on_gpu else Program(update, batch)
         elif changed:
             self._tuning.say("gets batches of varying size, and runs the odd ones eagerly")
         return self._forms.get(form)

@@ -24,7 +24,10 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # graphs are captured on the current one
+        return device
     except (RuntimeError, AssertionError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"run.device: cannot use '{name}' ({reason}). Use cpu, auto, or a GPU you have.") from None
@@ -41,7 +44,7 @@ class Tuning:
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
-        self._on_cpu = on_cpu = policy.device.type == "cpu"
+        on_cpu, self.on_gpu = policy.device.type == "cpu", policy.device.type == "cuda"
         worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
         acts_often = steps / settings.env.num_envs / max(settings.run.collectors, 1) >= WORTHWHILE_ACTING_CALLS
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
@@ -51,11 +54,11 @@ class Tuning:
             return
         if unconsented := sorted({*TRACED_IN_UPDATE, "model"}.intersection(users_code)):
             self.stay_eager(f"it has your own {' and '.join(unconsented)}; pass compile=True to let that be traced")
-        elif not on_cpu:
-            self.stay_eager("only CPU updates are compiled")
+        elif not (on_cpu or self.on_gpu):
+            self.stay_eager("updates are compiled only on a CPU or with CUDA")
         elif policy.recurrent and not policy.takes_sequences:
             self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
-        elif compiler := missing_compiler():
+        elif on_cpu and (compiler := missing_compiler()):
             self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
         elif not worthwhile:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
@@ -63,7 +66,7 @@ class Tuning:
     @property
     def takes_arrays(self) -> bool:
         """Whether the update would rather have NumPy arrays than tensors."""
-        return self.compiles and self._on_cpu
+        return self.compiles and not self.on_gpu
 
     def stay_eager(self, reason: str) -> None:
         if self.compiles:

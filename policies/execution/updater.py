@@ -161,13 +161,13 @@ class Updater:
             if hooks.grad_stats_fn:
                 own.update(hooks.grad_stats_fn(policy, gradients))
             prefix = f"{name}/" if len(self._phases) > 1 else ""
-            stats.update({prefix + stat: _scalar(stat, value) for stat, value in own.items()})
+            stats.update({prefix + stat: value for stat, value in own.items()})
             if loss.priorities is not None:
                 outputs.setdefault("priority", loss.priorities.detach())
             use_gradients(name, hooks.gradients_fn(policy, gradients) if hooks.gradients_fn else gradients)
         self._stat_names[due] = list(stats)
         if stats:  # one tensor, so that they are all read in one call
-            outputs["stats"] = torch.stack([_scalar(*stat).to(policy.device) for stat in stats.items()])
+            outputs["stats"] = torch.stack([_scalar(*stat, policy.device) for stat in stats.items()])
         return outputs
 
     def _prepared(self, batch: Columns) -> Columns:
@@ -238,8 +238,8 @@ class Updater:
             target.count("updates", self.count - 1, self.count)
 
 
-def _scalar(name: str, value: Any) -> Tensor:
-    tensor = torch.as_tensor(value)
+def _scalar(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    tensor = torch.full((), value, device=device) if isinstance(value, int | float) else torch.as_tensor(value)
     if tensor.ndim:
         raise TreadleError(f"The stat '{name}' should be a scalar (got {list(tensor.shape)}). Take its mean.")
-    return tensor.detach().float()
+    return tensor.detach().to(device, torch.float32)

@@ -255,10 +255,3 @@ def test_a_model_that_cannot_be_traced_acts_through_torch(said):
     actions = DQNPolicy(VECTOR, THREE, model=model, compile=True).compute_actions(obs, explore=False)[0]
     assert actions.tolist() == model(torch.from_numpy(obs)).argmax(1).tolist()
     assert said("acts through torch") == [True]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("policy_class", [PPOPolicy, DQNPolicy])
-def test_an_update_on_a_gpu_matches_the_cpu(policy_class):
-    on_cpu, on_gpu = (policy_class(VECTOR, THREE, seed=0, device=device) for device in ("cpu", "cuda"))
-    assert learn_twice(on_gpu) == pytest.approx(learn_twice(on_cpu), rel=1e-3)

@@ -53,7 +53,7 @@ def fused(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
 
 
 def _axes(views: Sequence[View]) -> list[tuple[int, int]]:
-    """Each loop's length and the axis whose strides it follows, outermost first. Axes that continue each other merge."""
+    """Each loop's length and the axis whose strides it follows, outermost first. Contiguous axes merge."""
     shape, loops = views[0].shape, list[tuple[int, int]]()
     for axis in sorted(range(len(shape)), key=lambda axis: -sum(view.strides[axis] for view in views)):
         length = shape[axis]

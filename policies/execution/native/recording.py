@@ -36,7 +36,7 @@ def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -
     recorder = _Recorder()
     columns = map_columns(lambda column: column.detach().clone(memory_format=torch.contiguous_format), example)
     inputs = {path: recorder.made(column) for path, column in leaves(columns)}
-    with _NoPeeking(), recorder:
+    with NoPeeking(), recorder:
         results = {path: result.detach().clone() for path, result in leaves(function(columns))}
     outputs = {path: recorder.view(result) for path, result in results.items()}
     return Recording(_needed(recorder.steps, outputs), inputs, outputs, recorder.found)
@@ -51,7 +51,7 @@ def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
     return kept[::-1]
 
 
-class _NoPeeking(TorchFunctionMode):
+class NoPeeking(TorchFunctionMode):
     """These ways to read a value never reach the dispatcher."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +61,7 @@ class _NoPeeking(TorchFunctionMode):
 
 
 class _Recorder(TorchDispatchMode):
-    """The tensors are real, so each says where its values lie, and an operation that only makes a view needs no step."""
+    """The tensors are real, so each says where its values lie, and making a view needs no step."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class _Recorder(TorchDispatchMode):
         lasting = [tensor for tensor in given if self.view(tensor).buffer.lasting]
         if operation is torch.ops.aten.lift_fresh.default:  # a literal, which the function may go on to change
             operation = torch.ops.aten.clone.default
-        _check_traceable(operation, given)
+        check_traceable(operation, given)
         with self:
             result = expansion_of(operation)(*args, **kwargs)
         if result is not NotImplemented:
@@ -129,7 +129,7 @@ class _Recorder(TorchDispatchMode):
 _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
-def _check_traceable(operation: Any, given: list[Tensor]) -> None:
+def check_traceable(operation: Any, given: list[Tensor]) -> None:
     if torch.Tag.data_dependent_output in operation.tags:
         raise UntraceableError("it turns a tensor into a Python number")
     by_numbers = operation is torch.ops.aten.index.Tensor and all(each.dtype is torch.int64 for each in given[1:])

@@ -1,0 +1,97 @@
+"""Stacks of frames, stored as the numbers of their frames, so that a frame which many stacks share is kept once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from engine.data.blocks import BlockLedger
+
+_SMALLEST_FRAME = 512  # bytes; a frame's number and its entry in the index take about 150
+_DEEPEST_STACK = 32
+_SLACK = 1 / 32  # of the pool is free after each sweep
+
+
+def stacking_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
+    """The axis of a batch along which frames move back from one observation to the next, if they do."""
+    for axis in (1, -1) if obs.ndim > 2 and obs.shape == next_obs.shape else ():
+        now, later = np.moveaxis(obs[0], min(axis, 0), 0), np.moveaxis(next_obs[0], min(axis, 0), 0)
+        fits = len(now) <= _DEEPEST_STACK and now[0].nbytes >= _SMALLEST_FRAME
+        if fits and any(np.array_equal(now[shift:], later[:-shift]) for shift in range(1, len(now))):
+            return axis
+    return None
+
+
+class FramePool:
+    """Finds a frame by its checksum. When it is full, it frees the frames that no stored stack has."""
+
+    def __init__(self, axis: int, frames: np.ndarray) -> None:
+        self.axis, self.frames = axis, frames
+        self.fresh: list[int] = []  # the frames that the latest `encode` wrote
+        self._checksums = np.zeros(len(frames), np.uint32)
+        self._unsaved = np.zeros(len(frames), bool)
+        self._by_checksum: dict[int, int] = {}
+        self._free = list(reversed(range(len(frames))))
+
+    @classmethod
+    def like(cls, stacks: np.ndarray, axis: int, size: int) -> "FramePool":
+        return cls(axis, np.zeros((size, *np.moveaxis(stacks, axis, 1).shape[2:]), stacks.dtype))
+
+    def encode(self, batches: Iterable[np.ndarray], stored: np.ndarray) -> list[np.ndarray]:
+        """[rows, depth] frame numbers for each batch of stacks. `stored` has the numbers that are still in use."""
+        encoded: list[np.ndarray] = []
+        self.fresh = []
+        for batch in batches:
+            stacks = np.moveaxis(batch, self.axis, 1)
+            encoded.append(numbers := np.zeros(stacks.shape[:2], np.int32))
+            for place in np.ndindex(numbers.shape):
+                if not self._free:
+                    self._sweep([stored, *encoded])
+                numbers[place] = self._number(stacks[place].tobytes())
+        return encoded
+
+    def decode(self, numbers: Any, take: Callable[[np.ndarray, Any], Any]) -> Any:
+        stacks = take(self.frames, numbers)  # an array or a tensor
+        for axis in range(numbers.ndim - 1, stacks.ndim - 1) if self.axis == -1 else ():
+            stacks = stacks.swapaxes(axis, axis + 1)
+        return stacks
+
+    def state_dict(self, ledger: BlockLedger, key: Any) -> dict[str, Any]:
+        changed = np.flatnonzero(self._unsaved)
+        self._unsaved[:] = False
+        return {"axis": self.axis, "frames": ledger.offer(key, self.frames, changed)}
+
+    @classmethod
+    def loaded(cls, state: Mapping[str, Any], ledger: BlockLedger, key: Any, stored: np.ndarray) -> "FramePool":
+        pool = cls(state["axis"], ledger.adopt(key, state["frames"]))
+        for number in np.unique(stored):
+            pool._checksums[number] = crc32(pool.frames[number])
+        pool._free_all_but([stored])
+        return pool
+
+    def _number(self, frame: bytes) -> int:
+        checksum = crc32(frame)
+        number = self._by_checksum.get(checksum)
+        if number is None or self.frames[number].tobytes() != frame:
+            number = self._by_checksum[checksum] = self._free.pop()
+            self.frames[number] = np.frombuffer(frame, self.frames.dtype).reshape(self.frames.shape[1:])
+            self._checksums[number], self._unsaved[number] = checksum, True
+            self.fresh.append(number)
+        return number
+
+    def _sweep(self, in_use: list[np.ndarray]) -> None:
+        self._free_all_but(in_use)
+        have = len(self.frames)
+        if len(self._free) <= have * _SLACK:
+            wanted = have + int(have * _SLACK) + 1
+            for array in (self.frames, self._checksums, self._unsaved):
+                array.resize((wanted, *array.shape[1:]), refcheck=False)  # in place, so that it is never held twice
+            self._free += reversed(range(have, wanted))
+
+    def _free_all_but(self, in_use: list[np.ndarray]) -> None:
+        used = np.zeros(len(self.frames), bool)
+        for numbers in in_use:
+            used[numbers] = True
+        self._free = np.flatnonzero(~used)[::-1].tolist()
+        self._by_checksum = dict(zip(self._checksums[used].tolist(), np.flatnonzero(used).tolist(), strict=True))

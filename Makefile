@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test learning lint benchmark benchmark-roles
+.PHONY: demo test learning lint benchmark benchmark-solving benchmark-roles
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -19,9 +19,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/installed .venv/sbx/installed
+benchmark: .venv/installed .venv/sbx/installed .venv/rllib/installed .venv/di-engine/installed
 	$(PIP) --editable '.[benchmark]'
-	$(BIN)/python benchmarks/compare.py --sbx .venv/sbx/bin/python
+	$(BIN)/python benchmarks/compare.py --peers .venv --chart docs/images/speed.png
+
+benchmark-solving: .venv/installed
+	$(PIP) --editable '.[benchmark]'
+	$(BIN)/python benchmarks/solving.py
 
 benchmark-roles: .venv/installed .venv/rllib/installed
 	$(BIN)/python benchmarks/scaling.py --rllib .venv/rllib/bin/python
@@ -36,6 +40,11 @@ benchmark-roles: .venv/installed .venv/rllib/installed
 .venv/rllib/installed: constraints.txt | .venv/installed
 	$(PYTHON) -m venv .venv/rllib
 	.venv/rllib/bin/python -m pip install --quiet --constraint constraints.txt torch 'ray[rllib]'
+	touch $@
+
+.venv/di-engine/installed: constraints.txt | .venv/installed
+	$(PYTHON) -m venv .venv/di-engine
+	.venv/di-engine/bin/python -m pip install --quiet DI-engine torch --constraint constraints.txt
 	touch $@
 
 .venv/installed: setup.py constraints.txt

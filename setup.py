@@ -44,7 +44,7 @@ setup(
         "typer>=0.16",
     ],
     extras_require={
-        "benchmark": ["stable-baselines3>=2.9"],
+        "benchmark": ["stable-baselines3>=2.9", "ale-py", "mujoco", "imageio", "opencv-python-headless"],
         "envpool": ENVPOOL,
         "minari": MINARI,
         "ray": ["ray>=2.52"],

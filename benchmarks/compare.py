@@ -1,100 +1,119 @@
-"""Times Treadle, Stable-Baselines3 (SB3) and SBX on the same work, in turns, on one core. Run it on a quiet machine.
+"""Times Treadle and its peers on the same work, in turns. Run it on a quiet machine.
 
-    python benchmarks/compare.py [WORKLOAD ...] [--repeats 3] [--sbx PYTHON]
+    python benchmarks/compare.py [WORKLOAD ...] [--repeats 3] [--peers FOLDER] [--chart FILE]
 
-It exits with 1 if a ratio misses its target, or if the sides did different amounts of work.
+Stable-Baselines3 (SB3) runs in this environment. FOLDER holds one each for `sbx`, `rllib` and `di-engine`, as
+`make benchmark` sets up. It exits with 1 if a ratio misses its target, or if the sides did different amounts of work.
 """
 
 import argparse
+import json
 import sys
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from chart import draw
 from rich import box
 from rich.table import Table
 from runs import HERE, TREADLE, show, timed, use_cores, workload_file
 
+from engine.launch.ray_cluster import PRIVATE_RAY
+from treadle import load_config
+
 # How many times as fast as each peer Treadle should be.
 TARGETS = {
-    "ppo-cartpole": {"SB3": 5.0},
-    "dqn-cartpole": {"SB3": 2.5},
-    "her-bitflip": {"SB3": 3.0},
-    "sac-pendulum": {"SB3": 1.0, "SBX": 1.0},
+    "ppo-cartpole": {"SB3": 10, "SBX": 5, "RLlib": 1},
+    "dqn-cartpole": {"SB3": 4, "SBX": 1.5, "DI-engine": 1},
+    "her-bitflip": {"SB3": 6},
+    "sac-pendulum": {"SB3": 2, "SBX": 1.25},
+    "ppo-halfcheetah": {"SB3": 1},
+    "ppo-pong": {"SB3": 1},
 }
+CORES = {"ppo-pong": 2}
 COMPILING = ("Treadle", "SBX")
+# These take minutes, so they run once. They count work in their own way, so theirs is shown and not checked.
+WITHOUT_TREADLE = {"RLlib": "rllib_ppo.py", "DI-engine": "di_engine_dqn.py"}
 
 
-def measure(workload, commands, repeats):
+def command_for(side, workload, seed, peers):
+    config = workload_file(workload), f"seed={seed}"
+    if side == "Treadle":
+        return [*TREADLE, *config]
+    if side == "SB3":
+        return [sys.executable, HERE / "sb3.py", "stable_baselines3", *config]
+    python = peers.absolute() / side.lower() / "bin" / "python"
+    if side == "SBX":
+        return [python, HERE / "sb3.py", "sbx", *config]
+    return [python, HERE / WITHOUT_TREADLE[side], json.dumps(load_config(*config))]
+
+
+def measure(workload, repeats, peers):
     """Each side's first run with empty caches, if it compiles, and then its runs with warm ones."""
-    sides = ["Treadle", *TARGETS[workload]]
+    sides = ["Treadle", *(side for side in TARGETS[workload] if peers or side == "SB3")]
+    use_cores(cores := CORES.get(workload, 1))
 
     def run(side, seed):
-        command = [*commands[side], workload_file(workload), f"seed={seed}"]
-        return timed(f"{workload}, {side}, seed {seed}", command, scratch)
+        command = command_for(side, workload, seed, peers)
+        return timed(f"{workload}, {side}, seed {seed}", command, scratch, cores, **PRIVATE_RAY)
 
     with TemporaryDirectory() as scratch:
         cold = {side: run(side, 0) for side in sides if side in COMPILING}
-        turns = [{side: run(side, seed) for side in sides} for seed in range(repeats)]
+        alike = [side for side in sides if side not in WITHOUT_TREADLE]
+        turns = [{side: run(side, seed) for side in alike} for seed in range(repeats)]
+        others = {side: [run(side, 0)] for side in sides if side in WITHOUT_TREADLE}
     work = {(result["env_steps"], result["updates"]) for turn in turns for result in turn.values()}
     if len(work) > 1:
         sys.exit(f"The runs of {workload} differ in (steps, updates): {sorted(work)}")
-    return cold, {side: [turn[side] for turn in turns] for side in sides}
+    return cold, {side: [turn[side] for turn in turns] for side in alike} | others
 
 
 def add_rows(table, workload, cold, runs):
-    """Returns whether the workload meets its targets."""
+    """Returns each side's seconds of training."""
     train = {side: median(result["train_seconds"] for result in runs[side]) for side in runs}
-    targets, ratios = TARGETS[workload], {side: train[side] / train["Treadle"] for side in runs}
+    targets = TARGETS[workload]
     for side, results in runs.items():
         table.add_row(
             "" if side in targets else workload,
-            side,
-            f"{train[side]:.1f}",
-            f"{ratios[side]:.2f} (target {targets[side]:g})" if side in targets else "",
-            f"{median(result['command_seconds'] - result['train_seconds'] for result in results):.1f}",
+            f"{side} {results[0].get('version', '')}",
+            "{env_steps:,}, {updates:,}".format(**results[0]),
+            f"{train[side]:.2f}",
+            f"{train[side] / train['Treadle']:.2f} (target {targets[side]:g})" if side in targets else "",
             f"{median(result['command_seconds'] for result in results):.1f}",
             f"{cold[side]['command_seconds']:.1f}" if side in cold else "",
             ", ".join(f"{result['eval_return']:.3g}" for result in results),
         )
-    return all(ratios[side] >= target for side, target in targets.items())
+    return train
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(TARGETS)}; by default all")
     parser.add_argument("--repeats", type=int, default=3, help="seeds for each side; the median counts")
-    parser.add_argument("--sbx", metavar="PYTHON", help="an interpreter that has sbx-rl and Treadle")
+    parser.add_argument("--peers", type=Path, metavar="FOLDER", help="without it, SB3 is the only peer")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw the result")
     arguments = parser.parse_args()
-    workloads = arguments.workloads or list(TARGETS)
     if arguments.repeats < 1 or not set(arguments.workloads) <= set(TARGETS):
         parser.error(f"choose workloads among {', '.join(TARGETS)}, and 1 or more repeats")
-    if not arguments.sbx and any("SBX" in TARGETS[name] for name in workloads):
-        parser.error("these workloads are also timed on SBX, so give --sbx; `make benchmark` sets that up")
     if find_spec("stable_baselines3") is None:
         sys.exit("Stable-Baselines3 is missing. In the checkout, run: pip install '.[benchmark]'")
-    peer = str(HERE / "sb3.py")
-    commands = {"Treadle": TREADLE, "SB3": [sys.executable, peer, "stable_baselines3"]}
-    if arguments.sbx:
-        commands["SBX"] = [str(Path(arguments.sbx).absolute()), peer, "sbx"]
-    use_cores(1)
-    headings = (
-        "workload",
-        "",
-        "train s",
-        "ratio",
-        "start-up and evaluation s",
-        "command s",
-        "cold command s",
-        "returns",
-    )
+    headings = "workload", "", "steps, updates", "train s", "ratio", "command s", "cold command s", "returns"
     table = Table(*headings, box=box.MARKDOWN)
-    met = [add_rows(table, name, *measure(name, commands, arguments.repeats)) for name in workloads]
+    seconds = {
+        name: add_rows(table, name, *measure(name, arguments.repeats, arguments.peers))
+        for name in arguments.workloads or TARGETS
+    }
     show(table)
-    print(", ".join(f"{package} {version(package)}" for package in ("treadle", "stable-baselines3", "torch")))
-    sys.exit(0 if all(met) else 1)
+    if arguments.chart:
+        draw(seconds, arguments.chart)
+    missed = [
+        f"{name} against {side}"
+        for name, sides in seconds.items()
+        for side in sides.keys() - {"Treadle"}
+        if sides[side] / sides["Treadle"] < TARGETS[name][side]
+    ]
+    sys.exit(f"Below target: {', '.join(missed)}." if missed else 0)
 
 
 if __name__ == "__main__":

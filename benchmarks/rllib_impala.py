@@ -13,13 +13,16 @@ from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 
-def algorithm(cfg):
-    policy, learn = cfg["policy"], cfg["policy"]["learn"]
-    network = DefaultModelConfig(
+def network(policy):
+    return DefaultModelConfig(
         fcnet_hiddens=policy["model"]["hidden_sizes"],
         fcnet_activation=policy["model"]["activation"],
         vf_share_layers=False,
     )
+
+
+def algorithm(cfg):
+    policy, learn = cfg["policy"], cfg["policy"]["learn"]
     return (
         IMPALAConfig()
         .environment(cfg["env"]["id"])
@@ -37,7 +40,7 @@ def algorithm(cfg):
             entropy_coeff=learn["entropy_weight"],
             vf_loss_coeff=learn["value_weight"],
         )
-        .rl_module(model_config=network)
+        .rl_module(model_config=network(policy))
         .reporting(min_time_s_per_iteration=1)
         .debugging(seed=cfg["seed"], log_level="ERROR")
         .build_algo()

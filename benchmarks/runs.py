@@ -12,6 +12,7 @@ from rich.console import Console
 from engine.launch.transport import thread_limits
 
 HERE = Path(__file__).resolve().parent
+_CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 TREADLE = [sys.executable, "-m", "treadle", "train", "--json"]
 
 
@@ -19,11 +20,12 @@ def workload_file(name):
     return str(HERE / "workloads" / f"{name}.yaml")
 
 
-def timed(label, command, scratch, **environment):
+def timed(label, command, scratch, threads=1, **environment):
     """The JSON that the command prints last. `scratch` holds its compile caches and run folders."""
     caches = {"TREADLE_CACHE_DIR": f"{scratch}/treadle", "NUMBA_CACHE_DIR": f"{scratch}/numba"}
     caches |= {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    environment = {**os.environ, **thread_limits(1), **caches, "TMPDIR": scratch, **environment}
+    environment = {**os.environ, **thread_limits(threads), **caches, "TMPDIR": scratch, **environment}
+    environment["PYTHONPATH"] = str(HERE)  # for the environments here
     start = perf_counter()
     done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
     seconds = perf_counter() - start
@@ -36,8 +38,8 @@ def timed(label, command, scratch, **environment):
 
 def use_cores(count):
     """For this process and all that it starts."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    if _CORES:
+        os.sched_setaffinity(0, _CORES[:count])
 
 
 def show(table):

@@ -6,24 +6,49 @@ Every setting is read from the workload's file, so the two sides cannot drift ap
 """
 
 import json
+import math
 import sys
-from functools import partial
 from importlib import import_module
 from time import perf_counter
 
-import gymnasium as gym
 import torch
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from engine.envs.sources import env_factory
+from engine.schedules import value_at
 from treadle import load_config
-from treadle.envs import BitFlip
 
 
 def vector_env(cfg, count):
-    make = partial(BitFlip if cfg.env.id == "treadle.envs:BitFlip" else partial(gym.make, cfg.env.id), **cfg.env.kwargs)
-    return DummyVecEnv([make] * count)
+    return DummyVecEnv([env_factory(cfg.env.id, cfg.env.kwargs, count)] * count)
+
+
+def scheduled(value, cfg):
+    return (
+        (lambda remaining: value_at(value, (1 - remaining) * cfg.run.env_steps)) if isinstance(value, list) else value
+    )
+
+
+class Evaluator(BaseCallback):
+    """Evaluates when Treadle would, and stops at `eval.stop_value`."""
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.settings, self.envs, self.seconds = cfg.eval, vector_env(cfg, cfg.eval.num_envs), 0.0
+        self.envs.seed(cfg.seed + 10_000)
+
+    def mean_return(self):
+        start = perf_counter()
+        mean, _ = evaluate_policy(self.model, self.envs, self.settings.episodes, warn=False)
+        self.seconds += perf_counter() - start
+        return float(mean)
+
+    def _on_step(self):
+        due = self.num_timesteps % (self.settings.every or math.inf) == 0
+        return not due or self.mean_return() < self.settings.stop_value
 
 
 def shared_settings(library, cfg):
@@ -36,9 +61,9 @@ def shared_settings(library, cfg):
         "env": vector_env(cfg, cfg.env.num_envs),
         "gamma": policy.discount_factor,
         "batch_size": policy.learn.batch_size,
-        "learning_rate": policy.learn.learning_rate,
+        "learning_rate": scheduled(policy.learn.learning_rate, cfg),
         **({"max_grad_norm": policy.learn.grad_clip} if policy.learn.grad_clip else {}),
-        "policy_kwargs": {"net_arch": policy.model.hidden_sizes, "activation_fn": activation},
+        "policy_kwargs": {"net_arch": policy.model.hidden_sizes or [], "activation_fn": activation},
         "seed": cfg.seed,
         "device": "cpu",
     }
@@ -58,11 +83,12 @@ def replay_settings(library, cfg):
 def ppo(library, cfg):
     policy = cfg.policy
     return library.PPO(
-        "MlpPolicy",
+        "CnnPolicy" if policy.model.hidden_sizes is None else "MlpPolicy",
         n_steps=policy.collect.steps_per_env,
         n_epochs=policy.learn.epochs,
         gae_lambda=policy.gae_lambda,
-        clip_range=policy.learn.clip_range,
+        clip_range=scheduled(policy.learn.clip_range, cfg),
+        ent_coef=policy.learn.entropy_weight,
         **shared_settings(library, cfg),
     )
 
@@ -91,22 +117,22 @@ def sac(library, cfg):
 
 def optimizer_steps(model):
     """Reading JAX's count also waits for the work that it still has queued."""
-    if hasattr(model.policy, "qf_state"):
-        return int(model.policy.qf_state.step)
+    for critic in ("qf_state", "vf_state"):
+        if hasattr(model.policy, critic):
+            return int(getattr(model.policy, critic).step)
     optimizer = getattr(model, "critic", model.policy).optimizer
     return int(next(iter(optimizer.state.values()))["step"])
 
 
 def main():
     library, cfg = import_module(sys.argv[1]), load_config(*sys.argv[2:])
-    torch.set_num_threads(1)
     model = {"ppo": ppo, "dqn": dqn, "sac": sac}[cfg.policy.type](library, cfg)
-    start = perf_counter()
-    model.learn(cfg.run.env_steps)
+    evaluator, start = Evaluator(cfg), perf_counter()
+    evaluator.init_callback(model)
+    model.learn(cfg.run.env_steps, evaluator if cfg.eval.every else None)
     counts = {"env_steps": model.num_timesteps, "updates": optimizer_steps(model)}
-    seconds = perf_counter() - start
-    eval_return, _ = evaluate_policy(model, vector_env(cfg, cfg.eval.num_envs), cfg.eval.episodes, warn=False)
-    print(json.dumps({**counts, "eval_return": float(eval_return), "train_seconds": seconds}))
+    counts["train_seconds"] = perf_counter() - start - evaluator.seconds
+    print(json.dumps({**counts, "eval_return": evaluator.mean_return(), "version": library.__version__}))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def run(workload, side, seed, scratch, rllib, *settings):
         cfg = json.dumps(load_config(workload_file(workload), seed=seed))
         return timed(label, [rllib, str(HERE / "rllib_impala.py"), cfg], scratch, **PRIVATE_RAY)
     command = [*TREADLE, workload_file(workload), f"seed={seed}", f"run.collectors={side}", *settings]
-    result = timed(label, command, scratch, PYTHONPATH=str(HERE))
+    result = timed(label, command, scratch)
     rows = map(json.loads, Path(result["run_dir"], "metrics.jsonl").read_text().splitlines())
     returns = [row["collect/return"] for row in rows if "collect/return" in row]
     return {**result, "collect_return": median(returns[-10:])}

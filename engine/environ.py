@@ -1,4 +1,4 @@
-"""Environment variables, changed for a while."""
+"""What a process is given: its environment variables and its cores."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -21,3 +21,7 @@ def restore_environment(values: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

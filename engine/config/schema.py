@@ -19,7 +19,7 @@ class RunSettings(Settings):
     init_from: Location | None = None
     device: str = "cpu"
     compile: Any = "auto"
-    threads: Count = 1
+    threads: Count | None = None
     checkpoint_every: Count | None = None
     checkpoint_seconds: Positive | None = 300.0
     keep_checkpoints: Count | None = 5

@@ -36,7 +36,7 @@ class Child(SharedMemoryLink):
         with blocked_in_children():
             self.process = Popen(
                 [sys.executable, "-P", str(_CHILD_PROGRAM), json.dumps(import_path()), *map(str, descriptors)],
-                env={**os.environ, **thread_limits(assignment.run.threads)},
+                env={**os.environ, **thread_limits(assignment.run.threads or 1)},
                 stdin=DEVNULL,
                 pass_fds=descriptors,
                 process_group=0,

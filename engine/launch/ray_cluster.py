@@ -87,8 +87,9 @@ class RayCluster:
         if gpus > ray.cluster_resources().get("GPU", 0):
             self.close()
             raise ConfigError(f"The further learners need {gpus} GPUs, and Ray has fewer. Lower run.learners.")
-        wanted, free = (run.processes - 1) * run.threads, ray.available_resources().get("CPU", 0)
-        self._cpus = run.threads if wanted <= free else 0
+        threads = run.threads or 1
+        wanted, free = (run.processes - 1) * threads, ray.available_resources().get("CPU", 0)
+        self._cpus = threads if wanted <= free else 0
         if not self._cpus:
             log.info(f"The roles could use {wanted} CPUs and Ray has {free:g} free, so they will share them.")
 
@@ -101,7 +102,7 @@ class RayCluster:
             num_gpus=int(assignment.role is Role.LEARNER and self._needs_gpu(assignment.router.index)),
             max_concurrency=4,
             scheduling_strategy="SPREAD",
-            runtime_env={"env_vars": thread_limits(self._run.threads)},
+            runtime_env={"env_vars": thread_limits(self._run.threads or 1)},
         )
         place = (import_path(), str(Path.cwd())) if on_this_machine else (None, None)
         return Actor(actor.remote(assignment, self._environment, *place))

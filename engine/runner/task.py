@@ -90,7 +90,7 @@ class Task:
         if cfg is not None:
             seed_globals(derive_seed(self.settings.seed, "globals", self._seeding_node()))
             self.defer(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(self.settings.run.threads)
+            torch.set_num_threads(self.settings.run.threads or 1)
         return self
 
     def __enter__(self) -> Self:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from engine.data.jit import load_numba
+from engine.environ import usable_cores
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
 from engine.runner.roles import Role
@@ -18,6 +19,8 @@ from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 # Shorter runs would not win back the seconds that the first compilation takes.
 WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
+_WEIGHTS_WORTH_THREADS = 1_000_000
+_MOST_THREADS = 8
 
 
 def choose_device(name: str) -> torch.device:
@@ -45,6 +48,10 @@ class Tuning:
         self._name = type(policy).__name__
         self._why_eager: str | None = None
         on_cpu, self.on_gpu = policy.device.type == "cpu", policy.device.type == "cuda"
+        alone = task.cfg is not None and settings.run.processes == 1
+        large = sum(weight.numel() for weight in policy.model.parameters()) >= _WEIGHTS_WORTH_THREADS
+        if alone and large and on_cpu and settings.run.threads is None:
+            torch.set_num_threads(min(usable_cores(), _MOST_THREADS))  # the task puts it back
         worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
         acts_often = steps / settings.env.num_envs / max(settings.run.collectors, 1) >= WORTHWHILE_ACTING_CALLS
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code

@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor, nn
@@ -37,7 +38,8 @@ class Planes:
         self.shape = (math.prod(shape) // math.prod(sides), *sides)
 
     def __call__(self, obs: Tensor) -> Tensor:
-        planes = (obs.movedim(-1, -3) if self._channels_last else obs).reshape(len(obs), *self.shape).float()
+        planes = (obs.movedim(-1, -3) if self._channels_last else obs).reshape(len(obs), *self.shape)
+        planes = planes.contiguous(memory_format=torch.channels_last).float()  # convolutions are faster on that
         return planes / 255 if self._pixels else planes
 
 

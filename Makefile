@@ -42,9 +42,12 @@ benchmark-roles: .venv/installed .venv/rllib/installed
 	.venv/rllib/bin/python -m pip install --quiet --constraint constraints.txt torch 'ray[rllib]'
 	touch $@
 
+# DI-engine pins a setuptools that is too old for torch, and only uv can override a pin.
 .venv/di-engine/installed: constraints.txt | .venv/installed
 	$(PYTHON) -m venv .venv/di-engine
-	.venv/di-engine/bin/python -m pip install --quiet DI-engine torch --constraint constraints.txt
+	.venv/di-engine/bin/python -m pip install --quiet --constraint constraints.txt torch uv
+	.venv/di-engine/bin/uv pip install --quiet --python .venv/di-engine/bin/python --constraint constraints.txt \
+		--override benchmarks/di-engine-overrides.txt DI-engine
 	touch $@
 
 .venv/installed: setup.py constraints.txt

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,17 +86,18 @@ def test_the_decoder_travels_with_the_weights_and_acts_alike_on_numpy():
 
 
 def test_each_setting_takes_effect():
-    def weights(*changes):
+    def weights(*changes, env=Quartile):
         cfg = brief("td3-vae", *TINY, *(f"policy.{each}" for each in ("vae.free_nats=0", "vae.period=2", *changes)))
-        return weights_sha256(briefly_trained(cfg, Quartile)[0].get_weights())
+        return weights_sha256(briefly_trained(cfg, env)[0].get_weights())
 
     changes = {"embedding_size": 2, "latent_size": 2, "hidden_sizes": [3], "learning_rate": 0, "batch_size": 3}
     changes |= {"pretrain_updates": 0, "period": 1, "kl_weight": 0, "free_nats": 9, "dynamics_weight": 0}
     changes |= {"central_share": 0.5, "tolerance": 2}
     assert changes.keys() == VAESettings.model_fields.keys()
-    outcomes = [weights(), weights("action_noise=ornstein-uhlenbeck", "explore.random_steps=0")]
-    outcomes += [weights(f"vae.{name}={value}") for name, value in changes.items()]
-    assert len(set(outcomes)) == len(outcomes)
+    usual = weights()
+    assert [name for name, value in changes.items() if weights(f"vae.{name}={value}") == usual] == []
+    longer = partial(Strict, LINE, HYBRID)  # noise is correlated only within an episode
+    assert weights(env=longer) == weights(env=longer) != weights("action_noise=ornstein-uhlenbeck", env=longer)
 
 
 @pytest.mark.parametrize(

@@ -192,11 +192,11 @@ IMAGES = boxes([(0, 255)], st.sampled_from([(8, 9), (3, 8, 9), (8, 9, 3), (2, 8,
 
 def trains_and_acts_after_a_reload(data):
     def chance(label):
-        return data.draw(st.booleans(), label)
+        return data.draw(st.booleans(), label=label)
 
     preset = data.draw(st.sampled_from(ALGORITHMS))
-    observation_space = data.draw(nested(ARRAYS | IMAGES), "observations")
-    action_space = data.draw(DISCRETES if preset in Q_LEARNERS and chance("fits") else nested(ARRAYS), "actions")
+    observation_space = data.draw(nested(ARRAYS | IMAGES), label="observations")
+    action_space = data.draw(DISCRETES if preset in Q_LEARNERS and chance("fits") else nested(ARRAYS), label="actions")
     if preset in CONTINUOUS:  # their tests have the other actions
         action_space = actions_for(preset)
     masked = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete) and chance("masked")

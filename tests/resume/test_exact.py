@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from policies.execution.compiled import missing_compiler
+from policies.execution.native.building import missing_compiler
 
 import middleware as m
 import treadle

@@ -73,7 +73,7 @@ class Writer:
 
     def assign(self, out: Tensor, code: str, *operands: Any, dtype: torch.dtype | None = None, **how: Any) -> None:
         """`out = code`, where `{i}` is a tensor or a number among `operands`, as `dtype` or else as `out`'s."""
-        tensors, terms = [], []
+        tensors, terms = list[Tensor](), list[str]()
         for index, operand in enumerate(operands):
             used = f"{{{index}}}" in code
             if used and isinstance(operand, Tensor):

@@ -16,7 +16,7 @@ from engine.data.layouts import pad_episodes
 from engine.envs.make import Envs
 from engine.errors import ConfigError
 from engine.notices import log
-from engine.runner.context import Context
+from engine.runner.context import Context, hand_over
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -103,7 +103,7 @@ class StepCollector(_Collector):
             fragment["restarted"] = np.zeros_like(fragment["valid"])
             fragment["restarted"][0] = rollout.restarted
             rollout.restarted, self._marks_restarts = False, True
-        ctx.trajectories = make_batch(fragment)
+        hand_over(ctx, "trajectories", fragment, make_batch)
         for name, value in exploration.items():
             ctx.log(f"collect/{name}", value)
 

@@ -9,7 +9,7 @@ from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns
 from engine.data.layouts import last_of_stream, stream_rows
 from engine.notices import log
-from engine.runner.context import Context
+from engine.runner.context import Context, peek
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -18,6 +18,7 @@ from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
 from middleware.normalizing import needs_normalizer_updater
+from policies.built import BuiltPolicy
 from policies.contract import Policy
 
 _STAGE_OF_GROUP = {
@@ -87,21 +88,22 @@ class _Trainer:
         self._epochs = setting(cfg, "policy.learn.epochs", None)
         self._batch_size = setting(cfg, "policy.learn.batch_size", None)
         self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
+        self._takes_columns = getattr(policy.learn_on_batch, "__func__", None) is BuiltPolicy.learn_on_batch
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()
 
     def __call__(self, ctx: Context) -> None:
-        if ctx.train_data is None:
+        if (batch := peek(ctx, "train_data") if self._takes_columns else ctx.train_data) is None:
             return
         self._policy.advance(ctx.env_step)
         if self._epochs is None:
-            output = self._learn(ctx, ctx.train_data)
+            output = self._learn(ctx, batch)
             stats = {name: value for name, value in output.items() if name != "priority"}
-            if "priority" in output and "row_id" in ctx.train_data:
-                output["row_id"] = ctx.train_data["row_id"]  # a stage may have reordered the sampler's rows
+            if "priority" in output and "row_id" in batch:
+                output["row_id"] = batch["row_id"]  # a stage may have reordered the sampler's rows
         else:
-            rows = to_arrays(ctx.train_data)
+            rows = to_arrays(batch)
             for _ in range(self._epochs):
                 updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(rows)]
             names = [name for name in updates[-1] if name != "priority"]
@@ -118,7 +120,8 @@ class _Trainer:
         self._rng.bit_generator.state = state["rng"]
 
     def _learn(self, ctx: Context, batch: Any) -> dict[str, Any]:
-        output = self._policy.learn_on_batch(batch)
+        wrap = isinstance(batch, Columns) and not self._takes_columns
+        output = self._policy.learn_on_batch(make_batch(batch) if wrap else batch)
         ctx.train_iter += 1
         return output
 

@@ -12,7 +12,7 @@ from engine.data.layouts import swap_axes, valid_of
 from engine.data.returns import discount_of
 from engine.data.windows import fold_sequences, fold_windows, sliding_windows
 from engine.errors import WiringError
-from engine.runner.context import Context
+from engine.runner.context import Context, hand_over, peek
 from engine.runner.declaration import Middleware
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
@@ -33,8 +33,8 @@ class _NStep:
         self._field = slot.writes[0] if slot.writes else None
 
     def __call__(self, ctx: Context) -> None:
-        name, batch = flow.enhanced_now(ctx, self._field)
-        if batch is None:
+        name = self._field or flow.enhanced_now(ctx, None)[0]
+        if (batch := peek(ctx, name)) is None:
             return
         columns = to_arrays_but(batch, ("obs", "next_obs")) if name == "train_data" else to_arrays(batch)
         if "value_gamma" in columns:
@@ -43,8 +43,10 @@ class _NStep:
         if "discount" not in columns:
             columns["discount"] = discount_of(columns["terminated"], self._gamma)
         fold = {"train_data": self._fold_batch, "trajectories": self._fold_fragment, "episodes": self._fold_episodes}
-        folded = fold[name](columns)
-        setattr(ctx, name, None if folded is None else make_batch(folded))
+        if (folded := fold[name](columns)) is None:
+            setattr(ctx, name, None)
+        else:
+            hand_over(ctx, name, folded, make_batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {"waiting": {first: map_columns(np.copy, steps) for first, steps in self._waiting.items()}}

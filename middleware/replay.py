@@ -12,7 +12,7 @@ from engine.data.replay import ReplayBuffer
 from engine.data.sequences import Sequences
 from engine.errors import TreadleError
 from engine.notices import Notices
-from engine.runner.context import Context
+from engine.runner.context import Context, hand_over, peek
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -32,8 +32,8 @@ class _Pusher:
     def __call__(self, ctx: Context) -> None:
         for observe in self.observers.values():
             observe(ctx)
-        if ctx.trajectories is not None:
-            self._buffer.push(ctx.trajectories)
+        if (trajectories := peek(ctx, "trajectories")) is not None:
+            self._buffer.push(trajectories)
         if ctx.episodes is not None:
             self._buffer.push_episodes(ctx.episodes)
 
@@ -127,7 +127,8 @@ class Sampler:
             self._notices.warn(f"Replay has too little data, so training waits for {lacking}.")
             return None
         prioritized = self.buffer.prioritized
-        ctx.train_data = make_batch(self.draw(value_at(self._beta, ctx.env_step) if prioritized else 1.0))
+        beta = value_at(self._beta, ctx.env_step) if prioritized else 1.0
+        hand_over(ctx, "train_data", self.draw(beta), make_batch)
         return self._write_back(ctx) if prioritized else None
 
     def lacking(self) -> str | None:

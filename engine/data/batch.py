@@ -46,16 +46,18 @@ def to_tensors(batch: Any) -> Any:
 
 def to_arrays(batch: Any) -> Any:
     """`Columns` of NumPy arrays that share the batch's memory."""
+    if type(batch) is Columns:
+        return Columns({key: value if type(value) is np.ndarray else to_arrays(value) for key, value in batch.items()})
     return _opened(batch, as_array, {})
 
 
 def to_arrays_but(batch: Any, names: Collection[str]) -> Columns:
     """As `to_arrays`, but the named columns stay where they are if that is a GPU."""
 
-    def opened(path: tuple[str, ...], column: torch.Tensor) -> Any:
-        return column if path[0] in names and not column.is_cpu else as_array(column)
+    def opened(path: tuple[str, ...], column: Any) -> Any:
+        return column if path[0] in names and not getattr(column, "is_cpu", True) else as_array(column)
 
-    return map_paths(opened, to_tensors(batch))
+    return map_paths(opened, batch if isinstance(batch, dict) else to_tensors(batch))
 
 
 def as_array(column: Any) -> np.ndarray:

@@ -36,7 +36,10 @@ def map_columns(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if not isinstance(tree, dict):
         return function(tree, *others)
     if not others:
-        return Columns({k: map_columns(function, v) if isinstance(v, dict) else function(v) for k, v in tree.items()})
+        mapped = Columns()
+        for key, value in tree.items():
+            mapped[key] = map_columns(function, value) if isinstance(value, dict) else function(value)
+        return mapped
     return Columns({key: map_columns(function, tree[key], *[other[key] for other in others]) for key in tree})
 
 

@@ -1,6 +1,6 @@
 """The one mutable object that a task threads through its stages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
@@ -8,6 +8,22 @@ from engine.errors import did_you_mean
 
 COUNTERS = ("total_step", "env_step", "env_episode", "train_iter")
 _ALWAYS_KEPT = frozenset({*COUNTERS, "_kept"})
+_UNBUILT = "_unbuilt_"
+
+
+class _BuiltOnRead:
+    """A field that `hand_over` may have left as plain columns."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, ctx: Any, owner: type) -> Any:
+        if ctx is None:
+            return self
+        if (unbuilt := vars(ctx).pop(_UNBUILT + self._name, None)) is None:
+            return None
+        columns, build = unbuilt
+        return vars(ctx).setdefault(self._name, build(columns))
 
 
 class Context:
@@ -20,10 +36,10 @@ class Context:
     env_step: int = 0
     env_episode: int = 0
     train_iter: int = 0  # updates made
-    trajectories: Any = None
+    trajectories: Any = _BuiltOnRead()
     episodes: Any = None
     gradients: Any = None
-    train_data: Any = None
+    train_data: Any = _BuiltOnRead()
     train_output: Any = None
     eval_value: float | None = None
     collect_kwargs: Mapping[str, float] | None = None
@@ -33,6 +49,8 @@ class Context:
 
     def keep(self, *names: str) -> None:
         """Let these fields last from one iteration to the next, from now on."""
+        for name in names:
+            getattr(self, name, None)  # which builds it
         vars(self)["_kept"] = {*self.kept, *names}
 
     def log(self, name: str, value: float) -> None:
@@ -54,6 +72,23 @@ class Context:
             f"The context has no field '{name}'.{did_you_mean(name, known)} Fields are reset each iteration unless "
             f"named in ctx.keep(); give one a starting value with task.start(ctx=Context({name}=...))."
         )
+
+
+def hand_over(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]) -> None:
+    """Set a field to `build(columns)`, but put that off until it is read. A stage that can `peek` saves the work."""
+    fields = vars(ctx)
+    if type(getattr(type(ctx), name, None)) is not _BuiltOnRead or name in fields.get("_kept", ()):
+        fields[name] = build(columns)
+    else:
+        fields.pop(name, None)
+        fields[_UNBUILT + name] = columns, build
+
+
+def peek(ctx: Context, name: str) -> Any:
+    """A field's value, or the columns that it would be built from."""
+    fields = vars(ctx)
+    unbuilt = None if name in fields else fields.get(_UNBUILT + name)
+    return getattr(ctx, name) if unbuilt is None else unbuilt[0]
 
 
 def own_fields(ctx: Context) -> dict[str, Any]:

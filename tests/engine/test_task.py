@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from engine import Context, Role, Task, TreadleError, WiringError, checkpoint, stage, task
+from engine.runner.context import hand_over, peek, renew
 from tests.helpers import config, run
 
 
@@ -259,3 +260,23 @@ def test_what_was_built_before_the_start_does_not_change_a_runs_random_numbers()
     used.rng("policy")
     with used.start(), fresh.start():
         assert used.rng("policy").random() == fresh.rng("policy").random()
+
+
+def test_a_field_that_is_handed_over_is_built_once_and_only_if_it_is_read():
+    ctx, built = Context(), []
+
+    def build(columns):
+        built.append(columns)
+        return [columns]
+
+    hand_over(ctx, "train_data", "first", build)
+    assert (peek(ctx, "train_data"), built) == ("first", [])
+    ctx.train_data.append("edited")
+    assert (peek(ctx, "train_data"), built) == (["first", "edited"], ["first"])
+    hand_over(ctx, "train_data", "second", build)
+    ctx.train_data = None
+    assert (peek(ctx, "train_data"), ctx.train_data) == (None, None)
+    hand_over(ctx, "trajectories", "third", build)
+    ctx.keep("trajectories")
+    renew(ctx, {})
+    assert (ctx.trajectories, ctx.train_data) == (["third"], None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from engine.data.batch import to_tensors
@@ -34,7 +34,7 @@ class Program:
         self._compile(example)
 
     def __call__(self, columns: Columns) -> Columns:
-        if [*map(Tensor.data_ptr, self._found)] != self._addresses:  # a `.data` has been rebound
+        if [*map(Tensor.data_ptr, self._weights)] != self._addresses:  # a `.data` has been rebound
             self._compile(columns)
         for path, place in self._inputs:
             column: Any = columns
@@ -55,7 +55,8 @@ class Program:
         self._inputs = [(path, memory.tensor(view).numpy()) for path, view in inputs.items()]
         self._outputs = nest((path, memory.tensor(view).numpy()) for path, view in recording.outputs.items())
         self._parts = _parts(steps, memory)
-        self._found, self._addresses = recording.found, [tensor.data_ptr() for tensor in recording.found]
+        self._weights = [tensor for tensor in recording.found if isinstance(tensor, nn.Parameter)]
+        self._addresses = [weight.data_ptr() for weight in self._weights]
         self._storages = memory.storages  # the kernels hold bare addresses
         self.left_to_torch = [step.operation for step in steps if isinstance(step, TorchCall)]
 

@@ -100,6 +100,9 @@ def dqn(library, cfg):
         "replay_buffer_class": HerReplayBuffer,
         "replay_buffer_kwargs": {"n_sampled_goal": cfg.her.copies, "goal_selection_strategy": cfg.her.strategy},
     }
+    settings = replay_settings(library, cfg)
+    if library.__name__ == "sbx":
+        del settings["max_grad_norm"]  # it cannot clip, and so does a little less work
     return library.DQN(
         "MultiInputPolicy" if her else "MlpPolicy",
         target_update_interval=policy.learn.target_period,
@@ -107,7 +110,7 @@ def dqn(library, cfg):
         exploration_final_eps=last_epsilon,
         exploration_fraction=decay_steps / cfg.run.env_steps,
         **(her or {}),
-        **replay_settings(library, cfg),
+        **settings,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, leaves, map_columns
@@ -16,6 +16,7 @@ from policies.execution.lean import lower_to_numpy
 from policies.networks.distributions import ActionDistribution
 from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
+from policies.networks.stand_in import with_weights
 
 _MOST_LEAN_SHAPES = 8
 
@@ -95,9 +96,8 @@ class Actor:
         names = params.keys() - (normalizer.statistics if normalizer else {})
         if unknown := names - model.state_dict().keys():
             raise TreadleError(f"params has {sorted(unknown)}, which the model does not. Use get_weights' names.")
-        renamed = {f"model.{name}": params[name] for name in names}
         with normalizer.using(params) if normalizer else nullcontext():
-            return to_arrays(torch.func.functional_call(_Using(model, self._sample), renamed, (tensors,)))
+            return to_arrays(with_weights(model, {name: params[name] for name in names}, self._sample, tensors))
 
     def _lower(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._lean) >= _MOST_LEAN_SHAPES:
@@ -117,11 +117,3 @@ class Actor:
 
 def _kinds(columns: Columns) -> Columns:
     return map_columns(lambda column: (column.shape, column.dtype), columns)
-
-
-class _Using(nn.Module):
-    """Lets `functional_call` swap the model's weights around a function that is not the model's `forward`."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self.forward = model, function

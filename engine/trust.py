@@ -67,6 +67,7 @@ class Caution:
     def before_call(self, found: Any, name: str, setting: str) -> None:
         """With arguments of a stranger's choice, a library's function can do anything, as `torch:load` would."""
         is_meant = inspect.isclass(found) and any(all(hasattr(found, m) for m in each) for each in _MEANT_MEMBERS)
+        is_meant |= getattr(found, "__module__", None) == "treadle.envs"  # which presets name
         if not (self.trusted or is_meant or _is_users_own(found)):
             raise ConfigError(
                 f"{setting}: the run's config would call {name}, from an installed library, with arguments of its "

@@ -15,6 +15,10 @@ from .latent_actions import latent_action_enhancer as latent_action_enhancer
 from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer
 from .loop import update_loop as update_loop
+from .mb_mpo import ModelTasks as ModelTasks
+from .mb_mpo import adapted_exploration as adapted_exploration
+from .mb_mpo import dynamics_trainer as dynamics_trainer
+from .mb_mpo import imagined_task_sampler as imagined_task_sampler
 from .mbpo import mbpo_data_enhancer as mbpo_data_enhancer
 from .metrics import metrics_logger as metrics_logger
 from .normalizing import normalizer_updater as normalizer_updater
@@ -26,5 +30,6 @@ from .reward_models.estimator import reward_estimator as reward_estimator
 from .reward_models.make import make_reward_model as make_reward_model
 from .reward_models.rnd import RndRewardModel as RndRewardModel
 from .sil import self_imitation_trainer as self_imitation_trainer
+from .tasks import TaskCollector as TaskCollector
 from .termination import termination_checker as termination_checker
 from .warm_start import warm_starter as warm_starter

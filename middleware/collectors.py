@@ -31,7 +31,7 @@ from policies.settings.base import CollectSettings
 LONGEST_EPISODE = 100_000
 
 
-def _wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+def wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     for earlier in map(wiring.fields.get, flow.TIME_AXIS):
         if earlier is not None and not earlier.used:
             wiring.refuse(f"writes ctx.{name} before anything has read {earlier.writer}'s data", "Use one collector.")
@@ -85,7 +85,7 @@ class _Collector:
         return fragment
 
 
-@stage(roles=[Role.COLLECTOR], wire=partial(_wire_collector, "trajectories"))
+@stage(roles=[Role.COLLECTOR], wire=partial(wire_collector, "trajectories"))
 class StepCollector(_Collector):
     """Steps each environment `policy.collect.steps_per_env` times, into the [T, envs] batch `ctx.trajectories`."""
 
@@ -105,7 +105,8 @@ class StepCollector(_Collector):
             rollout.restarted, self._marks_restarts = False, True
         ctx.trajectories = make_batch(fragment)
         for name, value in exploration.items():
-            ctx.log(f"collect/{name}", value)
+            if name != "params":
+                ctx.log(f"collect/{name}", value)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "marks_restarts": self._marks_restarts}
@@ -115,7 +116,7 @@ class StepCollector(_Collector):
         self._marks_restarts = state["marks_restarts"]
 
 
-@stage(roles=[Role.COLLECTOR], wire=partial(_wire_collector, "episodes"))
+@stage(roles=[Role.COLLECTOR], wire=partial(wire_collector, "episodes"))
 class EpisodeCollector(_Collector):
     """Puts whole episodes, padded to [episodes, T], in `ctx.episodes`. Unfinished ones go on in the next call.
 
@@ -176,18 +177,18 @@ class EpisodeCollector(_Collector):
 
 
 def _wire_ladder(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    _wire_exploration(wiring, arguments)
+    wire_exploration(wiring, arguments)
     wiring.notes[flow.HAS_LADDER] = wiring.slot.name
     if wiring.run.collectors < 2:
         log.warning("The epsilon ladder has one rung. Set run.collectors to 2 or more.")
 
 
-def _wire_exploration(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+def wire_exploration(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     if collector := wiring.notes.get(flow.COUNTS_STEPS):
         wiring.refuse(f"writes ctx.collect_kwargs after {collector} has acted", f"Put it before {collector}.")
 
 
-@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=_wire_exploration)
+@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=wire_exploration)
 def exploration_schedule(**schedules: Any) -> Middleware:
     """Explore by these schedules in place of `policy.explore`, such as `epsilon=[[0, 1], [1000, 0.1]]`."""
     fields: dict[str, Any] = dict.fromkeys(schedules, (Scheduled, ...))

@@ -24,6 +24,12 @@ _UPDATES_PER_CHECK = 50
 _IMPROVEMENT = 0.99  # an error must fall below this share of the best to keep the fit going
 _MOST_HELD_OUT = 5_000
 _CONSTANT = 1e-10  # a variance under this gives no scale to measure by
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1)
+
+
+def is_held_out(slots: np.ndarray, share: float) -> np.ndarray:
+    """By place in replay, so that a held-out row was not trained on in an earlier fit either."""
+    return slots * _GOLDEN_RATIO % 1 < share
 
 
 def bounded_log_variance(raw: Tensor) -> Tensor:
@@ -41,7 +47,7 @@ def gaussian_loss(mean: Tensor, log_variance: Tensor, target: Tensor) -> Tensor:
 
 
 class DynamicsEnsemble:
-    """Each member predicts the change in the observation, and the reward: as a Gaussian, or just its mean.
+    """Members predict the observation's change, and the reward if it `learns_reward`: as a Gaussian, or its mean.
 
     Rows are arrays, as replay holds them. `elites` are the members that did best on the last held-out rows.
     """
@@ -53,6 +59,7 @@ class DynamicsEnsemble:
         settings: DynamicsSettings,
         seed: int,
         rng: np.random.Generator,
+        learns_reward: bool = True,
     ) -> None:
         if not (isinstance(observation_space, spaces.Box) and observation_space.dtype.kind == "f"):
             raise ConfigError(
@@ -60,18 +67,19 @@ class DynamicsEnsemble:
                 "Flatten them with a wrapper in env.wrappers, or use an algorithm with no model."
             )
         self.settings, self._space, self._rng = settings, observation_space, rng
+        self._learns_reward = learns_reward
         self._actions, size = ActionFeatures(action_space), observation_space.low.size
-        inputs, targets = size + self._actions.size, size + 1
+        inputs, targets = size + self._actions.size, size + learns_reward
         self._moments = {"inputs": RunningMoments((inputs,)), "targets": RunningMoments((targets,))}
         with seeded_weights(seed, "dynamics"):
             outputs = targets if settings.deterministic else 2 * targets
             self.network = EnsembleMLP(settings.members, [inputs, *settings.hidden_sizes, outputs])
         self._optimizer = Adam(list(self.network.parameters()), torch.tensor(settings.learning_rate))
-        self.elites = np.arange(settings.elites)
+        self.elites = np.arange(settings.members)[: settings.elites]
 
     def fit(self, rows: Columns, held_out: Columns) -> dict[str, float]:
         """Train on from the present weights until the held-out errors stop falling. Each member keeps its best."""
-        for name, values in (("inputs", self._inputs(rows["obs"], rows["action"])), ("targets", _targets(rows))):
+        for name, values in (("inputs", self._inputs(rows["obs"], rows["action"])), ("targets", self._targets(rows))):
             self._moments[name] = RunningMoments(values.shape[1:])
             self._moments[name].update(values)
         settings, (inputs, targets) = self.settings, self._examples(rows)
@@ -97,7 +105,7 @@ class DynamicsEnsemble:
         return {"loss": loss, "held_out_error": best[self.elites].mean().item(), "updates": updates}
 
     @torch.no_grad()
-    def step(self, obs: np.ndarray, action: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, obs: np.ndarray, action: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, Any]:
         """The next observation, within its bounds, and the reward of each row, by the member given for that row."""
         # Each member sees its own rows alone, padded to the most that any has.
         counts, order = np.bincount(members, minlength=self.settings.members), np.argsort(members, kind="stable")
@@ -111,8 +119,8 @@ class DynamicsEnsemble:
         if log_variance is not None:
             drawn = drawn + (log_variance[members, places] / 2).exp().numpy() * self._rng.standard_normal(drawn.shape)
         drawn = self._moments["targets"].mean + self._moments["targets"].deviation * drawn
-        next_obs = np.clip(obs + drawn[:, :-1].reshape(obs.shape), self._space.low, self._space.high)
-        return next_obs.astype(obs.dtype), drawn[:, -1].astype(np.float32)
+        next_obs = np.clip(obs + drawn[:, : obs[0].size].reshape(obs.shape), self._space.low, self._space.high)
+        return next_obs.astype(obs.dtype), drawn[:, -1].astype(np.float32) if self._learns_reward else None
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
@@ -149,7 +157,7 @@ class DynamicsEnsemble:
 
     def _examples(self, rows: Columns) -> tuple[Tensor, Tensor]:
         inputs = self._inputs(rows["obs"], rows["action"])
-        return self._standardized("inputs", inputs), self._standardized("targets", _targets(rows))
+        return self._standardized("inputs", inputs), self._standardized("targets", self._targets(rows))
 
     def _inputs(self, obs: np.ndarray, action: np.ndarray) -> np.ndarray:
         return np.concatenate([obs.reshape(len(obs), -1), self._actions(action).numpy()], axis=1)
@@ -159,7 +167,6 @@ class DynamicsEnsemble:
         scale = np.where(moments.variance < _CONSTANT, 1, moments.deviation)
         return torch.from_numpy(((values - moments.mean) / scale).astype(np.float32))
 
-
-def _targets(rows: Columns) -> np.ndarray:
-    change = rows["next_obs"] - rows["obs"]
-    return np.concatenate([change.reshape(len(change), -1), rows["reward"][:, None]], axis=1)
+    def _targets(self, rows: Columns) -> np.ndarray:
+        change = (rows["next_obs"] - rows["obs"]).reshape(len(rows["obs"]), -1)
+        return np.concatenate([change, rows["reward"][:, None]], axis=1) if self._learns_reward else change

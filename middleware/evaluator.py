@@ -16,11 +16,12 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.rollout import Episode, Rollout, Transition
+from middleware.tasks import adapted_to_fresh_tasks
 from policies.contract import Policy
 
 
 def play(
-    policy: Policy, envs: Envs, count: int, longest: int, record: bool = False
+    policy: Policy, envs: Envs, count: int, longest: int, record: bool = False, **acting: Any
 ) -> Iterator[tuple[Episode, list[Transition]]]:
     """`count` episodes, each with its steps if asked to `record` them.
 
@@ -32,7 +33,7 @@ def play(
         rollout = Rollout(policy, envs)
         steps: dict[int, list[Transition]] = defaultdict(list)
         while playing:
-            transition = rollout.step(False, {})
+            transition = rollout.step(False, acting)
             for index in playing if record else ():
                 steps[index] += [transition] * bool(transition.step.valid[index])
             cut_off = [index for index in playing if rollout.lengths[index] >= longest]
@@ -49,14 +50,28 @@ def play(
 def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
     """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
     longest = settings.max_episode_steps
-    episodes = [episode for episode, _ in play(policy, envs, settings.episodes, longest)]
+    before: list[Episode] = []
+    if policy.adapts_to_tasks:
+        before, episodes = _before_and_after_adapting(policy, envs, settings.episodes, longest)
+    else:
+        episodes = [episode for episode, _ in play(policy, envs, settings.episodes, longest)]
     if any(episode.length >= longest for episode in episodes):
         (notices or Notices()).warn(f"Evaluation cuts episodes off at {longest} steps (eval.max_episode_steps).")
     returns = [episode.reward for episode in episodes]
     figures = {"return": fmean(returns), "return_std": pstdev(returns), "length": fmean(e.length for e in episodes)}
     if any(episode.success is not None for episode in episodes):
         figures["success"] = fmean(bool(episode.success) for episode in episodes)
+    if before:
+        figures["return_before"] = fmean(episode.reward for episode in before)
     return figures
+
+
+def _before_and_after_adapting(policy: Policy, envs: Envs, tasks: int, longest: int) -> tuple[list[Episode], ...]:
+    before, after = [], []
+    for params in adapted_to_fresh_tasks(policy, envs, tasks):
+        before += [episode for episode, _ in play(policy, envs, 1, longest)]
+        after += [episode for episode, _ in play(policy, envs, 1, longest, params=params)]
+    return before, after
 
 
 class _Evaluator:

@@ -22,6 +22,7 @@ from policies.contract import Policy
 _STAGE_OF_GROUP = {
     "her": (flow.RELABELS, "her_data_enhancer"),
     "mbpo": (flow.IMAGINES, "mbpo_data_enhancer"),
+    "mb_mpo": (flow.IMAGINES_TASKS, "imagined_task_sampler"),
     "sil": (flow.SELF_IMITATES, "self_imitation_trainer"),
 }
 

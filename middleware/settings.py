@@ -1,14 +1,20 @@
-"""The `her`, `sil` and `mbpo` groups of a config. No torch, so that mistakes show at once."""
+"""The `her`, `sil`, `mbpo` and `mb_mpo` groups of a config. No torch, so that mistakes show at once."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from engine.config.schema import setting
 from engine.config.types import Count, Fraction, Natural, NonNegative, Number, Positive, Scheduled, Settings
 from engine.errors import ConfigError
 from engine.imports import name_of
+
+
+def _function_name(value: Any) -> Any:
+    if isinstance(value, str) and ":" not in value:
+        raise ValueError("should be module:function")
+    return name_of(value) if callable(value) else value
 
 
 class HerSettings(Settings):
@@ -30,7 +36,7 @@ class SilSettings(Settings):
 
 class DynamicsSettings(Settings):
     members: Count = 7
-    elites: Count = 5
+    elites: Count | None = 5  # None for all
     deterministic: bool = False
     hidden_sizes: tuple[Count, ...] = (200, 200, 200, 200)
     learning_rate: Positive = 1e-3
@@ -40,7 +46,7 @@ class DynamicsSettings(Settings):
 
     @model_validator(mode="after")
     def _elites_are_members(self) -> Self:
-        if self.elites > self.members:
+        if self.elites is not None and self.elites > self.members:
             raise ValueError(f"elites ({self.elites}) are the best of the members ({self.members}), so cannot be more")
         return self
 
@@ -58,9 +64,7 @@ class MbpoSettings(Settings):
     @field_validator("terminated", mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Any:
-        if isinstance(value, str) and ":" not in value:
-            raise ValueError("should be module:function")
-        return name_of(value) if callable(value) else value
+        return _function_name(value)
 
     @field_validator("rollout_length")
     @classmethod
@@ -68,6 +72,28 @@ class MbpoSettings(Settings):
         if min([level for _, level in length] if isinstance(length, list) else [length]) < 1:
             raise ValueError("should be 1 or more")
         return length
+
+
+class MbMpoSettings(Settings):
+    class Model(DynamicsSettings):
+        members: Count = 5
+        elites: Count | None = None
+        deterministic: bool = True
+        hidden_sizes: tuple[Count, ...] = (512, 512, 512)
+
+    reward: str | None = None
+    terminated: str | None = None
+    rollouts: Count = 20  # in each round of each member
+    horizon: Count = 100
+    starts: Literal["initial", "visited"] = "initial"
+    replay_size: Count = 100_000
+    held_out_share: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    model: Model = Model()
+
+    @field_validator("reward", "terminated", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any, info: ValidationInfo) -> Any:
+        return value if info.field_name == "reward" and value == "learned" else _function_name(value)
 
 
 def check_suits_mbpo(cfg: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 from .a2c import A2CPolicy as A2CPolicy
 from .a3c import A3CPolicy as A3CPolicy
+from .adaptation import after_adapting as after_adapting
 from .appo import APPOPolicy as APPOPolicy
 from .bandits import LinTSPolicy as LinTSPolicy
 from .bandits import LinUCBPolicy as LinUCBPolicy
@@ -14,6 +15,8 @@ from .hooks import Loss as Loss
 from .hooks import Phase as Phase
 from .hooks import across_episodes as across_episodes
 from .impala import IMPALAPolicy as IMPALAPolicy
+from .maml import MAMLPolicy as MAMLPolicy
+from .maml import MBMPOPolicy as MBMPOPolicy
 from .marwil import BCPolicy as BCPolicy
 from .marwil import MARWILPolicy as MARWILPolicy
 from .networks.distributions import ActionDistribution as ActionDistribution

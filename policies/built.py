@@ -11,8 +11,8 @@ from gymnasium import Space
 from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 
-from engine.data.batch import make_batch, to_tensors
-from engine.data.columns import Columns, map_columns, row_count, select
+from engine.data.batch import make_batch, to_arrays, to_tensors
+from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.returns import trace_continues
 from engine.envs.masks import has_mask
 from engine.envs.spaces import SpaceReader, is_saved_space, space_from_state, space_to_state
@@ -21,6 +21,7 @@ from engine.runner.task import task
 from engine.schedules import value_at
 from engine.seeding import seeded_weights
 from policies import defaults as default_hooks
+from policies.adaptation import Params, inner_step, trainable
 from policies.coefficients import Coefficients
 from policies.contract import Gradients, Policy
 from policies.execution.actor import Actor
@@ -79,6 +80,8 @@ class BuiltPolicy(Policy):
         sequence, nstep = getattr(self.cfg, "sequence", None), getattr(self.cfg, "nstep", 1)
         self.takes_sequences = sequence is not None
         self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + nstep - 1
+        self.adapts = self.hooks.inner_loss_fn is not None
+        self.adapts_to_tasks = self.adapts and hasattr(getattr(self.cfg, "collect", None), "tasks")
         if self.cfg.normalize.observations or self.cfg.normalize.rewards:
             self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
         with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
@@ -176,7 +179,7 @@ class BuiltPolicy(Policy):
         prev_reward: np.ndarray | None = None,
         explore: bool = True,
         *,
-        params: Mapping[str, Tensor] | None = None,
+        params: Params | list[Params] | None = None,
         **exploration: float,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
         if state is None and (self.recurrent or (explore and self._carries_state)):
@@ -185,7 +188,10 @@ class BuiltPolicy(Policy):
                 "stacked for each observation, and after that the state that the last call returned."
             )
         with self._lock:
-            extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
+            if isinstance(params, list):
+                extras = self._act_in_shares([obs, state, prev_action, prev_reward], explore, params, exploration)
+            else:
+                extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
         return extras.pop("action"), extras.pop("state", None), extras
 
     def get_initial_state(self) -> Any:
@@ -232,6 +238,16 @@ class BuiltPolicy(Policy):
     def learn_on_batch(self, batch: Any) -> dict[str, Any]:
         with self._lock:
             return self._updater.update(self._rows(batch))
+
+    def adapt(self, batch: Any, params: Params | None = None) -> dict[str, Tensor]:
+        if not self.adapts:
+            raise TreadleError(f"{type(self).__name__} does not adapt. Give it an inner_loss_fn, or use maml.")
+        with self._lock, torch.enable_grad():
+            self.set_training(True)
+            start = {name: (params or {}).get(name, own) for name, own in trainable(self).items()}
+            start = {name: weight.detach().to(self.device).requires_grad_() for name, weight in start.items()}
+            stepped, _ = inner_step(self, start, self.normalized(self._rows(batch)), differentiable=False)
+            return {name: weight.detach().clone() for name, weight in stepped.items()}
 
     def end_training_pass(self, stats: Mapping[str, float]) -> None:
         self._run("after_training_pass", stats)
@@ -311,6 +327,19 @@ class BuiltPolicy(Policy):
     def set_training(self, training: bool) -> None:
         if self.model.training != training:
             self.model.train(training)
+
+    def _act_in_shares(
+        self, inputs: list[Any], explore: bool, params: list[Params], exploration: Mapping[str, float]
+    ) -> Columns:
+        inputs = [None if each is None else to_arrays(each) for each in inputs]
+        count, shares = row_count(inputs[0]), []
+        if not 0 < len(params) <= count:
+            raise TreadleError(f"params is a list of {len(params)} sets of weights, for {count} observations.")
+        for index, own in enumerate(params):
+            rows = slice(count * index // len(params), count * (index + 1) // len(params))
+            obs, state, prev_action, prev_reward = (None if each is None else select(each, rows) for each in inputs)
+            shares.append(self._actor.act(obs, state, prev_action, prev_reward, explore, own, exploration))
+        return concatenate(shares)
 
     def _choose_model(self, given: nn.Module | None) -> None:
         name = type(self).__name__

@@ -24,6 +24,8 @@ class Policy(ABC):
     tolerates_lag: ClassVar[bool] = False  # it may train on fresh data from weights some updates old
     needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
     takes_sequences: bool = False  # its batches are [sequences, steps] from replay, as `policy.sequence` lays out
+    adapts: bool = False  # it has `adapt`
+    adapts_to_tasks: bool = False  # those are the environment's own, so it is evaluated after adapting to one
     normalizer: Normalizer | None = None  # its statistics, if `policy.normalize` asks for any
 
     @abstractmethod
@@ -35,13 +37,13 @@ class Policy(ABC):
         prev_reward: np.ndarray | None = None,
         explore: bool = True,
         *,
-        params: Mapping[str, Tensor] | None = None,
+        params: Mapping[str, Tensor] | list[Mapping[str, Tensor]] | None = None,
         **exploration: float,
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
         """Actions, the next recurrent state and extra columns for a batch of observations, all as arrays.
 
-        `params` stands in for the model's weights during this call. `exploration` overrides the values that
-        `exploration()` gives.
+        `params` stands in for the model's weights during this call; a list shares the rows out evenly, in order.
+        `exploration` overrides the values that `exploration()` gives.
         """
 
     def get_initial_state(self) -> Any:
@@ -65,6 +67,10 @@ class Policy(ABC):
     @abstractmethod
     def learn_on_batch(self, batch: Any) -> dict[str, Any]:
         """Make one update. Returns stats as floats, and under `priority` an array of errors if the loss gives any."""
+
+    def adapt(self, batch: Any, params: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """`params` for one task: a step on its postprocessed rows, from these or the policy's own, which stay."""
+        raise NotImplementedError(f"{type(self).__name__} does not adapt.")
 
     def end_training_pass(self, stats: Mapping[str, float]) -> None:  # noqa: B027 (optional)
         """Adapt coefficients once a batch has had all its epochs. `stats` are the means over the last epoch."""

@@ -53,6 +53,7 @@ class Hooks:
     noise_fn: Hook | None = None  # (policy, rows) -> columns of random draws for one update; never traced
     prepare_batch_fn: Hook | None = None  # (policy, batch) -> columns; sees all rows, where learners share them out
     loss_fn: Hook | None = None  # (policy, batch) -> Loss or scalar
+    inner_loss_fn: Hook | None = None  # (policy, batch) -> Loss or scalar; what `adapt` steps down
     stats_fn: Hook | None = None  # (policy, batch) -> scalars
     grad_stats_fn: Hook | None = None  # (policy, gradients) -> scalars
     gradients_fn: Hook | None = None  # (policy, gradients) -> gradients
@@ -70,6 +71,7 @@ TRACED_IN_UPDATE = frozenset(
         "optimizer_fn",
         "prepare_batch_fn",
         "loss_fn",
+        "inner_loss_fn",
         "stats_fn",
         "grad_stats_fn",
         "gradients_fn",

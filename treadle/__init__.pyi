@@ -1,3 +1,4 @@
+from .adapting import AdaptingAgent as AdaptingAgent
 from .agent import Agent as Agent
 from .bandit import Bandit as Bandit
 from .config import load_config as load_config

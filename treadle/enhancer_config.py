@@ -8,11 +8,11 @@ from engine.config.schema import group, setting
 from engine.config.types import Settings
 from engine.errors import ConfigError
 from middleware.reward_models.settings import models_in
-from middleware.settings import MbpoSettings, SilSettings, check_suits_mbpo
+from middleware.settings import MbMpoSettings, MbpoSettings, SilSettings, check_suits_mbpo
 from policies.settings import BUILT_IN
 
-ENHANCERS: dict[str, type[Settings]] = {"sil": SilSettings, "mbpo": MbpoSettings}
-_ALGORITHMS = {"sil": ("a2c", "ppo"), "mbpo": ("sac", "td3", "ddpg")}
+ENHANCERS: dict[str, type[Settings]] = {"sil": SilSettings, "mbpo": MbpoSettings, "mb_mpo": MbMpoSettings}
+_ALGORITHMS = {"sil": ("a2c", "ppo"), "mbpo": ("sac", "td3", "ddpg"), "mb_mpo": ("mb-mpo",)}
 
 
 def enhancer_groups(own: Mapping[str, Any], trains_on: str) -> dict[str, Settings]:

@@ -1,12 +1,15 @@
 """Small environments that show what an algorithm adds. Name one as `env.id=treadle.envs:BitFlip`."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-__all__ = ["BitFlip", "LinearBandit", "Lock", "Quartile"]
+from engine.errors import ConfigError
+
+__all__ = ["BitFlip", "LinearBandit", "Lock", "Navigation", "Quartile", "pendulum_reward"]
 
 
 class BitFlip(gym.Env):
@@ -126,3 +129,38 @@ class Quartile(gym.Env):
         quartile, x = action
         named = bool(quartile == int(2 * (self._state + 1)))
         return np.array(x, np.float32), named * (1 - abs(float(x[0]) + self._state)), True, False, {}
+
+
+class Navigation(gym.Env):
+    """Walk from the origin to a goal that only the reward gives away: minus the distance to it (Finn 2017).
+
+    Each task is a goal, uniform in [-1, 1]². A step moves by a tenth of the action, and the time limit is `steps`.
+    """
+
+    def __init__(self, steps: int = 20) -> None:
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (2,), np.float32)
+        self.goal, self._limit = np.array([0.5, 0.5]), steps
+
+    def sample_tasks(self, count: int) -> list[np.ndarray]:
+        return list(self.np_random.uniform(-1, 1, (count, 2)))
+
+    def set_task(self, task: Any) -> None:
+        self.goal = np.array(task, float)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps, self._position = 0, np.zeros(2, np.float32)
+        return self._position, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._steps, self._position = self._steps + 1, self._position + np.float32(0.1) * action
+        return self._position, -math.dist(self._position, self.goal), False, self._steps >= self._limit, {}
+
+
+def pendulum_reward(obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    """What Gymnasium's Pendulum pays for each row."""
+    if (obs.shape[1:], action.shape[1:]) != ((3,), (1,)):
+        raise ConfigError("mb_mpo.reward is Pendulum's. Set it to this environment's module:function, or to learned.")
+    angle = np.arctan2(obs[:, 1], obs[:, 0])
+    return -(angle**2 + 0.1 * obs[:, 2] ** 2 + 0.001 * action[:, 0] ** 2)

@@ -20,6 +20,7 @@ from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
 from middleware.evaluator import evaluate
 from policies.networks.ridge import RidgeModels
+from treadle.adapting import AdaptingAgent
 from treadle.agent import Agent
 from treadle.bandit import Bandit
 from treadle.config import in_steps, is_offline, policy_class
@@ -36,7 +37,8 @@ def load(
     """The agent in a run's latest or `best` checkpoint, or in the one given, on the CPU. It needs no environment.
 
     If a script trained its own `policy` class or `model`, pass those again. `trust` lifts the limits on what the
-    run's config may name. A bandit's run gives a `Bandit`, which can go on learning.
+    run's config may name. A bandit's run gives a `Bandit`, which can go on learning, and a meta-learner's
+    an `AdaptingAgent`.
     """
     folder, cfg, saved = _open(run_dir, best)
     with Caution(folder, trust).active():
@@ -126,6 +128,8 @@ def _agent(
     loaded.set_weights(state["weights"])
     loaded.env_step = state["env_step"]
     frames = setting(cfg, "env.frame_stack", 1)
+    if loaded.adapts:
+        return AdaptingAgent(loaded, frames, setting(cfg, "env.mask_from_info", True))
     if not (isinstance(loaded.model, RidgeModels) and frames == 1):
         return Agent(loaded, frames)
     loaded.rng = np.random.default_rng()  # or every start of a service would explore in the same way

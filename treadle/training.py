@@ -18,6 +18,7 @@ from policies import A3CPolicy
 from treadle.config import config_to_train, policy_class
 from treadle.launching import roles_calling
 from treadle.recipes.gradients import use_gradient_workers
+from treadle.recipes.meta import use_meta_learning
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.offline import use_offline
 from treadle.recipes.on_policy import use_on_policy
@@ -99,6 +100,8 @@ def use_recipe(cfg: Any, progress: bool = True) -> Any:
         use_offline(cfg, policy, source)
     elif policy.trains_on == "replay":
         use_off_policy(cfg, policy, source)
+    elif policy.adapts:
+        use_meta_learning(cfg, policy, source)
     elif isinstance(policy, A3CPolicy):
         use_gradient_workers(cfg, policy, source)
     else:

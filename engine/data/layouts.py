@@ -27,7 +27,11 @@ def last_of_stream(stream: np.ndarray) -> np.ndarray:
 
 def pad_episodes(episodes: Sequence[Columns]) -> Columns:
     """[episodes, T], with zeros (so `valid` false) past each episode's end."""
-    lengths = np.array([row_count(episode) for episode in episodes])
+    return pad_rows(concatenate(episodes), np.array([row_count(episode) for episode in episodes]))
+
+
+def pad_rows(rows: Columns, lengths: np.ndarray) -> Columns:
+    """The same, from the rows of one episode after another."""
     filled = np.arange(lengths.max()) < lengths[:, None]
 
     def pad(column: np.ndarray) -> np.ndarray:
@@ -35,7 +39,7 @@ def pad_episodes(episodes: Sequence[Columns]) -> Columns:
         padded[filled] = column
         return padded
 
-    return map_columns(pad, concatenate(episodes))
+    return map_columns(pad, rows)
 
 
 def swap_axes(columns: Columns) -> Columns:

@@ -132,6 +132,14 @@ class Envs:
         """An attribute of one environment, under whatever wrappers it has."""
         return _attribute(self.example, name)
 
+    def call(self, name: str, *arguments: Any) -> None:
+        """Call a method of every environment, under whatever wrappers it has."""
+        self._stepper.call(name, *arguments)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that depends on the next reset's seed, and so needs no saving."""
+        return np.random.default_rng(derive_seed(self._seed, purpose))
+
     def close(self) -> None:
         if self._numbers is not None:
             self._numbers.name_unseen()

@@ -52,6 +52,8 @@ class Stepper(Protocol):
     def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
         """Take the environments to where `episodes` was called. Returns what went wrong for each, if anything did."""
 
+    def call(self, name: str, *arguments: Any) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -96,6 +98,10 @@ class SerialStepper:
         for env, episode in zip(self._envs, saved["members"], strict=True):
             env.saved_episode = episode
         return [env.replay() for env in self._envs]
+
+    def call(self, name: str, *arguments: Any) -> None:
+        for env in self._envs:
+            env.get_wrapper_attr(name)(*deepcopy(arguments))
 
     def close(self) -> None:
         for env in self._envs:
@@ -167,6 +173,10 @@ class VectorStepper:
         self._vector.set_attr("saved_episode", saved["members"])
         return list(self._vector.call("replay"))
 
+    def call(self, name: str, *arguments: Any) -> None:
+        inner = self._vector.unwrapped  # one that is made of no members has the method itself
+        getattr(inner, name)(*arguments) if hasattr(inner, name) else inner.call(name, *arguments)
+
     def close(self) -> None:
         self._vector.close()
 
@@ -222,6 +232,9 @@ class SubprocessStepper(VectorStepper):
 
     def replay(self, saved: Mapping[str, Any]) -> list[str | None]:
         return self._ask(super().replay, saved)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        self._ask(super().call, name, *arguments)
 
     def _info_of(self, info: dict[str, Any], index: int) -> dict[str, Any]:
         return info[WHOLE_INFO][index][0]

@@ -26,7 +26,7 @@ class Context:
     train_data: Any = None
     train_output: Any = None
     eval_value: float | None = None
-    collect_kwargs: Mapping[str, float] | None = None
+    collect_kwargs: Mapping[str, Any] | None = None
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)

@@ -105,7 +105,7 @@ class PolicySettings(Settings):
     @model_validator(mode="after")
     def _steps_per_env_is_used(self) -> Self:
         collect = getattr(self, "collect", None)
-        if collect is None or collect.episodes is None:
+        if not isinstance(collect, CollectSettings) or collect.episodes is None:
             return self
         if collect.steps_per_env != (usual := type(collect).model_fields["steps_per_env"].default):
             raise ValueError(

@@ -1,0 +1,31 @@
+"""Environments that stand for a family of tasks: they offer `sample_tasks(count)` and `set_task(task)`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from engine.envs.make import Envs
+from engine.errors import ConfigError
+
+
+def check_offers_tasks(envs: Envs) -> None:
+    if missing := [name for name in ("sample_tasks", "set_task") if not callable(envs.attribute(name))]:
+        raise ConfigError(
+            f"Meta-learning needs a family of tasks, but {type(envs.example.unwrapped).__name__} has no "
+            f"{' or '.join(missing)}. Give it sample_tasks(count), which returns a list, and set_task(task). "
+            "treadle.envs:Navigation is an example."
+        )
+
+
+def fresh_tasks(envs: Envs, count: int) -> Iterator[Any]:
+    """Draw `count` tasks, and set all the environments to each in turn. A task's episodes must begin with a reset."""
+    check_offers_tasks(envs)
+    sample: Any = envs.attribute("sample_tasks")
+    owner = getattr(sample, "__self__", envs.example)
+    owner.np_random = envs.rng("tasks")  # it may never have been reset, and so never seeded
+    tasks = sample(count)
+    if not hasattr(tasks, "__len__") or len(tasks) != count:
+        raise ConfigError(f"{type(owner).__name__}.sample_tasks({count}) should return {count} tasks (got {tasks!r}).")
+    for task in tasks:
+        envs.call("set_task", task)
+        yield task
+    envs.obs = None  # no episode goes on, so a checkpoint has none to play again

@@ -3,8 +3,11 @@ env:
   id: treadle.envs:Navigation
   num_envs: 10
 run:
-  env_steps: 400_000
+  env_steps: 240_000
 eval:
   every: 80_000
 policy:
   type: maml
+  learn:
+    learning_rate: 3e-3
+    inner_learning_rate: 0.3

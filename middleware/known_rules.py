@@ -61,7 +61,9 @@ class KnownRules:
             raise ConfigError(f"{self._group}.{key}: {name} should be a function of obs, action, next_obs.")
         return function
 
-    def _call(self, key: str, kinds: str, wanted: str, obs: np.ndarray, action: np.ndarray, next_obs: Any) -> np.ndarray:
+    def _call(
+        self, key: str, kinds: str, wanted: str, obs: np.ndarray, action: np.ndarray, next_obs: Any
+    ) -> np.ndarray:
         values = np.asarray(self._functions[key](obs.copy(), to_env_actions(self._space, action), next_obs.copy()))
         if values.shape != (len(obs),) or values.dtype.kind not in kinds or not np.isfinite(values).all():
             raise ConfigError(

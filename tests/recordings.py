@@ -37,7 +37,7 @@ def is_offline(preset):
 def steps_for(preset):
     """Enough for some updates: past any warm-up, or few where every step is one."""
     cfg = load_config(preset)
-    return 20 if is_offline(preset) else 1200 if cfg.policy.learn else 120
+    return 20 if is_offline(preset) else 1200 if cfg.policy.learn and preset != "maml" else 120
 
 
 def recorded_for(preset):
@@ -60,4 +60,7 @@ def cheap_enhancer(preset):
     """Settings under which an enhancer's own model takes no time."""
     mbpo = ["mbpo.model.max_updates=3", "mbpo.rollouts=20", "mbpo.refit_every=50", "mbpo.rollout_length=2"]
     own = {"td3-vae": ["policy.vae.pretrain_updates=5"], "mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
+    own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
+    own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
+    own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]
     return own.get(preset, [])

@@ -39,6 +39,7 @@ WORKS = {
     "td3-vae": REPLAYING,
     "sac": f"Discrete, Box, {REPLAYING}",
     "cql": "Discrete, Box, N-step, Prioritised, Reward model",
+    **dict.fromkeys(["maml", "mb-mpo"], "Discrete, Box"),
     **dict.fromkeys(["bc", "marwil"], "Discrete, Box"),
     **dict.fromkeys(["lin-ucb", "lin-ts"], "Discrete, Reward model"),
 }
@@ -52,6 +53,8 @@ SMALL = {
     "policy.learn.warmup_steps": 0,
     "policy.learn.updates_per_step": 0.2,
     "policy.vae.pretrain_updates": 2,
+    "policy.collect.tasks": 2,
+    "mb_mpo": {"reward": "learned", "rollouts": 3, "horizon": 2, "model": {"members": 2, "max_updates": 2}},
     "replay.prioritized": False,
     "reward_model.type": "none",
 }
@@ -74,6 +77,12 @@ class Walk(gym.Env):
         self.steps, self.place = self.steps + 1, self.place + np.float32(action)
         return self.observe(), self.compute_reward(self.place, self.goal, {}).item(), False, self.steps == 4, {}
 
+    def sample_tasks(self, count):
+        return [None] * count
+
+    def set_task(self, task):
+        """Every episode has a goal of its own as it is."""
+
     def observe(self):
         return {"achieved_goal": self.place, "desired_goal": self.goal} if self.goals else self.place
 
@@ -85,7 +94,7 @@ def weights_after(algorithm, space, *assignments):
     usual = load_config(algorithm)
     small = {key: value for key, value in SMALL.items() if has(usual, key)}
     small = {key: value for key, value in small.items() if not any(each.startswith(key) for each in assignments)}
-    env = partial(Walk, SPACES.get(space, HYBRID), goals="data" not in usual)
+    env = partial(Walk, SPACES.get(space, HYBRID), goals="data" not in usual and "mb_mpo" not in usual)
     if "data" in usual:
         small["data.source"] = saved(played(env(), 4))
     cfg = load_config(algorithm, "run.compile=false", "run.collectors=0", *assignments, env=env, **small)

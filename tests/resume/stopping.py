@@ -17,7 +17,8 @@ def small(preset):
         settings = ["run.compile=false", "run.env_steps=14", "run.log_every=3", "eval.every=5", "eval.episodes=2"]
         return [*recorded_for(preset), *settings, "policy.learn.batch_size=20"]
     cfg = treadle.load_config(preset)
-    settings = ["run.compile=false", "run.collectors=0", "env.num_envs=2", "policy.collect.steps_per_env=13"]
+    settings = ["run.compile=false", "run.collectors=0", "env.num_envs=2"]
+    settings += ["policy.collect.steps_per_env=13"] * ("steps_per_env" in cfg.policy.collect)
     settings += [
         "run.env_steps=420",
         "run.log_every=70",

@@ -89,9 +89,15 @@ class ModelTasks:
         return params, rounds
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ensemble": self.ensemble.state_dict(), "starts": self.starts}
+        learns_reward = self._rules.learns_reward
+        return {"ensemble": self.ensemble.state_dict(), "starts": self.starts, "learns_reward": learns_reward}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["learns_reward"] != self._rules.learns_reward:
+            raise ConfigError(
+                "mb_mpo.reward cannot change to or from learned once a run has begun, since that shapes the models. "
+                "Put it back, or start a new run."
+            )
         self.ensemble.load_state_dict(state["ensemble"])
         self.starts = None if state["starts"] is None else np.array(state["starts"])
 

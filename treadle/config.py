@@ -191,6 +191,8 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         groups["replay"] = group(own, "replay", ReplaySettings)
         groups["her"] = None if own.get("her") is None else group(own, "her", HerSettings)
     else:
+        if own.get("replay") is not None and "mb_mpo" in groups:
+            raise ConfigError(f"replay: {kind} keeps real steps only to fit its models. Set mb_mpo.replay_size.")
         for name in ("replay", "her"):
             if own.get(name) is not None:
                 raise ConfigError(f"{name}: {kind} trains on fresh data and has no replay. Unset it, or use dqn.")

@@ -17,7 +17,7 @@ class MetaLearnSettings(KLPenaltySettings, LearnSettings):
     inner_learning_rate: NonNegative = 0.1
     inner_steps: Count = 1
     clip_range: Scheduled | None = 0.3
-    kl_weight: NonNegative | None = 5e-4
+    kl_weight: NonNegative = 5e-4  # never null, which beside a target would mean PPO's far larger one
     kl_target: Positive | None = 0.01
     entropy_weight: Scheduled = 0.0
     standardize_advantages: bool = True

@@ -87,14 +87,22 @@ def test_mb_mpo_steers_the_point_after_1500_real_steps(monkeypatch):
 
 
 def test_mb_mpo_swings_up_pendulum_in_a_fifth_of_ppos_steps():
-    """PPO has the RL Zoo's settings, but for its state-dependent noise. It must still miss after five times as many."""
+    """PPO is tuned to need few steps. With the RL Zoo's long batches it would need twice as many."""
+    ppo = [
+        "env.num_envs=4",
+        "policy.collect.steps_per_env=256",
+        "policy.discount_factor=0.9",
+        "policy.learn.learning_rate=3e-3",
+        "policy.normalize={observations: true, rewards: true}",
+    ]
 
-    def steps_to_reach(preset, settings, seed):
-        stop = "eval.stop_value=-300", "eval.episodes=50", "env.id=Pendulum-v1"
+    def steps_to_reach(preset, seed, *settings):
+        stop = "env.id=Pendulum-v1", "eval.stop_value=-300", "eval.episodes=50"
         result = train(preset, seed, *stop, *settings)
         return result.env_steps if logged(result, "eval/return")[-1] >= -300 else np.inf
 
-    zoo = "env.num_envs=4", "policy.collect.steps_per_env=1024", "policy.discount_factor=0.9"
-    ppo = (*zoo, "policy.learn.learning_rate=1e-3", "eval.every=4096", "run.env_steps=20_000")
-    mb_mpo = "eval.every=200", "run.env_steps=4000"
-    check(partial(steps_to_reach, "mb-mpo", mb_mpo), np.isfinite, ablation=partial(steps_to_reach, "ppo", ppo))
+    def both(seed):
+        with_models = steps_to_reach("mb-mpo", seed, "eval.every=200", "run.env_steps=4000")
+        return with_models, steps_to_reach("ppo", seed, *ppo, "eval.every=1024", "run.env_steps=40_000")
+
+    assert_mostly(both, lambda steps: 5 * steps[0] <= steps[1] < np.inf)

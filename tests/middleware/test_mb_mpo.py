@@ -138,6 +138,16 @@ def test_a_learned_reward_is_the_models():
     assert models.imagine(None)[0].reward[::5] == pytest.approx([1] * 3, abs=0.2)
 
 
+def test_saved_models_refuse_another_kind_of_reward():
+    with pytest.raises(ConfigError, match="to or from learned"):
+        models_of(reward="learned")[0].load_state_dict(models_of()[0].state_dict())
+
+
+def test_the_replay_group_points_to_the_setting_that_counts():
+    with pytest.raises(ConfigError, match="Set mb_mpo.replay_size"):
+        config("mb-mpo", "replay.size=10")
+
+
 def test_models_that_nothing_fits_or_fills_are_refused():
     models, policy, cfg = models_of()
     with pytest.raises(WiringError, match="dynamics_trainer"):

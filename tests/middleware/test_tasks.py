@@ -135,6 +135,7 @@ class Stingy(Lengths):
         (r"sample_tasks\(2\) should return 2 tasks", {"env": Stingy}),
         ("Set env.num_envs=3 or fewer", {"env.num_envs": 4}),
         ("run.learners=1", {"run.learners": 2}),
+        ("kl_weight", {"policy.learn.kl_weight": None}),
         ("mb_mpo works with mb-mpo", {"mb_mpo.horizon": 3}),
     ],
 )

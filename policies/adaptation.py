@@ -52,6 +52,11 @@ def after_adapting(outer_loss_fn: Hook) -> Hook:
 
 def rounds_by_task(batch: Columns) -> list[list[Tensor]]:
     """For each task, the numbers of the rows in each of its rounds, the unadapted one first."""
+    if "task" not in batch or "adaptation" not in batch:
+        raise TreadleError(
+            "A policy that adapts needs rows with the columns task and adaptation. Collect them with TaskCollector, "
+            "or imagine them with imagined_task_sampler."
+        )
     tasks = [torch.nonzero(batch.task == task).squeeze(1) for task in batch.task.unique()]
     return [[rows[batch.adaptation[rows] == step] for step in batch.adaptation[rows].unique()] for rows in tasks]
 

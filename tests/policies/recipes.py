@@ -15,10 +15,12 @@ from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
-# Offline algorithms, bandits and TD3-VAE have walkers of their own.
+# Offline algorithms, bandits, meta-learners and TD3-VAE have walkers of their own.
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]
 ALGORITHMS.remove("ngu")  # R2D2 with a family, whose own tests have what it adds
 ALGORITHMS.remove("td3-vae")
+ALGORITHMS.remove("maml")
+ALGORITHMS.remove("mb-mpo")
 CONTINUOUS = ["ddpg", "td3", "sac"]
 Q_LEARNERS = ["simple-q", "dqn", "r2d2"]
 ACTOR_CRITICS = ["ppo", "a2c", "a3c", "impala", "appo"]

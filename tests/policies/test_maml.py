@@ -145,5 +145,7 @@ def test_what_cannot_adapt_says_so():
         PGPolicy(LINE, LINE, seed=0).adapt({})
     with pytest.raises(TreadleError, match="scalar tensor"):
         MAMLPolicy.with_updates(inner_loss_fn=lambda policy, batch: batch.reward)(LINE, LINE).adapt({"reward": [1.0]})
+    with pytest.raises(TreadleError, match="Collect them with TaskCollector"):
+        MAMLPolicy(LINE, LINE, seed=0).postprocess_trajectory(episode([1], "terminated"))
     with pytest.raises(ConfigError, match="normalize.rewards"):
         MAMLPolicy(LINE, LINE, {"normalize": {"rewards": True}})

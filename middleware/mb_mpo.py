@@ -63,7 +63,7 @@ class ModelTasks:
         settings, policy, rules = self._settings, self._policy, self._rules
         members = np.repeat(self.ensemble.elites, settings.rollouts)
         obs = self.starts[self.rng.integers(len(self.starts), size=len(members))]
-        steps, going = [], np.ones(len(obs), bool)
+        steps, going = list[Columns](), np.ones(len(obs), bool)
         while going.any():
             action, _, extras = policy.compute_actions(obs, params=params)
             next_obs, predicted = self.ensemble.step(obs, action, members)

@@ -140,10 +140,13 @@ class Stingy(Lengths):
     ],
 )
 def test_mistakes_are_named(message, settings):
-    with pytest.raises(ConfigError, match=message):
+    def iterate():
         with Task().start(cfg := config("maml", *TWO_BY_THREE, **settings)) as task:
             use_recipe(cfg, progress=False)
             task.run(max_step=1)
+
+    with pytest.raises(ConfigError, match=message):
+        iterate()
 
 
 def test_a_reward_model_in_a_script_is_refused():

@@ -1,7 +1,7 @@
 """The class behind every policy that `build_policy` makes."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -237,7 +237,7 @@ class BuiltPolicy(Policy):
 
     def learn_on_batch(self, batch: Any) -> dict[str, Any]:
         with self._lock:
-            return self._updater.update(self._rows(batch))
+            return self._updater.update(self._rows(batch, to_arrays if self.tuning.takes_arrays else None))
 
     def adapt(self, batch: Any, params: Params | None = None) -> dict[str, Tensor]:
         if not self.adapts:
@@ -384,8 +384,9 @@ class BuiltPolicy(Policy):
         columns.update(self._run("postprocess_fn", columns, other_agent_batches) or {})
         return to_tensors(columns if self.normalizer is None else self.normalizer.raw_again(columns, given, raw))
 
-    def _rows(self, batch: Any) -> Columns:
-        rows = self.on_device(batch)
+    def _rows(self, batch: Any, opened: Callable[[Any], Columns] | None = None) -> Columns:
+        opened = opened or self.on_device
+        rows = opened(batch)
         if self.takes_sequences:
             self._check_sequences(rows)
         elif "reward" in rows and rows["reward"].ndim > 1:
@@ -399,7 +400,7 @@ class BuiltPolicy(Policy):
                 "Change policy.learn.batch_size."
             )
         if self.hooks.noise_fn is not None and (drawn := self.hooks.noise_fn(self, row_count(rows))):
-            rows = Columns({**self.on_device(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
+            rows = Columns({**opened(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
         return rows
 
     def _check_sequences(self, batch: Columns) -> None:

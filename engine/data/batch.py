@@ -5,13 +5,13 @@ order of keys.
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.data.columns import Columns
+from engine.data.columns import Columns, map_paths
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # they use deprecated parts of torch and NumPy as they load
@@ -26,6 +26,7 @@ _METHODS = [name for name in dir(Batch) if not name.startswith("_")]
 _ESCAPED = {name + "_" * count: name + "_" * (count + 1) for name in _METHODS for count in range(4)}
 _UNESCAPED = {escaped: name for name, escaped in _ESCAPED.items()}
 _BRANCHES = (dict, TreeValue)
+_LEAVES = (np.ndarray, torch.Tensor)
 
 
 def make_batch(columns: Mapping[str, Any]) -> Batch:
@@ -46,6 +47,15 @@ def to_tensors(batch: Any) -> Any:
 def to_arrays(batch: Any) -> Any:
     """`Columns` of NumPy arrays that share the batch's memory."""
     return _opened(batch, as_array, {})
+
+
+def to_arrays_but(batch: Any, names: Collection[str]) -> Columns:
+    """As `to_arrays`, but the named columns stay where they are if that is a GPU."""
+
+    def opened(path: tuple[str, ...], column: torch.Tensor) -> Any:
+        return column if path[0] in names and not column.is_cpu else as_array(column)
+
+    return map_paths(opened, to_tensors(batch))
 
 
 def as_array(column: Any) -> np.ndarray:
@@ -78,7 +88,6 @@ def _opened(batch: Any, convert: Callable[[Any], Any], names: Mapping[str, str])
         return convert(batch)
     columns = Columns()
     for key, value in batch.items():
-        columns[names.get(key, key)] = (
-            _opened(value, convert, names) if isinstance(value, _BRANCHES) else convert(value)
-        )
+        is_leaf = type(value) in _LEAVES or not isinstance(value, _BRANCHES)
+        columns[names.get(key, key)] = convert(value) if is_leaf else _opened(value, convert, names)
     return columns

@@ -54,7 +54,7 @@ class Updater:
             # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
             torch.set_flush_denormal(True)
             try:
-                outputs = self._update(due, batch, self._share(batch)) if function is None else function(batch)
+                outputs = self._eager_update(due, batch) if function is None else function(batch)
             finally:
                 torch.set_flush_denormal(False)
             stats = self._readable(due, outputs)
@@ -128,6 +128,10 @@ class Updater:
             share.complete(outputs)
         return outputs
 
+    def _eager_update(self, due: tuple[str, ...], batch: Columns) -> dict[str, Tensor]:
+        batch = self._policy.on_device(batch)
+        return self._update(due, batch, self._share(batch))
+
     def _share(self, batch: Columns) -> Share | None:
         if self._learners is None or self._learners.size == 1:
             return None
@@ -157,13 +161,13 @@ class Updater:
             if hooks.grad_stats_fn:
                 own.update(hooks.grad_stats_fn(policy, gradients))
             prefix = f"{name}/" if len(self._phases) > 1 else ""
-            stats.update({prefix + stat: _scalar(stat, value) for stat, value in own.items()})
+            stats.update({prefix + stat: value for stat, value in own.items()})
             if loss.priorities is not None:
                 outputs.setdefault("priority", loss.priorities.detach())
             use_gradients(name, hooks.gradients_fn(policy, gradients) if hooks.gradients_fn else gradients)
         self._stat_names[due] = list(stats)
         if stats:  # one tensor, so that they are all read in one call
-            outputs["stats"] = torch.stack([_scalar(*stat).to(policy.device) for stat in stats.items()])
+            outputs["stats"] = torch.stack([_scalar(*stat, policy.device) for stat in stats.items()])
         return outputs
 
     def _prepared(self, batch: Columns) -> Columns:
@@ -206,7 +210,7 @@ class Updater:
         return stats
 
     def _check_finite(self, stats: Mapping[str, float]) -> None:
-        for name, value in stats.items():
+        for name, value in () if math.isfinite(sum(stats.values())) else stats.items():
             if name.endswith("loss") and not math.isfinite(value):
                 raise NonFiniteError(
                     f"{self._name}'s {name} is {value} at update {self.count + 1}. Lower policy.learn.learning_rate, "
@@ -234,8 +238,8 @@ class Updater:
             target.count("updates", self.count - 1, self.count)
 
 
-def _scalar(name: str, value: Any) -> Tensor:
-    tensor = torch.as_tensor(value)
+def _scalar(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    tensor = torch.full((), value, device=device) if isinstance(value, int | float) else torch.as_tensor(value)
     if tensor.ndim:
         raise TreadleError(f"The stat '{name}' should be a scalar (got {list(tensor.shape)}). Take its mean.")
-    return tensor.detach().float()
+    return tensor.detach().to(device, torch.float32)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, form_of, row_count
@@ -16,6 +16,7 @@ from policies.execution.native.program import Program
 from policies.networks.distributions import ActionDistribution
 from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
+from policies.networks.stand_in import with_weights
 
 _MOST_LEAN_SHAPES = 8
 
@@ -98,9 +99,8 @@ class Actor:
         names = params.keys() - (normalizer.statistics if normalizer else {})
         if unknown := names - model.state_dict().keys():
             raise TreadleError(f"params has {sorted(unknown)}, which the model does not. Use get_weights' names.")
-        renamed = {f"model.{name}": params[name] for name in names}
         with normalizer.using(params) if normalizer else nullcontext():
-            return to_arrays(torch.func.functional_call(_Using(model, self._sample), renamed, (tensors,)))
+            return to_arrays(with_weights(model, {name: params[name] for name in names}, self._sample, tensors))
 
     def _compile(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._lean) >= _MOST_LEAN_SHAPES:
@@ -114,11 +114,3 @@ class Actor:
             return self._eager
         self._lean[key] = lean
         return lean
-
-
-class _Using(nn.Module):
-    """Lets `functional_call` swap the model's weights around a function that is not the model's `forward`."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self.forward = model, function

@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 LAYERS = ["engine", "policies", "middleware", "treadle"]
 ENVPOOL = ["envpool>=1.2"]
 MINARI = ["minari[hdf5]>=0.5.4", "pillow"]  # its HDF5 storage imports Pillow without requiring it
+PETTINGZOO = ["pettingzoo>=1.25", "mpe2>=1.2"]
 ROBOTICS = ["gymnasium-robotics>=1.4", "mujoco<3.12"]  # on later ones, the Fetch robots fail as they are built
 
 setup(
@@ -46,15 +47,18 @@ setup(
         "benchmark": ["stable-baselines3>=2.9"],
         "envpool": ENVPOOL,
         "minari": MINARI,
+        "pettingzoo": PETTINGZOO,
         "ray": ["ray>=2.52"],
         "robotics": ROBOTICS,
         "dev": [
             *ENVPOOL,
             *MINARI,
+            *PETTINGZOO,
             *ROBOTICS,
             "hypothesis",
             "import-linter",
             "mypy",
+            "pygame-ce",  # which PettingZoo's tic-tac-toe imports
             "pytest",
             "pytest-xdist",
             "ray>=2.52",

@@ -7,6 +7,7 @@ from .data.returns import gae as gae
 from .data.returns import trace_continues as trace_continues
 from .datasets.dataset import Dataset as Dataset
 from .datasets.load import load_dataset as load_dataset
+from .envs.agents import make_agent_envs as make_agent_envs
 from .envs.make import Envs as Envs
 from .envs.make import make_envs as make_envs
 from .errors import ConfigError as ConfigError

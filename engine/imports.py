@@ -65,13 +65,13 @@ def find(name: str, setting: str) -> Any | None:
             f"{setting}: '{name}' was defined in a script or a function, so it cannot be imported. "
             f"Move it to the top level of a module, and name that in {setting}."
         )
-    found = getattr(_import(module, setting), attribute, None)
+    found = getattr(import_module(module, setting), attribute, None)
     if found is not None and (caution := current_caution()):
         caution.before_call(found, name, setting)
     return found
 
 
-def _import(module: str, setting: str) -> ModuleType:
+def import_module(module: str, setting: str) -> ModuleType:
     if not all(part.isidentifier() for part in module.split(".")):
         raise ConfigError(f"{setting}: '{module}' is not a module name. Write module:Name, with no path.")
     folder, caution = Path.cwd(), current_caution()

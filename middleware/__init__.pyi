@@ -1,9 +1,12 @@
 from .accumulator import batch_accumulator as batch_accumulator
+from .by_policy import for_policy as for_policy
 from .collectors import EpisodeCollector as EpisodeCollector
 from .collectors import StepCollector as StepCollector
 from .collectors import epsilon_ladder as epsilon_ladder
 from .collectors import exploration_schedule as exploration_schedule
+from .consensus import consensus_mixer as consensus_mixer
 from .datasets import dataset_sampler as dataset_sampler
+from .episodes import episode_joiner as episode_joiner
 from .evaluator import interaction_evaluator as interaction_evaluator
 from .exchangers import ContextExchanger as ContextExchanger
 from .exchangers import ModelExchanger as ModelExchanger
@@ -11,6 +14,7 @@ from .gradients import gradient_applier as gradient_applier
 from .gradients import gradient_worker as gradient_worker
 from .her import HerRewardModel as HerRewardModel
 from .her import her_data_enhancer as her_data_enhancer
+from .influence import influence_estimator as influence_estimator
 from .latent_actions import latent_action_enhancer as latent_action_enhancer
 from .learners import postprocessor as postprocessor
 from .learners import trainer as trainer

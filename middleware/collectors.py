@@ -11,8 +11,9 @@ from pydantic import create_model
 from engine.config.schema import setting
 from engine.config.types import Scheduled, Settings
 from engine.data.batch import make_batch, to_arrays
-from engine.data.columns import Columns, concatenate, row_count, select
+from engine.data.columns import Columns
 from engine.data.layouts import pad_episodes
+from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.errors import ConfigError
 from engine.notices import log
@@ -24,8 +25,12 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
-from middleware.rollout import Rollout, Transition, fragment_of
+from middleware.agent_rollout import rollout_of
+from middleware.episodes import Pieces, ended_episodes, pieces_from_state, pieces_to_state
+from middleware.metrics import AGENT_STEPS
+from middleware.rollout import fragment_of
 from policies.contract import Policy
+from policies.group import PolicyGroup
 from policies.settings.base import CollectSettings
 
 LONGEST_EPISODE = 100_000
@@ -40,18 +45,23 @@ def _wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> 
     wiring.notes[flow.COUNTS_STEPS] = wiring.slot.name
     if "collect_kwargs" in wiring.fields:
         wiring.read("collect_kwargs")
-    wiring.write(name, *[flow.FRAGMENTS] if name == "trajectories" else [])
+    written = wiring.write(name, *[flow.FRAGMENTS] if name == "trajectories" else [])
+    if isinstance(arguments.get("envs"), AgentEnvs):
+        if name != "trajectories":
+            wiring.refuse("cannot collect for several agents", "Use StepCollector, and episode_joiner in for_policy.")
+        written.marks[flow.BY_POLICY] = wiring.slot.name
     flow.needs_weights(wiring)
     if setting(arguments.get("cfg", {}), "policy.epsilon_ladder", None) and flow.HAS_LADDER not in wiring.notes:
         log.warning("The config sets policy.epsilon_ladder, but no epsilon_ladder stage comes before the collector.")
 
 
 class _Collector:
-    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> None:
         self._policy, self._envs = policy, envs
         self._settings = CollectSettings.check(setting(cfg, "policy.collect", None), "policy.collect")
-        gamma = setting(cfg, "policy.discount_factor", None)
-        self._gamma = policy.cfg.discount_factor if gamma is None else gamma  # type: ignore[attr-defined]
+        self._gamma = setting(cfg, "policy.discount_factor", None)
+        if self._gamma is None and not isinstance(policy, PolicyGroup):
+            self._gamma = policy.cfg.discount_factor  # type: ignore[attr-defined]
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()
@@ -63,33 +73,43 @@ class _Collector:
         self._rollout.load_state_dict(state["rollout"])
 
     @cached_property
-    def _rollout(self) -> Rollout:
-        return Rollout(self._policy, self._envs)
+    def _rollout(self) -> Any:
+        return rollout_of(self._policy, self._envs)
 
     def _exploration(self, ctx: Context) -> dict[str, float]:
         return {**self._policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
 
-    def _count(self, ctx: Context, transitions: list[Transition]) -> Columns:
+    def _count(self, ctx: Context, transitions: list[Any]) -> Columns:
         """Put these steps on the context's counters, and return them as a fragment."""
-        fragment = fragment_of(transitions, self._gamma)
-        ctx.env_step += int(np.count_nonzero(fragment["valid"]))
+        if isinstance(self._envs, AgentEnvs):
+            fragment = self._rollout.fragments(transitions)
+            ctx.env_step += len(transitions) * self._envs.num_envs
+            ctx.log(AGENT_STEPS, sum(np.count_nonzero(each["valid"]) for each in fragment.values()))
+        else:
+            fragment = fragment_of(transitions, self._gamma)
+            ctx.env_step += int(np.count_nonzero(fragment["valid"]))
+            for key, values in self._envs.take_info().items():
+                ctx.metrics.setdefault(f"info/{key}", []).extend(values)
         for episode in self._rollout.finished:
             ctx.env_episode += 1
             ctx.log("collect/return", episode.reward)
             ctx.log("collect/length", episode.length)
             if episode.success is not None:
                 ctx.log("collect/success", episode.success)
+            for agent, value in (episode.by_agent or {}).items():
+                ctx.log(f"collect/return/{agent}", value)
         self._rollout.finished.clear()
-        for key, values in self._envs.take_info().items():
-            ctx.metrics.setdefault(f"info/{key}", []).extend(values)
         return fragment
 
 
 @stage(roles=[Role.COLLECTOR], wire=partial(_wire_collector, "trajectories"))
 class StepCollector(_Collector):
-    """Steps each environment `policy.collect.steps_per_env` times, into the [T, envs] batch `ctx.trajectories`."""
+    """Steps each environment `policy.collect.steps_per_env` times, into the [T, envs] batch `ctx.trajectories`.
 
-    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+    With a `PolicyGroup`, that holds such a batch for each policy, of [T, envs * its agents].
+    """
+
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> None:
         super().__init__(cfg, policy, envs)
         if self._settings.episodes is not None:
             raise ConfigError("policy.collect.episodes is set, but StepCollector counts steps. Use EpisodeCollector.")
@@ -100,8 +120,9 @@ class StepCollector(_Collector):
         exploration, rollout = self._exploration(ctx), self._rollout
         fragment = self._count(ctx, [rollout.step(True, exploration) for _ in range(self._settings.steps_per_env)])
         if rollout.restarted or self._marks_restarts:
-            fragment["restarted"] = np.zeros_like(fragment["valid"])
-            fragment["restarted"][0] = rollout.restarted
+            for each in flow.fragments_in(fragment):
+                each["restarted"] = np.zeros_like(each["valid"])
+                each["restarted"][0] = rollout.restarted
             rollout.restarted, self._marks_restarts = False, True
         ctx.trajectories = make_batch(fragment)
         for name, value in exploration.items():
@@ -125,7 +146,7 @@ class EpisodeCollector(_Collector):
 
     def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
         super().__init__(cfg, policy, envs)
-        self._unfinished: list[list[Columns]] = [[] for _ in range(envs.num_envs)]
+        self._unfinished: Pieces = [[] for _ in range(envs.num_envs)]
         self._ready: deque[Columns] = deque()
 
     def __call__(self, ctx: Context) -> None:
@@ -145,34 +166,17 @@ class EpisodeCollector(_Collector):
         if rollout.restarted:
             rollout.restarted, self._unfinished = False, [[] for _ in self._unfinished]
         if transitions:
-            self._split(self._count(ctx, transitions))
+            self._ready += ended_episodes(self._unfinished, self._count(ctx, transitions))
         episodes = [self._ready.popleft() for _ in range(wanted or len(self._ready))]
         ctx.episodes = make_batch(pad_episodes(episodes))
 
     def state_dict(self) -> dict[str, Any]:
-        unfinished = [[concatenate(pieces)] if pieces else [] for pieces in self._unfinished]
-        return {**super().state_dict(), "unfinished": unfinished, "ready": list(self._ready)}
+        return {**super().state_dict(), "unfinished": pieces_to_state(self._unfinished), "ready": list(self._ready)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._unfinished = [[to_arrays(piece) for piece in pieces] for pieces in state["unfinished"]]
+        self._unfinished = pieces_from_state(state["unfinished"])
         self._ready = deque(to_arrays(episode) for episode in state["ready"])
-
-    def _split(self, fragment: Columns) -> None:
-        """Move the episodes that end in this fragment to `_ready`, in the order in which they ended."""
-        starts = [0] * self._envs.num_envs
-
-        def add_piece(env: int, stop: int) -> None:
-            steps = starts[env] + np.flatnonzero(fragment["valid"][starts[env] : stop, env])
-            self._unfinished[env].append(select(fragment, (steps, env)))
-            starts[env] = stop
-
-        for time, env in np.argwhere(fragment["terminated"] | fragment["truncated"]):
-            add_piece(env, time + 1)
-            self._ready.append(concatenate(self._unfinished[env]))
-            self._unfinished[env].clear()
-        for env in range(self._envs.num_envs):
-            add_piece(env, row_count(fragment))
 
 
 def _wire_ladder(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -201,16 +205,18 @@ def exploration_schedule(**schedules: Any) -> Middleware:
 
 
 @stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=_wire_ladder)
-def epsilon_ladder(policy: Policy, steepness: float) -> Middleware:
+def epsilon_ladder(policy: Policy | PolicyGroup, steepness: float) -> Middleware:
     """Give each collector its own epsilon (Horgan 2018), from the policy's down to that ** (1 + steepness)."""
     collectors, index = task.settings.run.collectors, task.router.index
     exponent = 1 + steepness * index / max(collectors - 1, 1)
 
     def explore(ctx: Context) -> None:
         values = {**policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
-        if "epsilon" not in values:
+        rung = {name: value**exponent for name, value in values.items() if name.partition("/")[0] == "epsilon"}
+        if not rung:
             raise ConfigError(f"epsilon_ladder needs an epsilon, and {type(policy).__name__} has none. Take it out.")
-        ctx.collect_kwargs = {**values, "epsilon": values["epsilon"] ** exponent}
-        ctx.log(f"roles/collector-{index}/epsilon", ctx.collect_kwargs["epsilon"])
+        ctx.collect_kwargs = {**values, **rung}
+        for name, value in rung.items():
+            ctx.log(f"roles/collector-{index}/{name}", value)
 
     return explore

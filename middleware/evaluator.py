@@ -6,6 +6,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from engine.config.schema import EvalSettings, group
+from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.notices import Notices
 from engine.runner.context import Context
@@ -15,12 +16,14 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
-from middleware.rollout import Episode, Rollout, Transition
+from middleware.agent_rollout import rollout_of
+from middleware.rollout import Episode, Transition
 from policies.contract import Policy
+from policies.group import PolicyGroup
 
 
 def play(
-    policy: Policy, envs: Envs, count: int, longest: int, record: bool = False
+    policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, count: int, longest: int, record: bool = False
 ) -> Iterator[tuple[Episode, list[Transition]]]:
     """`count` episodes, each with its steps if asked to `record` them.
 
@@ -29,7 +32,7 @@ def play(
     owed = [len(range(index, count, envs.num_envs)) for index in range(envs.num_envs)]
     while playing := {index for index, due in enumerate(owed) if due}:
         # Environments reset together, so one that is cut off waits here for the others.
-        rollout = Rollout(policy, envs)
+        rollout = rollout_of(policy, envs)
         steps: dict[int, list[Transition]] = defaultdict(list)
         while playing:
             transition = rollout.step(False, {})
@@ -46,7 +49,7 @@ def play(
             rollout.finished.clear()
 
 
-def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
+def evaluate(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
     """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
     longest = settings.max_episode_steps
     episodes = [episode for episode, _ in play(policy, envs, settings.episodes, longest)]
@@ -56,11 +59,14 @@ def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notice
     figures = {"return": fmean(returns), "return_std": pstdev(returns), "length": fmean(e.length for e in episodes)}
     if any(episode.success is not None for episode in episodes):
         figures["success"] = fmean(bool(episode.success) for episode in episodes)
+    by_agent = [episode.by_agent for episode in episodes if episode.by_agent]
+    for agent in dict.fromkeys(agent for each in by_agent for agent in each):
+        figures[f"return/{agent}"] = fmean(each[agent] for each in by_agent if agent in each)
     return figures
 
 
 class _Evaluator:
-    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> None:
         self._policy, self._envs, self._settings = policy, envs, group(cfg, "eval", EvalSettings)
         self._notices = Notices()
         self._periods = 0
@@ -106,6 +112,6 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
 
 
 @stage(roles=[Role.EVALUATOR], writes=["eval_value"], wire=_wire)
-def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> Middleware:
+def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Middleware:
     """Put the mean return in `ctx.eval_value` every `eval.every` steps, and once more for the final weights."""
     return _Evaluator(cfg, policy, envs)

@@ -20,6 +20,7 @@ from engine.runner.wiring import Field, Wiring
 from middleware import flow
 from middleware.merging import merge_field
 from policies.contract import Policy
+from policies.group import PolicyGroup
 
 
 @dataclass
@@ -145,13 +146,14 @@ class ContextExchanger:
         """A fragment gains columns that say which of the run's environments it is from."""
         fields, index = report.content["fields"], report.member.assignment.router.index
         if "trajectories" in fields:
-            fragment = to_arrays(fields["trajectories"])
-            steps, envs = layout = fragment["reward"].shape[:2]
-            fragment["stream"] = np.tile(np.arange(index * envs, (index + 1) * envs), (steps, 1))
-            fragment["streams"] = np.full(layout, collectors * envs)
-            fragment.setdefault("restarted", np.zeros(layout, bool))
-            fragment["restarted"][:1] |= report.fresh
-            fields["trajectories"] = make_batch(fragment)
+            trajectories = to_arrays(fields["trajectories"])
+            for fragment in flow.fragments_in(trajectories):
+                steps, envs = layout = fragment["reward"].shape[:2]
+                fragment["stream"] = np.tile(np.arange(index * envs, (index + 1) * envs), (steps, 1))
+                fragment["streams"] = np.full(layout, collectors * envs)
+                fragment.setdefault("restarted", np.zeros(layout, bool))
+                fragment["restarted"][:1] |= report.fresh
+            fields["trajectories"] = make_batch(trajectories)
         return fields
 
 
@@ -166,7 +168,7 @@ def _wire_model(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
 class ModelExchanger:
     """Gives collectors and the evaluator the learner's weights, with each order. They wait for the first."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy | PolicyGroup) -> None:
         if (crew := task.crew) is not None:
             crew.shared[f"weights-{len(crew.shared)}"] = Shared(policy.get_weights, policy.set_weights)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from engine.data.columns import Columns
+from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.launch.assignment import lead_roles
 from engine.runner.context import Context
@@ -9,6 +11,7 @@ from engine.runner.wiring import Wiring
 
 # Marks on a field
 FRAGMENTS = "cut into fragments"
+BY_POLICY = "split by policy"
 REPLAYED = "drawn from replay"
 WINDOWS = "in windows"
 SEQUENCES = "in sequences"
@@ -42,6 +45,12 @@ def collected(ctx: Context) -> tuple[str, Any]:
     return ("trajectories", ctx.trajectories) if ctx.episodes is None else ("episodes", ctx.episodes)
 
 
+def fragments_in(trajectories: Columns) -> list[Columns]:
+    """The one [T, streams] fragment, or with several agents each policy's."""
+    is_one = "reward" in trajectories and not isinstance(trajectories["reward"], dict)
+    return [trajectories] if is_one else list(trajectories.values())
+
+
 def first_stream(fragment: Any) -> int:
     """Which environment a fragment's first column is. It tells apart the collectors whose fragments take turns."""
     return int(fragment["stream"][0, 0]) if "stream" in fragment else 0
@@ -50,7 +59,8 @@ def first_stream(fragment: Any) -> int:
 def collected_field(wiring: Wiring) -> str:
     """The field that the collector before this stage writes, which the stage hereby reads."""
     name = "episodes" if "episodes" in wiring.fields else "trajectories"
-    wiring.read(name, "Put a StepCollector or an EpisodeCollector earlier.")
+    if BY_POLICY in wiring.read(name, "Put a StepCollector or an EpisodeCollector earlier.").marks:
+        wiring.refuse(f"gets several policies' data in ctx.{name}", "Put it in for_policy(policies, name, ...).")
     return name
 
 
@@ -101,7 +111,7 @@ def needs_weights(wiring: Wiring) -> None:
 
 def needs_own_envs(wiring: Wiring, envs: Any) -> None:
     """Refuse environments that another stage steps too: each would break into the other's episodes."""
-    if not isinstance(envs, Envs):
+    if not isinstance(envs, Envs | AgentEnvs):
         if wiring.slot.active:
             wiring.refuse(f"was given {envs!r} for its environments", "Give it make_envs(cfg, env=...).")
         return

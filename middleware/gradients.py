@@ -19,7 +19,9 @@ from middleware.learners import postprocessed, wire_postprocessing
 from policies.contract import Policy
 from policies.execution.shared_model import SharedModel
 
-_CHANNEL = "shared-model"
+
+def _channel(policy: Policy) -> str:
+    return "shared-model" if policy.seat is None else f"shared-model-{policy.seat.name}"
 
 
 class _GradientWorker:
@@ -29,7 +31,7 @@ class _GradientWorker:
 
     def on_start(self, ctx: Context) -> None:
         if task.crew is not None and not task.has_role(Role.LEARNER):
-            task.crew.shared[_CHANNEL] = Shared(lambda: None, self._attach, ())
+            task.crew.shared[_channel(self._policy)] = Shared(lambda: None, self._attach, ())
 
     def __call__(self, ctx: Context) -> None:
         if (batch := postprocessed(ctx, self._policy)) is None:
@@ -68,7 +70,7 @@ class _GradientApplier:
         for name, each in crew.shared.items():
             if each.get == policy.get_weights:  # collectors need no copy with their orders
                 crew.shared[name] = each._replace(roles=[Role.EVALUATOR])
-        crew.shared[_CHANNEL] = Shared(lambda: shared.offset, lambda offset: None, [Role.COLLECTOR])
+        crew.shared[_channel(policy)] = Shared(lambda: shared.offset, lambda offset: None, [Role.COLLECTOR])
 
     def __call__(self, ctx: Context) -> None:
         for update in ctx.gradients or ():

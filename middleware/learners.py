@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
 from engine.data.layouts import last_of_stream, stream_rows
@@ -63,7 +65,10 @@ def postprocessed(ctx: Context, policy: Policy) -> Any:
     if not len(stream):
         return None
     rows["cut"] = last_of_stream(stream)
-    return policy.postprocess_trajectory(make_batch(rows))
+    if ctx.other_agents is None:
+        return policy.postprocess_trajectory(make_batch(rows))
+    time = np.nonzero(to_arrays(batch)["valid"].T)[1]
+    return policy.postprocess_trajectory(make_batch(rows), ctx.other_agents(time, stream))
 
 
 @stage(roles=[Role.LEARNER], wire=lambda wiring, given: wire_postprocessing(wiring, given["policy"], "train_data"))

@@ -25,6 +25,7 @@ from engine.runner.task import task
 Row = dict[str, float]
 
 _REGRET = "info/regret"
+AGENT_STEPS = "collect/agent_steps"
 
 
 class _MetricsLogger:
@@ -38,6 +39,7 @@ class _MetricsLogger:
         self._due = False
         self._periods = 0
         self._regret = 0.0  # in the rows written so far
+        self._agent_steps = 0
         self._bytes, self._seconds = 0, 0.0  # of the file and of the run, before this process
         self._start: float | None = None
 
@@ -76,13 +78,14 @@ class _MetricsLogger:
         values = {name: np.array([*self._values.get(name, ()), *self._unread.get(name, ())]) for name in names}
         size = self._bytes if self._start is None else self._file.tell()
         progress = {"counters": self._counters, "due": self._due, "periods": self._periods, "regret": self._regret}
+        progress["agent_steps"] = self._agent_steps
         return {"values": values, "bytes": size, "seconds": self._elapsed(), **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._values = {name: values.tolist() for name, values in state["values"].items()}
         self._counters, self._due, self._periods = state["counters"], state["due"], state["periods"]
         self._bytes, self._seconds = state["bytes"], state["seconds"]
-        self._regret = state.get("regret", 0.0)
+        self._regret, self._agent_steps = state.get("regret", 0.0), state.get("agent_steps", 0)
 
     def _elapsed(self) -> float:
         return self._seconds + (0 if self._start is None else time.perf_counter() - self._start)
@@ -95,6 +98,8 @@ class _MetricsLogger:
             means = {name: sum(values) / len(values) for name, values in self._values.items()}
             if _REGRET in self._values:
                 self._regret = means["cumulative_regret"] = self._regret + sum(self._values[_REGRET])
+            if means.pop(AGENT_STEPS, None) is not None:
+                self._agent_steps = means["agent_step"] = self._agent_steps + round(sum(self._values[AGENT_STEPS]))
             self._values = {}
             self._write({**self._counters, "seconds": round(self._elapsed(), 3), **means})
 

@@ -22,6 +22,7 @@ class Episode(NamedTuple):
     reward: float  # the environment's own
     length: int
     success: bool | None
+    by_agent: Mapping[str, float] | None = None  # with several agents, each one's return
 
 
 class Transition(NamedTuple):

@@ -13,7 +13,7 @@ from policies.actor_critic import (
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import reinforce
-from policies.prediction import predict_rows
+from policies.prediction import Prediction, predict_rows
 from policies.settings.on_policy import A2CSettings
 
 
@@ -26,8 +26,8 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     return {"advantage": advantage, "value_target": value_target}
 
 
-def a2c_loss(policy: Any, batch: Columns) -> Loss:
-    current = predict_rows(policy, batch)
+def a2c_loss(policy: Any, batch: Columns, predicted: Prediction | None = None) -> Loss:
+    current = predicted or predict_rows(policy, batch)
     policy_losses = reinforce(current.distribution.log_prob(batch.action), batch.advantage)
     return actor_critic_loss(policy, current, policy_losses, batch.value_target)
 

@@ -33,6 +33,7 @@ from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
 from policies.normalizer import Normalizer
 from policies.own_model import configured_model
+from policies.seats import OtherAgents, Seat
 from policies.settings.base import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
 from policies.targets import Target
 from policies.unused import NETWORK_KEYS, check_learning_settings, must_read, refuse_changed
@@ -46,6 +47,7 @@ class BuiltPolicy(Policy):
         model: Your own network, in place of the one that `policy.model.type` or `make_model` gives.
         seed, device, compile: By default the current task's `seed`, `run.device` and `run.compile`. Passing
             `compile=True` also lets your `model` be traced.
+        seat: Its place among several agents, which a `PolicyGroup` gives.
     """
 
     hooks: ClassVar[Hooks] = default_hooks.HOOKS
@@ -63,11 +65,12 @@ class BuiltPolicy(Policy):
         seed: int | None = None,
         device: str | None = None,
         compile: bool | None = None,
+        seat: Seat | None = None,
     ) -> None:
         if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
             raise ConfigError(f"{type(self).__name__} takes (envs.observation_space, envs.action_space, cfg.policy).")
         self.cfg: Any = self.settings.check(cfg, "policy")
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space, self.action_space, self.seat = observation_space, action_space, seat
         self.device = choose_device(device or task.settings.run.device)
         self.rng = task.rng("policy") if seed is None else np.random.default_rng(seed)
         self.coefs = Coefficients(dict(self.cfg.learn), self.device)
@@ -81,7 +84,7 @@ class BuiltPolicy(Policy):
         self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + nstep - 1
         if self.cfg.normalize.observations or self.cfg.normalize.rewards:
             self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
-        with seeded_weights(task.settings.seed if seed is None else seed, "policy"):
+        with seeded_weights(task.settings.seed if seed is None else seed, f"policy {seat.name}" if seat else "policy"):
             self._run("validate_spaces")
             self._run("before_init")
             self._choose_model(model)
@@ -209,7 +212,9 @@ class BuiltPolicy(Policy):
         with self._lock, torch.no_grad():
             self.set_training(False)
             for start, end in zip([0, *ends], ends, strict=False):
-                fragments.append(self._postprocessed(select(rows, slice(start, end)), other_agent_batches or {}))
+                part, others = slice(start, end), other_agent_batches or {}
+                others = others.rows(part, self.device) if isinstance(others, OtherAgents) else others
+                fragments.append(self._postprocessed(select(rows, part), others))
         return make_batch(map_columns(lambda *parts: torch.cat([part.cpu() for part in parts]), *fragments))
 
     def prepare(self) -> None:

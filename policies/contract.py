@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from policies.normalizer import Normalizer
+from policies.seats import Seat
 from policies.settings.base import TrainsOn
 
 Gradients = dict[str, list[Tensor | None]]  # by phase, in the order of its parameters
@@ -25,6 +26,7 @@ class Policy(ABC):
     needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
     takes_sequences: bool = False  # its batches are [sequences, steps] from replay, as `policy.sequence` lays out
     normalizer: Normalizer | None = None  # its statistics, if `policy.normalize` asks for any
+    seat: Seat | None = None  # its place among several agents
 
     @abstractmethod
     def compute_actions(

@@ -20,7 +20,7 @@ from policies.actor_critic import (
 from policies.builder import build_policy
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import clipped_surrogate, squared_error, standardize, value_error
-from policies.prediction import head_inputs, predict_rows
+from policies.prediction import Prediction, head_inputs, predict_rows
 from policies.settings.on_policy import PPOSettings
 
 
@@ -58,9 +58,9 @@ def standardize_advantages(policy: Any, batch: Columns) -> dict[str, Tensor]:
     return {"advantage": standardize(batch.advantage)} if policy.cfg.learn.standardize_advantages else {}
 
 
-def ppo_loss(policy: Any, batch: Columns) -> Loss:
+def ppo_loss(policy: Any, batch: Columns, predicted: Prediction | None = None) -> Loss:
     learn, coefs = policy.cfg.learn, policy.coefs
-    predicted = predict_rows(policy, batch)
+    predicted = predicted or predict_rows(policy, batch)
     current = predicted.distribution
     ratio = (current.log_prob(batch.action) - batch.log_prob).exp()
     clip_range = None if learn.clip_range is None else coefs.clip_range

@@ -19,6 +19,7 @@ _FIXED = (
     "run.init_from",
     "data.action_space",
     "data.observation_space",
+    "agents.*",
     "policy.*",
     "replay.*",
     "reward_model.*",
@@ -31,6 +32,9 @@ _FIXED = (
     "sil.preload",
 )
 _FREE_AMONG_THOSE = (
+    "agents.policies.*.learn.*",
+    "agents.policies.*.explore.*",
+    "policy.influence.weight",
     "policy.learn.*",
     "policy.explore.*",
     "policy.collect.steps_per_env",

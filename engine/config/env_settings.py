@@ -37,7 +37,7 @@ class WrapperSettings(Settings):
 
 
 class EnvSettings(Settings):
-    type: Literal["gymnasium", "envpool"] = "gymnasium"
+    type: Literal["gymnasium", "envpool", "pettingzoo"] = "gymnasium"
     id: str | None = "CartPole-v1"  # an offline run has none unless it is given
     num_envs: Count = 1
     subprocess: bool = False
@@ -54,4 +54,11 @@ class EnvSettings(Settings):
                 raise ValueError("subprocess cannot apply to EnvPool, which has its own threads. Unset it")
             for name in self.kwargs.keys() & {"seed", "env_seed", "num_envs", "batch_size"}:
                 raise ValueError(f"kwargs.{name} is set for EnvPool from seed and env.num_envs. Unset it")
+        return self
+
+    @model_validator(mode="after")
+    def _pettingzoo_can_obey(self) -> Self:
+        for name in ("subprocess", "frame_stack", "info_keys") if self.type == "pettingzoo" else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} does not work with env.type=pettingzoo. Unset it")
         return self

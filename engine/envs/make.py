@@ -184,10 +184,7 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     settings = EngineSettings.of(cfg)
     count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else settings.env.num_envs
     factory = with_wrappers(_factory(settings.env, env, count), settings.env.wrappers, evaluation)
-    router = task.router
-    again = [f"restart {router.restarts}"] if router.restarts else []  # or it would repeat what it failed on
-    seed = derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count
-    envs = Envs(factory, count, seed, settings.env, evaluation)
+    envs = Envs(factory, count, first_seed(settings, evaluation, count), settings.env, evaluation)
     task.defer(envs.close)
     if not evaluation and envs.num_envs != count:
         raise ConfigError(
@@ -197,10 +194,19 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     return envs
 
 
+def first_seed(settings: EngineSettings, evaluation: bool, count: int) -> int:
+    """That of this process's first environment, if it has `count`."""
+    router = task.router
+    again = [f"restart {router.restarts}"] if router.restarts else []  # or it would repeat what it failed on
+    return derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count
+
+
 def _factory(settings: EnvSettings, given: Any, count: int) -> EnvFactory:
     source = settings.id if given is None else given
     if source is None:
         raise ConfigError("env.id is not set, so there is no environment to build. Give a Gymnasium id.")
+    if settings.type == "pettingzoo":
+        raise ConfigError("env.type=pettingzoo has several agents, and this needs one. A script uses make_agent_envs.")
     if settings.type == "envpool":
         if not isinstance(source, str) or ":" in source:
             raise ConfigError(f"env.type=envpool takes one of EnvPool's own ids, and not {source}. Unset env.type.")

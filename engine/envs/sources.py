@@ -18,6 +18,7 @@ EnvFactory = Callable[[], gym.Env | VectorEnv]
 _EXTRAS = {
     "envpool": "'envpool>=1.2'",
     "minari": "'minari[hdf5]>=0.5.4' pillow",
+    "pettingzoo": "'pettingzoo>=1.25' 'mpe2>=1.2'",
     "robotics": "'gymnasium-robotics>=1.4' 'mujoco<3.12'",
 }
 _ROBOTICS = "gymnasium_robotics"

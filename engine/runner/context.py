@@ -23,6 +23,7 @@ class Context:
     trajectories: Any = None
     episodes: Any = None
     gradients: Any = None
+    other_agents: Any = None  # in `for_policy`: from the times and streams of its rows to the other agents' rows
     train_data: Any = None
     train_output: Any = None
     eval_value: float | None = None

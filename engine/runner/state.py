@@ -22,7 +22,7 @@ def stateful_parts(pipeline: Pipeline) -> dict[str, Any]:
         arguments = declaration.arguments.items() if declaration else ()
         own = slot.middleware if declaration else getattr(slot.middleware, "__self__", slot.middleware)
         for name, part in [*arguments, (slot.name, own)]:
-            if not hasattr(part, "state_dict") or inspect.isclass(part) or any(part is p for p in parts.values()):
+            if not hasattr(part, "state_dict") or inspect.isclass(part) or any(_has(p, part) for p in parts.values()):
                 continue
             if not hasattr(part, "load_state_dict"):
                 raise TreadleError(f"{name} has state_dict but no load_state_dict, so it could not resume. Add it.")
@@ -30,6 +30,11 @@ def stateful_parts(pipeline: Pipeline) -> dict[str, Any]:
             taken = sum(key.partition("#")[0] == name for key in parts)
             parts[f"{name}#{taken + 1}" if taken else name] = part
     return parts
+
+
+def _has(saved: Any, part: Any) -> bool:
+    """A part lists in `holds` the objects whose state is within its own."""
+    return part is saved or any(part is held for held in getattr(saved, "holds", ()))
 
 
 def load_parts(pipeline: Pipeline, saved: Mapping[str, Any], all_of_them: bool) -> None:

@@ -43,11 +43,11 @@ class Wiring:
         self._given = {*given, *COUNTERS}
         self._roles = roles
         self._last_checks: list[tuple[Slot, Callable[[], None]]] = []
+        self._parts: dict[str, Wiring] = {}
 
     def check(self, pipeline: Pipeline) -> None:
         self.visit(pipeline)
-        for self.slot, last_check in self._last_checks:  # noqa: B020 (`refuse` names the current slot)
-            last_check()
+        self._finish()
         if self.run.collectors and not self.exchanges:
             raise WiringError("Nothing would reach the learner. Put a ContextExchanger() after the collector.")
 
@@ -61,6 +61,20 @@ class Wiring:
                 slot.active = False
             if on_wired := getattr(slot.middleware, "on_wired", None):
                 on_wired(slot)
+
+    def part(self, name: str) -> "Wiring":
+        """The wiring of the stages that work on one part of the data. Its fields and notes are its own."""
+        if name not in self._parts:
+            self._parts[name] = Wiring(self._given, self._roles, self.connected, self.run)
+            self.at_end(self._parts[name]._finish)
+        part = self._parts[name]
+        part.notes.update(self.notes)
+        part.after_undeclared |= self.after_undeclared
+        return part
+
+    def _finish(self) -> None:
+        for self.slot, last_check in self._last_checks:  # noqa: B020 (`refuse` names the current slot)
+            last_check()
 
     def _place(self, slot: Slot) -> None:
         declaration = declaration_of(slot.middleware)

@@ -95,6 +95,7 @@ class OnPolicyLearnSettings(LearnSettings):
 
 class PolicySettings(Settings):
     trains_on: ClassVar[TrainsOn]
+    needs_agents: ClassVar[bool] = False  # it is for multi-agent environments alone
 
     type: str | None = None
     discount_factor: Fraction = 0.99

@@ -1,0 +1,73 @@
+"""The `agents` group of a config: which policy each agent of a multi-agent environment follows."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, field_validator
+
+from engine.config.types import Settings
+from engine.errors import ConfigError, did_you_mean
+
+
+def _texts(given: Any) -> Any:
+    return None if given is None else [str(each) for each in (given if isinstance(given, list | tuple) else [given])]
+
+
+class AgentSettings(Settings):
+    mapping: Any = "shared"
+    policies: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    frozen: Annotated[list[str], BeforeValidator(lambda given: _texts(given) or [])] = []  # noqa: RUF012
+
+    @field_validator("mapping")
+    @classmethod
+    def _known_mapping(cls, given: Any) -> Any:
+        if given in ("shared", "separate"):
+            return given
+        if not (isinstance(given, Mapping) and given and all(map(_texts, given.values()))):
+            raise ValueError("should be shared, separate, or {POLICY: [AGENT, ...]}, where * matches any text")
+        return {str(policy): _texts(agents) for policy, agents in given.items()}
+
+    def assign(self, spaces: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+        """Each policy's agents, given each agent's spaces."""
+        chosen = {agent: self._policy_of(agent, spaces) for agent in spaces}
+        teams = {policy: tuple(agent for agent in spaces if chosen[agent] == policy) for policy in chosen.values()}
+        for policy, patterns in self.mapping.items() if isinstance(self.mapping, dict) else ():
+            for pattern in patterns:
+                if not any(fnmatchcase(agent, pattern) for agent in teams.get(policy, ())):
+                    raise ConfigError(
+                        f"agents.mapping.{policy}: '{pattern}' matches no agent that is still free."
+                        f"{did_you_mean(pattern, spaces)} The agents are {', '.join(spaces)}."
+                    )
+        for policy, (first, *rest) in teams.items():
+            for agent in rest:
+                if spaces[agent] != spaces[first]:
+                    raise ConfigError(
+                        f"agents.mapping.{policy}: {first} has {tuple(spaces[first])} and {agent} has "
+                        f"{tuple(spaces[agent])}, so they cannot share a policy. Give each its own."
+                    )
+        for key in ("policies", "frozen"):
+            for name in getattr(self, key):
+                if name not in teams:
+                    hint = did_you_mean(name, teams)
+                    raise ConfigError(f"agents.{key}: no policy is named '{name}'.{hint} There is: {', '.join(teams)}.")
+        if set(self.frozen) == set(teams):
+            raise ConfigError("agents.frozen names every policy, so nothing would be trained. Take one out.")
+        return teams
+
+    def _policy_of(self, agent: str, spaces: Mapping[str, Any]) -> str:
+        if self.mapping == "separate":
+            return _as_key(agent)
+        if self.mapping == "shared":
+            alike = [other for other in spaces if spaces[other] == spaces[agent]]
+            return "shared" if len(alike) == len(spaces) else _as_key(alike[0])
+        for policy, patterns in self.mapping.items():
+            if any(fnmatchcase(agent, pattern) for pattern in patterns):
+                return policy
+        raise ConfigError(f"agents.mapping gives {agent} no policy. Add it; the agents are {', '.join(spaces)}.")
+
+
+def _as_key(agent: str) -> str:
+    """A policy's name is part of dotted keys and of weights' names."""
+    return re.sub(r"[./]", "_", agent)

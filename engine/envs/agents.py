@@ -1,0 +1,144 @@
+"""`make_agent_envs`: the PettingZoo environments of one collector or evaluator."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from engine import imports
+from engine.config.env_settings import EnvSettings
+from engine.config.schema import EngineSettings
+from engine.envs.games import VISIBLE, AgentSpaces, Game, Observer, ParallelGame, TurnBasedGame
+from engine.envs.make import first_seed
+from engine.envs.masks import MASK
+from engine.envs.replaying import global_generators, set_global_generators
+from engine.envs.sources import import_extra
+from engine.errors import ConfigError
+from engine.notices import log
+from engine.runner.task import task
+from engine.seeding import derive_seed
+from engine.trust import current_caution
+
+_MAKERS = ("parallel_env", "env")
+_KNOWN_GAMES = ("pettingzoo.", "mpe2.", "treadle.games.")  # whose makers a stranger's config may call
+
+
+class AgentEnvs:
+    """A group of multi-agent environments. `spaces` has each possible agent's, in the environment's order."""
+
+    def __init__(self, factory: Callable[[], Any], count: int, seed: int, settings: EnvSettings, evaluation: bool):
+        self.example = example = factory()
+        self.num_envs, self.checkpoint_name = count, "eval_envs" if evaluation else "envs"
+        self.turn_based = hasattr(type(example), "agent_iter")
+        self.games: list[Game] = []
+        self.under_way = False
+        self._factory, self._seed, self._evaluation = factory, seed, evaluation
+        self._kind = TurnBasedGame if self.turn_based else ParallelGame
+        own = {
+            str(agent): AgentSpaces(example.observation_space(agent), example.action_space(agent))
+            for agent in example.possible_agents
+        }
+        keys = self._first_info_keys(own)
+        masked = settings.mask_from_info and MASK in keys
+        self._observers = {name: Observer(name, spaces, masked) for name, spaces in own.items()}
+        self.spaces = {name: observer.spaces for name, observer in self._observers.items()}
+        self.tells_visible = VISIBLE in keys
+
+    def reset(self) -> None:
+        """Start new episodes everywhere, with seeds that no earlier reset used."""
+        for index, game in enumerate(self._built()):
+            game.reset(self._seed + index)
+        self._seed, self.under_way = derive_seed(self._seed, "reset"), True
+
+    def state_dict(self) -> dict[str, Any]:
+        saves_episodes = self.under_way and not self._evaluation
+        return {"seed": self._seed, "episodes": [game.episode() for game in self.games if saves_episodes]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Play the saved episodes again. If that fails they are not `under_way`, and the next reset has fresh seeds."""
+        self._seed, self.under_way = state["seed"], False
+        if not state["episodes"]:
+            return
+        if (count := len(state["episodes"])) != self.num_envs:
+            raise ConfigError(f"The run was saved with env.num_envs={count}, which cannot change. Set that.")
+        problems = [game.replay(saved) for game, saved in zip(self._built(), state["episodes"], strict=True)]
+        self.under_way = not any(problems)
+        if not self.under_way:
+            log.warning(
+                f"An environment cannot go on from where it was saved: {next(filter(None, problems))}. All start new "
+                "episodes, so this run will differ from one that never stopped."
+            )
+
+    def close(self) -> None:
+        for env in [game.env for game in self.games] or [self.example]:
+            env.close()
+
+    def _built(self) -> list[Game]:
+        if not self.games:
+            envs = [self.example, *(self._factory() for _ in range(self.num_envs - 1))]
+            if len({id(env.unwrapped) for env in envs}) < len(envs):
+                raise ConfigError("The environment function gave the same object twice. Have it build a new one.")
+            self.games = [self._kind(env, self._observers) for env in envs]
+        return self.games
+
+    def _first_info_keys(self, spaces: Mapping[str, AgentSpaces]) -> set[str]:
+        generators = global_generators()
+        game = self._kind(self.example, {name: Observer(name, own, False) for name, own in spaces.items()})
+        game.reset(0)
+        set_global_generators(generators)
+        return {key for turn in game.turns.values() for key in turn.info}
+
+
+def make_agent_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None) -> AgentEnvs:
+    """The PettingZoo environments that `cfg.env` describes. The current task closes them when it ends.
+
+    `env` takes the place of `cfg.env.id`: a module's name, `module:function`, or a function that builds one.
+    """
+    settings = EngineSettings.of(cfg)
+    own = EnvSettings.check({**dict(settings.env), "type": "pettingzoo"}, "env")
+    count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else own.num_envs
+    pettingzoo = import_extra("pettingzoo", "env.type=pettingzoo", "pettingzoo")
+    source = own.id if env is None else env
+    steps = [("env.id", partial(_maker(source), **own.kwargs))]
+    for index, wrapper in enumerate(own.wrappers):
+        key = f"env.wrappers.{index}"
+        if isinstance(wrapper.type, str) and ":" not in wrapper.type:
+            raise ConfigError(f"{key}: Gymnasium's wrappers do not fit PettingZoo. Name one that does, as module:Name.")
+        function = imports.resolve(wrapper.type, key) if isinstance(wrapper.type, str) else wrapper.type
+        steps.append((key, partial(function, **wrapper.kwargs)))
+
+    def build() -> Any:
+        built: tuple[Any, ...] = ()
+        for key, make in steps:
+            try:
+                built = (make(*built),)
+            except (TypeError, ValueError, AssertionError, ImportError) as error:
+                raise ConfigError(f"{key}: cannot build '{source}': {error!r}. Check its kwargs.") from error
+            if not isinstance(built[0], pettingzoo.ParallelEnv | pettingzoo.AECEnv):
+                raise ConfigError(f"{key} gave {built[0]!r}, which is not a PettingZoo ParallelEnv or AECEnv.")
+        if not getattr(built[0], "possible_agents", None):
+            raise ConfigError(f"env.id: '{source}' has no possible_agents. List every agent that may ever join there.")
+        return built[0]
+
+    envs = AgentEnvs(build, count, first_seed(settings, evaluation, count), own, evaluation)
+    task.defer(envs.close)
+    return envs
+
+
+def _maker(source: Any) -> Callable[..., Any]:
+    if callable(source):
+        return source
+    name, _, attribute = str(source).partition(":")
+    known = name.startswith(_KNOWN_GAMES) and attribute in ("", *_MAKERS)
+    if attribute and not known:
+        return imports.resolve(source, "env.id")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ConfigError(f"env.id: with env.type=pettingzoo give a module, such as mpe2.simple_spread_v4, not {name}.")
+    if name.startswith("mpe2."):
+        import_extra("mpe2", f"env.id={source}", "pettingzoo")
+    module = imports.import_module(name, "env.id")
+    for maker in [attribute] if attribute else _MAKERS:
+        if callable(found := getattr(module, maker, None)):
+            if not known and (caution := current_caution()):
+                caution.before_call(found, f"{name}:{maker}", "env.id")
+            return found
+    raise ConfigError(f"env.id: the module '{name}' has no {attribute or 'parallel_env() or env()'}. Add one.")

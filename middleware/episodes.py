@@ -70,10 +70,14 @@ class _EpisodeJoiner:
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     if flow.collected_field(wiring) == "episodes":
         wiring.refuse("gets whole episodes already", "Take it out.")
-    wiring.write("episodes", source=wiring.read("trajectories")).marks.pop(flow.FRAGMENTS, None)
+    source = wiring.read("trajectories")
+    wiring.slot.roles = frozenset(
+        [Role.LEARNER if source.exchanged or Role.LEARNER in source.roles else Role.COLLECTOR]
+    )
+    wiring.write("episodes", source=source).marks.pop(flow.FRAGMENTS, None)
 
 
-@stage(roles=[Role.LEARNER], wire=_wire)
+@stage(roles=[Role.LEARNER, Role.COLLECTOR], wire=_wire)
 def episode_joiner() -> Middleware:
     """Hold the rows of `ctx.trajectories` until their episode ends, and then give it in the padded `ctx.episodes`."""
     return _EpisodeJoiner()

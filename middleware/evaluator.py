@@ -49,7 +49,9 @@ def play(
             rollout.finished.clear()
 
 
-def evaluate(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
+def evaluate(
+    policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, settings: EvalSettings, notices: Notices | None = None
+) -> dict[str, float]:
     """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
     longest = settings.max_episode_steps
     episodes = [episode for episode, _ in play(policy, envs, settings.episodes, longest)]

@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from engine.config.agent_settings import AgentSettings
+from engine.config.agent_settings import AgentSettings, policy_settings
+from engine.config.documents import to_easydict
+from engine.config.schema import group
 from engine.envs.games import AgentSpaces
 from engine.envs.spaces import space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError
@@ -18,25 +20,29 @@ class PolicyGroup(Mapping[str, Any]):
 
     Args:
         envs: What gives the agents' `spaces`, and says whether they are `turn_based`.
-        cfg: The `agents` group of a config.
-        make_policy: Called as `make_policy(observation_space, action_space, seat=seat)` for each policy.
+        cfg: A whole config. Its `agents` group says which policies there are.
+        make_policy: A policy class, or a function that is called as one is. It also gets `seat` and the `options`.
     """
 
     checkpoint_name: ClassVar[str] = "policy"
     trains_on: ClassVar[str] = "fragments"  # which `for_policy` hands on, to be stored or joined as each needs
 
-    def __init__(self, envs: Any, cfg: Mapping[str, Any] | None, make_policy: Callable[..., Policy]) -> None:
-        settings = AgentSettings.check(cfg, "agents")
+    def __init__(self, envs: Any, cfg: Mapping[str, Any], make_policy: Callable[..., Policy], **options: Any) -> None:
         self.spaces: Mapping[str, AgentSpaces] = envs.spaces
         self.turn_based: bool = envs.turn_based
-        teams = settings.assign(self.spaces)
+        teams = group(cfg, "agents", AgentSettings).assign(self.spaces)
         self.seats = {name: Seat(name, agents, self.spaces, self.turn_based) for name, agents in teams.items()}
+        self._cfg = cfg
         self._policies = {
-            name: make_policy(*self.spaces[seat.agents[0]], seat=seat) for name, seat in self.seats.items()
+            name: make_policy(*self.spaces[seat.agents[0]], policy_settings(cfg, name), seat=seat, **options)
+            for name, seat in self.seats.items()
         }
-        self.trained = {name: policy for name, policy in self._policies.items() if name not in settings.frozen}
         self.holds = list(self._policies.values())  # so that a checkpoint has each once
-        self.tolerates_lag = all(each.tolerates_lag or each.trains_on == "replay" for each in self.trained.values())
+        self.tolerates_lag = all(each.tolerates_lag or each.trains_on == "replay" for each in self.holds)
+
+    def config_of(self, name: str) -> Any:
+        """The whole config as this policy's stages should see it, with its own settings under `policy`."""
+        return to_easydict({**self._cfg, "policy": self[name].cfg.model_dump()})
 
     def __getitem__(self, name: str) -> Any:
         return self._policies[name]
@@ -81,8 +87,8 @@ class PolicyGroup(Mapping[str, Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.check_fits(state)
-        for name, policy in self.items():
-            policy.load_state_dict({**state["policies"][name], "weights": state["weights"][name]})
+        for name, own in saved_policies(state).items():
+            self[name].load_state_dict(own)
 
     def check_fits(self, state: Mapping[str, Any]) -> None:
         if state.get("teams") != self._teams():
@@ -98,3 +104,8 @@ class PolicyGroup(Mapping[str, Any]):
 def saved_spaces(state: Mapping[str, Any]) -> dict[str, AgentSpaces]:
     """Each agent's, from a group's `state_dict`."""
     return {agent: AgentSpaces(*map(space_from_state, spaces)) for agent, *spaces in state["agents"]}
+
+
+def saved_policies(state: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each policy's `state_dict`, from a group's. Empty for the state of a single policy."""
+    return {name: {**own, "weights": state["weights"][name]} for name, own in state.get("policies", {}).items()}

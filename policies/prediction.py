@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engine.data.columns import Columns
+from engine.data.batch import as_array
+from engine.data.columns import Columns, map_columns
+from engine.errors import TreadleError
 from policies.networks.distributions import ActionDistribution
 from policies.networks.unroll import unroll
 
@@ -21,6 +24,17 @@ class Prediction(NamedTuple):
 def head_inputs(policy: Any, batch: Columns, model: Any) -> tuple[Any, Any]:
     """What `forward` and `value` read for each row's `obs` and `next_obs`. Without a memory, just those."""
     return unroll(model, batch) if policy.recurrent else (batch.obs, batch.next_obs)
+
+
+def values_along(value_of: Callable[[Any], Tensor], now: Any, then: Any, continues: np.ndarray) -> tuple[Any, Any]:
+    """Each row's value and its next one, as arrays. Where a row `continues`, that is the following row's own."""
+    ends = np.flatnonzero(~continues)
+    values = as_array(value_of(map_columns(lambda rows, nexts: torch.cat([rows, nexts[ends]]), now, then)))
+    if values.ndim != 1:
+        raise TreadleError(f"The model's value should return [batch], not {list(values.shape)}. Squeeze its last axis.")
+    following = np.arange(1, len(continues) + 1)
+    following[ends] = len(continues) + np.arange(len(ends))
+    return values[: len(continues)], values[following]
 
 
 def predict_rows(policy: Any, batch: Columns, model: Any = None) -> Prediction:

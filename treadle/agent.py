@@ -9,7 +9,7 @@ from engine.envs.finite import is_finite
 from engine.envs.frames import first_frames, frame_space, next_frames
 from engine.envs.masks import MASK, flat_mask, has_mask, with_mask
 from engine.envs.spaces import SpaceReader, each_env_action
-from engine.errors import NonFiniteError, TreadleError
+from engine.errors import NonFiniteError, TreadleError, did_you_mean
 from middleware.rollout import initial_memory
 
 
@@ -29,8 +29,10 @@ class Agent:
         self._memory = initial_memory(self.policy, self.action_space, 1)
         self._stack: Any = None
 
-    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
-        """`action_mask` is for an environment that gives its mask in `info`."""
+    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None, agent: Any = None) -> Any:
+        """`action_mask` is for an environment that gives its mask in `info`, and `agent` for one with several."""
+        if agent is not None:
+            raise TreadleError(f"This run has one agent, so leave out agent={agent!r}.")
         seen = self._reader.one(self._masked(obs, action_mask))
         self._check_categories(seen)
         if not is_finite(seen):
@@ -53,3 +55,23 @@ class Agent:
         if not (isinstance(obs, Mapping) and MASK in obs):
             raise TreadleError(f"This agent was trained with action masks. Call act(obs, {MASK}=info['{MASK}']).")
         return obs
+
+
+class Agents(Agent):
+    """The agents of a multi-agent run. `agents` has each one by name, with its own spaces and memory."""
+
+    def __init__(self, policies: Any) -> None:
+        self.policy = policies
+        followed = {agent: policies[name] for name, seat in policies.seats.items() for agent in seat.agents}
+        self.agents = {agent: Agent(followed[agent]) for agent in policies.spaces}
+
+    def reset(self) -> None:
+        for each in self.agents.values():
+            each.reset()
+
+    def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None, agent: Any = None) -> Any:
+        if str(agent) not in self.agents:
+            problem = "This run has several agents." if agent is None else f"There is no agent '{agent}'."
+            hint = "" if agent is None else did_you_mean(str(agent), self.agents)
+            raise TreadleError(f"{problem}{hint} Call act(obs, agent=NAME) with one of {', '.join(self.agents)}.")
+        return self.agents[str(agent)].act(obs, deterministic, action_mask=action_mask)

@@ -13,9 +13,11 @@ from engine.datasets.writing import add_episodes, destination, new_storage
 from engine.envs.spaces import is_saved_space, space_to_state
 from engine.errors import ConfigError
 from engine.notices import log
+from engine.runner.run_folder import locate, saved_config
 from engine.seeding import derive_seed
 from middleware.recording import Behaviour, recorded
 from middleware.rollout import Episode
+from treadle.agent_config import has_agents
 from treadle.saved import playing
 
 
@@ -38,6 +40,11 @@ def collect(
     changes = {"env.id": env, "eval.episodes": episodes}
     played: list[Episode] = []
     with ExitStack() as stack:
+        for run in runs:
+            if has_agents(saved_config(locate(run)[0])):
+                raise ConfigError(
+                    f"{run} has several agents (env.type=pettingzoo), and a dataset holds one's episodes."
+                )
         with playing(runs[0], best, trust, changes) as first:
             folder, dataset_id = destination(out, dataset_id, EngineSettings.of(first.cfg).run.name)
             description = f"{episodes} episodes of each run, with shares {list(random_shares)} of random actions"

@@ -13,6 +13,7 @@ from easydict import EasyDict
 import policies
 from engine import imports
 from engine.config import documents
+from engine.config.agent_settings import AgentSettings
 from engine.config.data_settings import DataSettings
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
@@ -23,6 +24,7 @@ from middleware.reward_models import settings as reward_models
 from middleware.settings import HerSettings
 from policies.settings import BUILT_IN
 from policies.settings.base import PolicySettings
+from treadle.agent_config import checked_with_agents, has_agents
 from treadle.enhancer_config import ENHANCERS, enhancer_groups
 from treadle.offline_config import offline_groups
 from treadle.presets import presets
@@ -112,6 +114,11 @@ def policy_class(cfg: Mapping[str, Any]) -> Any:
     return found
 
 
+def named_policy(observation_space: Any, action_space: Any, settings: Mapping[str, Any], **options: Any) -> Any:
+    """A policy of the class that its own settings name."""
+    return policy_class({"policy": settings})(observation_space, action_space, settings, **options)
+
+
 def _locate(preset: str | PathLike[str], folder: Path) -> Path:
     known = presets()
     if isinstance(preset, str) and preset in known:
@@ -165,13 +172,29 @@ def _name_of(thing: Any, key: str) -> Any:
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     _check_names(settings)
+    if has_agents(settings):
+        checked = checked_with_agents(settings, _checked_for_one, _trains_on)
+        return {**checked, "agents": in_steps(checked["agents"], checked["run"]["env_steps"])}
+    if settings.get("agents") is not None:
+        raise ConfigError("agents is for an environment with several. Set env.type=pettingzoo, or agents=null.")
+    return _checked_for_one(settings)
+
+
+def _trains_on(settings: Mapping[str, Any]) -> str:
+    kind = setting(settings, "policy.type", None)
+    return (BUILT_IN[kind][1] if isinstance(kind, str) and kind in BUILT_IN else policy_class(settings)).trains_on
+
+
+def _checked_for_one(settings: Mapping[str, Any]) -> dict[str, Any]:
     engine = EngineSettings.of(settings)
     own = {name: in_steps(value, engine.run.env_steps) for name, value in settings.items() if name != "env"}
     kind = setting(own, "policy.type", None)
     built_in = isinstance(kind, str) and kind in BUILT_IN
     policy_settings: type[PolicySettings] = BUILT_IN[kind][1] if built_in else policy_class(own).settings
     groups: dict[str, Any] = {"policy": group(own, "policy", policy_settings)}
-    trains_on = (policy_settings if built_in else policy_class(own)).trains_on
+    trains_on = _trains_on(own)
+    if policy_settings.needs_agents and not has_agents(settings):
+        raise ConfigError(f"{kind} needs several agents. Set env.type=pettingzoo, and env.id to such an environment.")
     reward_models.check_suits(own, kind, trains_on)
     groups |= enhancer_groups(own, trains_on)
     if any(model.needs_data for model in reward_models.models_in(own).values()):
@@ -207,6 +230,7 @@ def _check_names(settings: Mapping[str, Any]) -> None:
     policy = BUILT_IN[kind][1] if kind in BUILT_IN else PolicySettings
     groups = {
         "policy": policy,
+        "agents": AgentSettings,
         "replay": ReplaySettings,
         "her": HerSettings,
         **ENHANCERS,

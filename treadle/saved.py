@@ -2,27 +2,38 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from os import PathLike
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
-from engine import Envs, Task, checkpoint, make_envs
+from engine import Task, checkpoint, make_agent_envs, make_envs
 from engine.config import documents
 from engine.config.changes import refuse_changes
 from engine.config.schema import EngineSettings, setting
 from engine.datasets.spaces import check_alike
-from engine.envs.spaces import is_saved_space, space_from_state
+from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
 from middleware.evaluator import evaluate
+from policies.group import PolicyGroup, saved_policies, saved_spaces
 from policies.networks.ridge import RidgeModels
-from treadle.agent import Agent
+from treadle.agent import Agent, Agents
 from treadle.bandit import Bandit
 from treadle.config import in_steps, is_offline, policy_class
+
+_SHAPE_THE_WEIGHTS = (
+    "policy.model.*",
+    "policy.normalize.*",
+    "env.frame_stack",
+    "agents.*.model.*",
+    "agents.*.normalize.*",
+)
 
 
 def load(
@@ -63,6 +74,7 @@ def evaluate_run(
         "train_seconds": saved["train_seconds"],
         "weights_sha256": checkpoint.weights_sha256(policy.get_weights()),
         "run_dir": str(folder),
+        **{f"eval_{name}": value for name, value in figures.items() if name.startswith("return/")},
     }
 
 
@@ -71,7 +83,7 @@ class Playing(NamedTuple):
     cfg: dict[str, Any]
     saved: Mapping[str, Any]
     policy: Any
-    envs: Envs
+    envs: Any
 
 
 @contextmanager
@@ -84,8 +96,9 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
     with Caution(folder, trust).active():
         policy = _agent(folder, cfg, saved).policy
         with Task().start(cfg):
-            envs = make_envs(cfg, evaluation=True)
-            for name in ("observation_space", "action_space"):
+            several = isinstance(policy, PolicyGroup)
+            envs = _fitting_agent_envs(cfg, policy) if several else make_envs(cfg, evaluation=True)
+            for name in () if several else ("observation_space", "action_space"):
                 if is_offline(cfg) or changes.get("env.id"):  # bounds that were inferred are not the environment's
                     check_alike(name, getattr(policy, name), getattr(envs, name), "The agent's")
                 elif not is_saved_space(getattr(envs, name), saved["parts"]["policy"][name]):
@@ -96,6 +109,18 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
             yield Playing(folder, cfg, saved, policy, envs)
 
 
+def _fitting_agent_envs(cfg: Mapping[str, Any], policies: PolicyGroup) -> Any:
+    envs = make_agent_envs(cfg, evaluation=True)
+    for agent in dict.fromkeys([*envs.spaces, *policies.spaces]):
+        now, then = envs.spaces.get(agent), policies.spaces.get(agent)
+        if not (now and then and all(map(is_saved_space, now, map(space_to_state, then)))):
+            raise ConfigError(
+                f"The environment has {now or 'nothing'} for {agent}, but the run had {then or 'no such agent'}. "
+                f"Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
+            )
+    return envs
+
+
 def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], Mapping[str, Any]]:
     """The run folder, its config, and the chosen checkpoint's state."""
     folder, chosen = locate(path)
@@ -103,7 +128,7 @@ def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], 
         raise ConfigError(f"{path} is one checkpoint, so there is no best to choose. Give the run folder.")
     chosen = chosen or (checkpoint.best if best else checkpoint.latest)(folder)
     cfg, saved = saved_config(folder), checkpoint.load(chosen)
-    refuse_changes(saved["config"], cfg, among=("policy.model.*", "policy.normalize.*", "env.frame_stack"))
+    refuse_changes(saved["config"], cfg, among=_SHAPE_THE_WEIGHTS)
     return folder.resolve(), cfg, saved
 
 
@@ -113,20 +138,37 @@ def _agent(
     state = saved["parts"].get("policy")
     if state is None:
         raise TreadleError(f"{folder} holds no policy. Only a pipeline with a trainer or a collector saves one.")
-    if policy is None:
-        policy = policy_class(cfg)
-        if policy.__name__ != state["name"]:
-            raise TreadleError(
-                f"{folder} was trained with {state['name']}, which its config does not name. "
-                f"Open it from Python with treadle.load(run_dir, policy={state['name']})."
-            )
-    observation_space, action_space = (space_from_state(state[name]) for name in ("observation_space", "action_space"))
-    settings = in_steps(cfg.get("policy"), EngineSettings.of(cfg).run.env_steps)
-    loaded = policy(observation_space, action_space, settings, model=model, seed=0, device="cpu", compile=False)
-    loaded.set_weights(state["weights"])
-    loaded.env_step = state["env_step"]
+    timed = in_steps({name: cfg.get(name) for name in ("policy", "agents")}, EngineSettings.of(cfg).run.env_steps)
+    if states := saved_policies(state):
+
+        def member(observation_space: Any, action_space: Any, settings: Any, seat: Any) -> Any:
+            own = policy.get(seat.name) if isinstance(policy, Mapping) else policy
+            loaded = _policy(folder, settings, states[seat.name], own, model=deepcopy(model), seat=seat)
+            loaded.rng = np.random.default_rng(list(states).index(seat.name))  # or all would draw the same actions
+            return loaded
+
+        agents = SimpleNamespace(spaces=saved_spaces(state), turn_based=state["turn_based"])
+        return Agents(
+            PolicyGroup(agents, {**timed, "agents": {**(timed["agents"] or {}), "mapping": state["teams"]}}, member)
+        )
+    loaded = _policy(folder, timed["policy"], state, policy, model=model)
     frames = setting(cfg, "env.frame_stack", 1)
     if not (isinstance(loaded.model, RidgeModels) and frames == 1):
         return Agent(loaded, frames)
     loaded.rng = np.random.default_rng()  # or every start of a service would explore in the same way
     return Bandit.from_policy(loaded)
+
+
+def _policy(folder: Path, settings: Any, state: Mapping[str, Any], kind: Any, **options: Any) -> Any:
+    if kind is None:
+        kind = policy_class({"policy": settings})
+        if kind.__name__ != state["name"]:
+            raise TreadleError(
+                f"{folder} was trained with {state['name']}, which its config does not name. "
+                f"Open it from Python with treadle.load(run_dir, policy={state['name']})."
+            )
+    observation_space, action_space = (space_from_state(state[name]) for name in ("observation_space", "action_space"))
+    loaded = kind(observation_space, action_space, settings, seed=0, device="cpu", compile=False, **options)
+    loaded.set_weights(state["weights"])
+    loaded.env_step = state["env_step"]
+    return loaded

@@ -7,17 +7,19 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from engine import Dataset, Task, load_dataset, make_envs, task
+from engine import Dataset, Task, load_dataset, make_agent_envs, make_envs, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict, unsaveable
 from engine.datasets.dataset import placeholder
 from engine.notices import log
 from engine.trust import Caution, current_caution
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker, warm_starter
-from policies import A3CPolicy
-from treadle.config import config_to_train, policy_class
+from policies import A3CPolicy, PolicyGroup
+from treadle.agent_config import has_agents
+from treadle.config import config_to_train, named_policy, policy_class
 from treadle.launching import roles_calling
 from treadle.recipes.gradients import use_gradient_workers
+from treadle.recipes.multi_agent import use_multi_agent
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.offline import use_offline
 from treadle.recipes.on_policy import use_on_policy
@@ -87,15 +89,20 @@ def _run_role(settings: Mapping[str, Any], caution: Caution | None) -> None:
 
 def use_recipe(cfg: Any, progress: bool = True) -> Any:
     """Give the current task the whole pipeline for this config. Returns the policy."""
-    kind = policy_class(cfg)
-    source: Any = None if kind.trains_on == "dataset" else make_envs(cfg)
-    eval_envs = None if cfg.env.id is None else make_envs(cfg, evaluation=True)
+    kind, make = policy_class(cfg), make_agent_envs if has_agents(cfg) else make_envs
+    source: Any = None if kind.trains_on == "dataset" else make(cfg)
+    eval_envs = None if cfg.env.id is None else make(cfg, evaluation=True)
     if source is None:
         source = _dataset(cfg, kind, eval_envs)
-    policy = kind(source.observation_space, source.action_space, cfg.policy)
+    if has_agents(cfg):
+        policy: Any = PolicyGroup(source, cfg, named_policy)
+    else:
+        policy = kind(source.observation_space, source.action_space, cfg.policy)
     if cfg.run.get("init_from") is not None:
         task.use(warm_starter(cfg, policy))
-    if policy.trains_on == "dataset":
+    if has_agents(cfg):
+        use_multi_agent(cfg, policy, source)
+    elif policy.trains_on == "dataset":
         use_offline(cfg, policy, source)
     elif policy.trains_on == "replay":
         use_off_policy(cfg, policy, source)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, field_validator
+from pydantic import field_validator
 
+from engine.config import documents
+from engine.config.schema import setting
 from engine.config.types import Settings
 from engine.errors import ConfigError, did_you_mean
 
@@ -18,7 +20,6 @@ def _texts(given: Any) -> Any:
 class AgentSettings(Settings):
     mapping: Any = "shared"
     policies: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (pydantic copies defaults)
-    frozen: Annotated[list[str], BeforeValidator(lambda given: _texts(given) or [])] = []  # noqa: RUF012
 
     @field_validator("mapping")
     @classmethod
@@ -27,6 +28,9 @@ class AgentSettings(Settings):
             return given
         if not (isinstance(given, Mapping) and given and all(map(_texts, given.values()))):
             raise ValueError("should be shared, separate, or {POLICY: [AGENT, ...]}, where * matches any text")
+        for policy in map(str, given):
+            if _as_key(policy) != policy:
+                raise ValueError(f"cannot name a policy '{policy}'. Use another name, such as {_as_key(policy)}")
         return {str(policy): _texts(agents) for policy, agents in given.items()}
 
     def assign(self, spaces: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
@@ -35,7 +39,7 @@ class AgentSettings(Settings):
         teams = {policy: tuple(agent for agent in spaces if chosen[agent] == policy) for policy in chosen.values()}
         for policy, patterns in self.mapping.items() if isinstance(self.mapping, dict) else ():
             for pattern in patterns:
-                if not any(fnmatchcase(agent, pattern) for agent in teams.get(policy, ())):
+                if not any(_matches(agent, pattern) for agent in teams.get(policy, ())):
                     raise ConfigError(
                         f"agents.mapping.{policy}: '{pattern}' matches no agent that is still free."
                         f"{did_you_mean(pattern, spaces)} The agents are {', '.join(spaces)}."
@@ -47,13 +51,9 @@ class AgentSettings(Settings):
                         f"agents.mapping.{policy}: {first} has {tuple(spaces[first])} and {agent} has "
                         f"{tuple(spaces[agent])}, so they cannot share a policy. Give each its own."
                     )
-        for key in ("policies", "frozen"):
-            for name in getattr(self, key):
-                if name not in teams:
-                    hint = did_you_mean(name, teams)
-                    raise ConfigError(f"agents.{key}: no policy is named '{name}'.{hint} There is: {', '.join(teams)}.")
-        if set(self.frozen) == set(teams):
-            raise ConfigError("agents.frozen names every policy, so nothing would be trained. Take one out.")
+        for name in self.policies.keys() - teams.keys():
+            hint = did_you_mean(name, teams)
+            raise ConfigError(f"agents.policies: no policy is named '{name}'.{hint} There is: {', '.join(teams)}.")
         return teams
 
     def _policy_of(self, agent: str, spaces: Mapping[str, Any]) -> str:
@@ -63,11 +63,23 @@ class AgentSettings(Settings):
             alike = [other for other in spaces if spaces[other] == spaces[agent]]
             return "shared" if len(alike) == len(spaces) else _as_key(alike[0])
         for policy, patterns in self.mapping.items():
-            if any(fnmatchcase(agent, pattern) for pattern in patterns):
+            if any(_matches(agent, pattern) for pattern in patterns):
                 return policy
         raise ConfigError(f"agents.mapping gives {agent} no policy. Add it; the agents are {', '.join(spaces)}.")
 
 
+def policy_settings(cfg: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+    """The `policy` group with this policy's own changes. Another algorithm starts from its own defaults."""
+    usual, own = cfg.get("policy") or {}, (setting(cfg, "agents.policies", None) or {}).get(name) or {}
+    if not isinstance(usual, Mapping) or own.get("type", usual.get("type")) == usual.get("type"):
+        return documents.merge(usual, own) if own else usual
+    return {**own, "collect": usual["collect"]} if "collect" in usual else dict(own)
+
+
+def _matches(agent: str, pattern: str) -> bool:
+    return agent == pattern or fnmatchcase(agent, pattern)
+
+
 def _as_key(agent: str) -> str:
-    """A policy's name is part of dotted keys and of weights' names."""
-    return re.sub(r"[./]", "_", agent)
+    """A policy's name is part of dotted keys and of weights' names, and must hide no method of a config's groups."""
+    return re.sub(r"[./#]", "_", agent) + "_" * (agent in (*dir(dict), "kwargs"))

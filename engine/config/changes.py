@@ -34,7 +34,7 @@ _FIXED = (
 _FREE_AMONG_THOSE = (
     "agents.policies.*.learn.*",
     "agents.policies.*.explore.*",
-    "policy.influence.weight",
+    "*.influence.weight",
     "policy.learn.*",
     "policy.explore.*",
     "policy.collect.steps_per_env",

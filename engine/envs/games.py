@@ -179,7 +179,9 @@ class ParallelGame(Game):
     def _play(self, actions: Mapping[Any, Any]) -> dict[str, Outcome]:
         result = self.env.step(actions)
         if len(result) != 5:
-            raise ConfigError(f"{self.env}'s step should return (observations, rewards, terminations, truncations, infos).")
+            raise ConfigError(
+                f"{self.env}'s step should return (observations, rewards, terminations, truncations, infos)."
+            )
         observations, rewards, terminations, truncations, infos = result
         for agent, reward in rewards.items():
             self._pay(str(agent), reward)

@@ -51,6 +51,8 @@ class FrozenReward:
 
     def _read(self, cfg: Mapping[str, Any], parts: Mapping[str, Any]) -> Mapping[str, Any]:
         run, models = self._settings.run, models_in({"reward_model": _without_weights(cfg.get("reward_model") or {})})
+        if cfg.get("agents"):
+            raise ConfigError(f"{_KEY}: {run} has several agents, each with its own model. Give a single-agent run.")
         if not models or "reward_model" not in parts:
             raise ConfigError(f"{_KEY}: {run} learned no reward. Give a run whose config names a model that learns.")
         name = self._settings.model or (next(iter(models)) if len(models) == 1 else None)

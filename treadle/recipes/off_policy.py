@@ -25,6 +25,17 @@ from treadle.recipes.collecting import collector_for
 
 
 def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
+    task.use(ModelExchanger(policy))
+    if steepness := cfg.policy.get("epsilon_ladder"):
+        task.use(epsilon_ladder(policy, steepness))
+    task.use(collector_for(cfg, policy, envs))
+    task.use(ContextExchanger())
+    for each in off_policy_stages(cfg, policy, envs):
+        task.use(each)
+
+
+def off_policy_stages(cfg: Any, policy: Policy, envs: Any) -> list[Any]:
+    """The learner's."""
     buffer_ = ReplayBuffer(cfg.replay.size)
     update = [_sampler(cfg, buffer_, policy, envs)]
     if (reward_model := make_reward_model(cfg, envs)) is not None:
@@ -33,15 +44,8 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
         update.append(nstep_reward_enhancer(cfg))
     if "vae" in cfg.policy:
         update.append(latent_action_enhancer(cfg, buffer_, policy))
-    task.use(ModelExchanger(policy))
-    if steepness := cfg.policy.get("epsilon_ladder"):
-        task.use(epsilon_ladder(policy, steepness))
-    task.use(collector_for(cfg, policy, envs))
-    task.use(ContextExchanger())
-    if policy.normalizer is not None:
-        task.use(normalizer_updater(policy))
-    task.use(data_pusher(cfg, buffer_))
-    task.use(update_loop(cfg, *update, trainer(cfg, policy)))
+    normalizing = [] if policy.normalizer is None else [normalizer_updater(policy)]
+    return [*normalizing, data_pusher(cfg, buffer_), update_loop(cfg, *update, trainer(cfg, policy))]
 
 
 def _sampler(cfg: Any, buffer_: ReplayBuffer, policy: Policy, envs: Any) -> Any:

@@ -22,14 +22,22 @@ def use_on_policy(cfg: Any, policy: Policy, envs: Any) -> None:
     task.use(ModelExchanger(policy))
     task.use(collector_for(cfg, policy, envs))
     task.use(ContextExchanger())
+    for each in on_policy_stages(cfg, policy, envs):
+        task.use(each)
+
+
+def on_policy_stages(cfg: Any, policy: Policy, envs: Any) -> list[Any]:
+    """The learner's."""
+    stages = []
     if (reward_model := make_reward_model(cfg, envs)) is not None:
-        task.use(reward_estimator(cfg, reward_model))
+        stages.append(reward_estimator(cfg, reward_model))
     if policy.normalizer is not None:
-        task.use(normalizer_updater(policy))
-    task.use(postprocessor(cfg, policy))
+        stages.append(normalizer_updater(policy))
+    stages.append(postprocessor(cfg, policy))
     if policy.tolerates_lag and cfg.policy.learn.get("batch_size"):  # rows that wait for a full batch grow stale
-        task.use(batch_accumulator(cfg))
-    task.use(trainer(cfg, policy))
+        stages.append(batch_accumulator(cfg))
+    stages.append(trainer(cfg, policy))
     if cfg.get("sil"):
         preloads = cfg.sil.preload and task.has_role(task.role.LEARNER)
-        task.use(self_imitation_trainer(cfg, policy, load_dataset(cfg.data, envs) if preloads else None))
+        stages.append(self_imitation_trainer(cfg, policy, load_dataset(cfg.data, envs) if preloads else None))
+    return stages

@@ -60,4 +60,9 @@ def cheap_enhancer(preset):
     """Settings under which an enhancer's own model takes no time."""
     mbpo = ["mbpo.model.max_updates=3", "mbpo.rollouts=20", "mbpo.refit_every=50", "mbpo.rollout_length=2"]
     own = {"td3-vae": ["policy.vae.pretrain_updates=5"], "mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
+    if preset.startswith("moa-"):
+        own[preset] = ["env.kwargs={agents: 2, steps: 9}", "agents.mapping=shared", "policy.influence.memory_size=4"]
+        own[preset] += {"moa-a3c": ["policy.model.memory_size=4"], "moa-ppo": ["policy.learn.epochs=1"]}.get(preset, [])
+    if preset in ("ca2c", "mappo"):
+        own[preset] = ["env.kwargs={N: 2, max_cycles: 9}"]
     return own.get(preset, [])

@@ -133,7 +133,7 @@ def table():
 
 
 def test_the_manual_has_the_whole_matrix():
-    assert WORKS.keys() >= BUILT_IN.keys()
+    assert WORKS.keys() >= {name for name, (_, settings) in BUILT_IN.items() if not settings.needs_agents}
     assert TABLE.findall(PAGE.read_text(encoding="utf-8")) == [table()]
 
 

@@ -13,6 +13,11 @@ from engine.errors import NonFiniteError, TreadleError, did_you_mean
 from middleware.rollout import initial_memory
 
 
+def refuse_name(agent: Any) -> None:
+    if agent is not None:
+        raise TreadleError(f"This run has one agent, so leave out agent={agent!r}.")
+
+
 class Agent:
     """Acts on one observation at a time, in the environment's own spaces. It stacks frames itself."""
 
@@ -31,8 +36,7 @@ class Agent:
 
     def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None, agent: Any = None) -> Any:
         """`action_mask` is for an environment that gives its mask in `info`, and `agent` for one with several."""
-        if agent is not None:
-            raise TreadleError(f"This run has one agent, so leave out agent={agent!r}.")
+        refuse_name(agent)
         seen = self._reader.one(self._masked(obs, action_mask))
         self._check_categories(seen)
         if not is_finite(seen):

@@ -27,7 +27,7 @@ from engine.envs.spaces import SpaceReader, space_from_state
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from policies.bandits import LinTSPolicy, LinUCBPolicy, PosteriorDraws
 from policies.networks.ridge import ITEM, context_space
-from treadle.agent import Agent
+from treadle.agent import Agent, refuse_name
 
 _KIND, _FORMAT_VERSION = "bandit", 1
 _PLAIN: dict[str, Any] = {"device": "cpu", "compile": False}
@@ -130,8 +130,9 @@ class Bandit(Agent):
             mean, whitened = self.policy.model.estimate(features)
         return mean[0].numpy(), whitened[0].norm(dim=1).numpy()
 
-    def act(self, obs: Any = None, deterministic: bool = True, *, action_mask: Any = None) -> int:
+    def act(self, obs: Any = None, deterministic: bool = True, *, action_mask: Any = None, agent: Any = None) -> int:
         """An action that awaits no reward; by default the one expected to pay most."""
+        refuse_name(agent)
         features, allowed = self._read(obs, action_mask)
         with self._lock:
             return self._best(features, allowed, explore=not deterministic) + int(self.action_space.start)

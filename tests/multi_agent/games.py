@@ -95,14 +95,14 @@ class Unlike(Parallel):
 class Turns(AECEnv):
     """x and o take five turns in all, and see the count. Turn t pays its mover t, and the other 10 t."""
 
-    def __init__(self):
-        self.possible_agents = ["x", "o"]
+    def __init__(self, boxes=False):
+        self.possible_agents, self.actions = ["x", "o"], spaces.Box(-1, 1, (1,)) if boxes else spaces.Discrete(2)
 
     def observation_space(self, agent):
         return NUMBER
 
     def action_space(self, agent):
-        return spaces.Discrete(2)
+        return self.actions
 
     def observe(self, agent):
         return np.float32([self.time])

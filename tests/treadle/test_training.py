@@ -34,10 +34,13 @@ def test_every_preset_runs_and_leaves_a_whole_run_folder(preset):
     assert treadle.load_config(folder / "config.yaml") == cfg
     assert json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["final/return"] == result.eval_return
     assert len(list(folder.glob("events.out.tfevents.*"))) == 1
-    assert evaluate_run(folder, None, None) == pytest.approx(vars(result))
-    agent = treadle.load(folder)
-    assert weights_sha256(agent.policy.get_weights()) == result.weights_sha256
-    assert agent.action_space.contains(agent.act(agent.observation_space.sample()))
+    figures = evaluate_run(folder, None, None)
+    assert {key: value for key, value in figures.items() if "/" not in key} == pytest.approx(vars(result))
+    loaded = treadle.load(folder)
+    assert weights_sha256(loaded.policy.get_weights()) == result.weights_sha256
+    for agent in loaded.agents.values() if "agents" in cfg else [loaded]:
+        agent.observation_space.seed(0)  # a mask that allows nothing is an error
+        assert agent.action_space.contains(agent.act(agent.observation_space.sample()))
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from policies.execution.native.building import missing_compiler
 
 import middleware as m
 import treadle
 from engine import Context, ReplayBuffer, Role, TreadleError, checkpoint, make_envs, replace_columns, stage, task
 from policies import DQNPolicy
 from policies.execution import compiled_updates
-from policies.execution.compiled import missing_compiler
 from tests.resume.stopping import assert_stops_change_nothing, ctrl_c_in, resume, small, train_with_stops
 from treadle.presets import presets
 from treadle.training import use_recipe
@@ -45,8 +45,8 @@ def test_other_state(settings):
 @pytest.mark.parametrize("preset", [pytest.param("ppo-cartpole", marks=pytest.mark.learning), "dqn"])
 def test_the_compiled_path(preset, monkeypatch):
     """PPO's batches are not of the configured size, so they are compiled only once they have proved steady."""
-    compiled, compile_function = [], compiled_updates.compile_function
-    monkeypatch.setattr(compiled_updates, "compile_function", lambda *a: compiled.append(1) or compile_function(*a))
+    compiled, compile_function = [], compiled_updates.Program
+    monkeypatch.setattr(compiled_updates, "Program", lambda *a: compiled.append(1) or compile_function(*a))
     monkeypatch.setattr(compiled_updates, "_STEADY_UPDATES", 5)
     monkeypatch.setattr("policies.execution.tuning.WORTHWHILE_UPDATES", 1)
     own = ["policy.learn.batch_size=256"] * (preset != "dqn")

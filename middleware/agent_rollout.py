@@ -18,7 +18,7 @@ from engine.envs.agents import AgentEnvs
 from engine.envs.games import VISIBLE, Outcome, Turn
 from engine.envs.masks import MASK, has_mask
 from engine.envs.spaces import SpaceReader
-from engine.errors import WiringError
+from engine.errors import TreadleError, WiringError, did_you_mean
 from engine.runner.task import task
 from middleware.rollout import Episode, Rollout, initial_memory
 from policies.group import PolicyGroup
@@ -140,6 +140,9 @@ class AgentRollout:
 
     def fragments(self, steps: Sequence[Mapping[str, Closed]]) -> Columns:
         """By policy, the [T, envs * its agents] columns of consecutive steps."""
+        known = {key.partition("/")[0] for key in self._exploration if "/" in key}
+        for key in (key for key in self._exploration if "/" not in key and key not in known):
+            raise TreadleError(f"No policy has the exploration setting '{key}'.{did_you_mean(key, known)}")
         return Columns(
             {
                 name: streams.fragment([step.get(name) for step in steps], self._exploration_of(name))

@@ -84,7 +84,7 @@ class _Collector:
         if isinstance(self._envs, AgentEnvs):
             fragment = self._rollout.fragments(transitions)
             ctx.env_step += len(transitions) * self._envs.num_envs
-            ctx.log(AGENT_STEPS, sum(np.count_nonzero(each["valid"]) for each in fragment.values()))
+            ctx.log(AGENT_STEPS, sum(int(each["valid"].sum()) for each in fragment.values()))
         else:
             fragment = fragment_of(transitions, self._gamma)
             ctx.env_step += int(np.count_nonzero(fragment["valid"]))

@@ -33,13 +33,13 @@ class _WarmStarter:
         state, cfg = saved["parts"]["policy"], saved["config"] or {}
         theirs = saved_policies(state)
         for name, policy in self._policy.items() if isinstance(self._policy, PolicyGroup) else [("", self._policy)]:
-            chosen = next(iter(theirs)) if len(theirs) == 1 else name
-            if theirs and chosen not in theirs:
+            match = next(iter(theirs)) if len(theirs) == 1 else name
+            if theirs and match not in theirs:
                 raise ConfigError(
                     f"run.init_from: {self._source} has the policies {', '.join(theirs)}. Give this run the same "
                     "agents.mapping, or start from a run with one policy."
                 )
-            take_weights(policy, theirs.get(chosen, state), {"policy": policy_settings(cfg, chosen)}, self._source)
+            take_weights(policy, theirs.get(match, state), {"policy": policy_settings(cfg, match)}, self._source)
 
     def __call__(self, ctx: Context) -> None:
         """Its work is done before the first step."""

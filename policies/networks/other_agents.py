@@ -27,7 +27,8 @@ class OtherAgentsModel(nn.Module):
         # Embeddings: each action moves the gates as much as a whole observation can.
         self.own_action = nn.Parameter(torch.randn(own, 4 * size))
         self.other_actions = nn.Parameter(torch.randn(sum(others), 4 * size) / len(others) ** 0.5)
-        self.head = normalized_head(size, sum(others), norm=0.01)
+        # A small head would learn so slowly that the policy settled before it saw any influence.
+        self.head = normalized_head(size, sum(others), norm=1)
 
     def initial_state(self) -> dict[str, Tensor]:
         return self.memory.initial_state()

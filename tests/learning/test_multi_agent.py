@@ -52,10 +52,12 @@ def test_only_a_central_critic_explains_what_the_partner_sees(algorithm):
 
 
 def share_of_influential_actions(preset, seed, weight=1):
-    settings = [ZOO, "run.env_steps=40_000", f"policy.influence.weight={weight}", "policy.influence.memory_size=16"]
-    settings += ["policy.learn.learning_rate=3e-3", "policy.model.memory=none", "policy.collect.steps_per_env=20"]
-    settings += {"moa-ppo": ["policy.learn.epochs=2"], "moa-impala": []}.get(preset, [])
-    settings += ["policy.learn.batch_size=160"] * (preset != "moa-a3c")
+    """At their usual rates A3C and IMPALA learn too little in these steps. At a faster one they need more entropy, or
+    they give up actions 0 and 1 before the model has seen what those do."""
+    settings = [ZOO, "run.env_steps=40_000", f"policy.influence.weight={weight}", "policy.model.memory=none"]
+    if preset != "moa-ppo":
+        settings += ["policy.learn.learning_rate=1e-3", "policy.learn.entropy_weight=0.1"]
+        settings += ["policy.collect.steps_per_env=20", *["policy.learn.batch_size=160"] * (preset == "moa-impala")]
     result = train_small(preset, seed, *settings, env=Echo, agents={"policies.follower.type": Follower})
     assert max(logged(result, "collect/return/leader")) <= 1 + 1e-6  # the environment's own
     agent = treadle.load(result.run_dir)

@@ -33,7 +33,9 @@ def test_rounds_on_a_path_of_three():
         """The weights and the trackers, given each collector's gradient for each policy."""
         updates = [[{"gradients": {"model": [None, torch.full((4,), each)]}} for each in own] for own in by_policy]
         mix(Context(gradients=dict(zip(run.policies, updates, strict=True))))
-        return pytest.approx([*(bias[0].item() for bias in biases), *mix.state_dict()["trackers"][:, -1].tolist()], abs=1e-5)
+        return pytest.approx(
+            [*(bias[0].item() for bias in biases), *mix.state_dict()["trackers"][:, -1].tolist()], abs=1e-5
+        )
 
     # W is [[2, 1, 0], [1, 1, 1], [0, 1, 2]] / 3. First y = g, and W θ = [6, 3, 0].
     assert after([6.0], [0.0], [-8.0, -4.0]) == [3, 3, 3, 6, 0, -6]

@@ -38,7 +38,7 @@ def estimated(algorithm, *assignments, steps, fragments=1, sees=None):
     cfg = config(algorithm, partial(Visits, STAYS, sees=sees), *SMALL, *assignments, steps=steps)
     with collecting(cfg) as run:
         policy = run.policies["a"]
-        policy.model.other_agents.head.weight.data.mul_(300)
+        policy.model.other_agents.head.weight.data.mul_(3)
         run.task.use(influence_estimator(run.policies))
         kept = {name: run.keep(name) for name in STAYS}
         rows = run.keep("a", "train_data", postprocessor(cfg, policy))

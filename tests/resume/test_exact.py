@@ -9,13 +9,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from policies.execution.native.building import missing_compiler
 
 import middleware as m
 import treadle
 from engine import Context, ReplayBuffer, Role, TreadleError, checkpoint, make_envs, replace_columns, stage, task
 from policies import DQNPolicy
 from policies.execution import compiled_updates
+from policies.execution.native.building import missing_compiler
 from tests.resume.stopping import assert_stops_change_nothing, ctrl_c_in, resume, small, train_with_stops
 from treadle.presets import presets
 from treadle.training import use_recipe

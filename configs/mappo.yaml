@@ -3,6 +3,8 @@ env:
   type: pettingzoo
   id: mpe2.simple_spread_v4
   num_envs: 8
+run:
+  env_steps: 50_000
 policy:
   type: mappo
   discount_factor: 0.9

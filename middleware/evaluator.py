@@ -6,6 +6,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from engine.config.schema import EvalSettings, group
+from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.notices import Notices
 from engine.runner.context import Context
@@ -15,13 +16,15 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
-from middleware.rollout import Episode, Rollout, Transition
+from middleware.agent_rollout import rollout_of
+from middleware.rollout import Episode, Transition
 from middleware.tasks import adapted_to_fresh_tasks
 from policies.contract import Policy
+from policies.group import PolicyGroup
 
 
 def play(
-    policy: Policy, envs: Envs, count: int, longest: int, record: bool = False, **acting: Any
+    policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, count: int, longest: int, record: bool = False, **acting: Any
 ) -> Iterator[tuple[Episode, list[Transition]]]:
     """`count` episodes, each with its steps if asked to `record` them.
 
@@ -30,7 +33,7 @@ def play(
     owed = [len(range(index, count, envs.num_envs)) for index in range(envs.num_envs)]
     while playing := {index for index, due in enumerate(owed) if due}:
         # Environments reset together, so one that is cut off waits here for the others.
-        rollout = Rollout(policy, envs)
+        rollout = rollout_of(policy, envs)
         steps: dict[int, list[Transition]] = defaultdict(list)
         while playing:
             transition = rollout.step(False, acting)
@@ -47,11 +50,13 @@ def play(
             rollout.finished.clear()
 
 
-def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notices | None = None) -> dict[str, float]:
+def evaluate(
+    policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, settings: EvalSettings, notices: Notices | None = None
+) -> dict[str, float]:
     """Figures over `settings.episodes` fresh episodes: `return`, `return_std`, `length`, and `success` if reported."""
     longest = settings.max_episode_steps
     before: list[Episode] = []
-    if policy.adapts_to_tasks:
+    if not isinstance(policy, PolicyGroup) and policy.adapts_to_tasks:
         before, episodes = _before_and_after_adapting(policy, envs, settings.episodes, longest)
     else:
         episodes = [episode for episode, _ in play(policy, envs, settings.episodes, longest)]
@@ -63,10 +68,13 @@ def evaluate(policy: Policy, envs: Envs, settings: EvalSettings, notices: Notice
         figures["success"] = fmean(bool(episode.success) for episode in episodes)
     if before:
         figures["return_before"] = fmean(episode.reward for episode in before)
+    by_agent = [episode.by_agent for episode in episodes if episode.by_agent]
+    for agent in dict.fromkeys(agent for each in by_agent for agent in each):
+        figures[f"return/{agent}"] = fmean(each[agent] for each in by_agent if agent in each)
     return figures
 
 
-def _before_and_after_adapting(policy: Policy, envs: Envs, tasks: int, longest: int) -> tuple[list[Episode], ...]:
+def _before_and_after_adapting(policy: Policy, envs: Any, tasks: int, longest: int) -> tuple[list[Episode], ...]:
     before, after = [], []
     for params in adapted_to_fresh_tasks(policy, envs, tasks):
         before += [episode for episode, _ in play(policy, envs, 1, longest)]
@@ -75,7 +83,7 @@ def _before_and_after_adapting(policy: Policy, envs: Envs, tasks: int, longest: 
 
 
 class _Evaluator:
-    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> None:
         self._policy, self._envs, self._settings = policy, envs, group(cfg, "eval", EvalSettings)
         self._notices = Notices()
         self._periods = 0
@@ -121,6 +129,6 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
 
 
 @stage(roles=[Role.EVALUATOR], writes=["eval_value"], wire=_wire)
-def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> Middleware:
+def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Middleware:
     """Put the mean return in `ctx.eval_value` every `eval.every` steps, and once more for the final weights."""
     return _Evaluator(cfg, policy, envs)

@@ -5,12 +5,15 @@ from .appo import APPOPolicy as APPOPolicy
 from .bandits import LinTSPolicy as LinTSPolicy
 from .bandits import LinUCBPolicy as LinUCBPolicy
 from .builder import build_policy as build_policy
+from .central_critic import CA2CPolicy as CA2CPolicy
+from .central_critic import MAPPOPolicy as MAPPOPolicy
 from .coefficients import adapt_kl_weight as adapt_kl_weight
 from .contract import Policy as Policy
 from .cql import CQLPolicy as CQLPolicy
 from .ddpg import DDPGPolicy as DDPGPolicy
 from .ddpg import TD3Policy as TD3Policy
 from .dqn import DQNPolicy as DQNPolicy
+from .group import PolicyGroup as PolicyGroup
 from .hooks import Loss as Loss
 from .hooks import Phase as Phase
 from .hooks import across_episodes as across_episodes
@@ -19,6 +22,10 @@ from .maml import MAMLPolicy as MAMLPolicy
 from .maml import MBMPOPolicy as MBMPOPolicy
 from .marwil import BCPolicy as BCPolicy
 from .marwil import MARWILPolicy as MARWILPolicy
+from .moa import MOAA3CPolicy as MOAA3CPolicy
+from .moa import MOAIMPALAPolicy as MOAIMPALAPolicy
+from .moa import MOAPPOPolicy as MOAPPOPolicy
+from .networked_pg import NetworkedPGPolicy as NetworkedPGPolicy
 from .networks.distributions import ActionDistribution as ActionDistribution
 from .networks.distributions import Categorical as Categorical
 from .networks.distributions import EpsilonGreedy as EpsilonGreedy

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from policies.normalizer import Normalizer
+from policies.seats import Seat
 from policies.settings.base import TrainsOn
 
 Gradients = dict[str, list[Tensor | None]]  # by phase, in the order of its parameters
@@ -27,6 +28,7 @@ class Policy(ABC):
     adapts: bool = False  # it has `adapt`
     adapts_to_tasks: bool = False  # those are the environment's own, so it is evaluated after adapting to one
     normalizer: Normalizer | None = None  # its statistics, if `policy.normalize` asks for any
+    seat: Seat | None = None  # its place among several agents
 
     @abstractmethod
     def compute_actions(

@@ -63,4 +63,9 @@ def cheap_enhancer(preset):
     own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
     own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
     own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]
+    if preset.startswith("moa-"):
+        own[preset] = ["env.kwargs={agents: 2, steps: 9}", "agents.mapping=shared", "policy.influence.memory_size=4"]
+        own[preset] += {"moa-a3c": ["policy.model.memory_size=4"], "moa-ppo": ["policy.learn.epochs=1"]}.get(preset, [])
+    if preset in ("ca2c", "mappo"):
+        own[preset] = ["env.kwargs={N: 2, max_cycles: 9}"]
     return own.get(preset, [])

@@ -40,6 +40,7 @@ class Context:
     episodes: Any = None
     gradients: Any = None
     train_data: Any = _BuiltOnRead()
+    other_agents: Any = None  # in `for_policy`: from the times and streams of its rows to the other agents' rows
     train_output: Any = None
     eval_value: float | None = None
     collect_kwargs: Mapping[str, Any] | None = None

@@ -37,7 +37,7 @@ def is_offline(preset):
 def steps_for(preset):
     """Enough for some updates: past any warm-up, or few where every step is one."""
     cfg = load_config(preset)
-    return 20 if is_offline(preset) else 1200 if cfg.policy.learn else 120
+    return 20 if is_offline(preset) else 200 if "agents" in cfg else 1200 if cfg.policy.learn else 120
 
 
 def recorded_for(preset):
@@ -60,9 +60,17 @@ def cheap_enhancer(preset):
     """Settings under which an enhancer's own model takes no time."""
     mbpo = ["mbpo.model.max_updates=3", "mbpo.rollouts=20", "mbpo.refit_every=50", "mbpo.rollout_length=2"]
     own = {"td3-vae": ["policy.vae.pretrain_updates=5"], "mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
-    if preset.startswith("moa-"):
-        own[preset] = ["env.kwargs={agents: 2, steps: 9}", "agents.mapping=shared", "policy.influence.memory_size=4"]
-        own[preset] += {"moa-a3c": ["policy.model.memory_size=4"], "moa-ppo": ["policy.learn.epochs=1"]}.get(preset, [])
-    if preset in ("ca2c", "mappo"):
-        own[preset] = ["env.kwargs={N: 2, max_cycles: 9}"]
-    return own.get(preset, [])
+    return own.get(preset, []) + few_agents(preset)
+
+
+def few_agents(preset):
+    """Settings under which a multi-agent preset takes no time."""
+    cfg = load_config(preset)
+    if "agents" not in cfg:
+        return []
+    games = {"mpe2.simple_spread_v4": "{N: 2, max_cycles: 9}", "treadle.games.commons": "{agents: 2, steps: 9}"}
+    small = [f"run.env_steps={steps_for(preset)}", "env.num_envs=2", "policy.collect.steps_per_env=13"]
+    small += [f"env.kwargs={games[cfg.env.id]}"] if cfg.env.id in games else []
+    small += ["policy.learn.epochs=1", "policy.learn.batch_size=40"] * ("epochs" in cfg.policy.learn)
+    small += ["agents.mapping=shared", "policy.influence.memory_size=4"] * ("influence" in cfg.policy)
+    return small + ["policy.model.memory_size=4"] * (cfg.policy.model.get("memory") == "lstm")

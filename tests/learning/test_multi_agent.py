@@ -31,7 +31,8 @@ def test_networked_agents_agree_on_the_arm_that_is_best_for_all():
 def accuracy_and_explained_variance(algorithm, seed):
     settings = ("run.env_steps=30_000", "policy.learn.learning_rate=1e-3", "policy.collect.steps_per_env=5")
     settings += ("policy.learn.epochs=1", "policy.learn.batch_size=null", "policy.learn.grad_clip=40")
-    policy = treadle.load(train_small(algorithm, seed, ZOO, *settings, env=NameYourBit).run_dir).policy["shared"]
+    result = train_small("a2c", seed, ZOO, f"policy.type={algorithm}", *settings, env=NameYourBit)
+    policy = treadle.load(result.run_dir).policy["shared"]
     rng = np.random.default_rng(seed)
     own, partner = (rows(*np.stack([rng.integers(2, size=5000), rng.normal(size=5000)], 1)) for _ in "ab")
     actions = [torch.from_numpy(policy.compute_actions(obs.numpy())[0]) for obs in (own, partner)]

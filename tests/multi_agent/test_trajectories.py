@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
+from pettingzoo.utils import BaseParallelWrapper
 
-from engine import ConfigError, ReplayBuffer, WiringError
+from engine import ConfigError, ReplayBuffer, TreadleError, WiringError
 from middleware import data_pusher, episode_joiner, postprocessor, trainer
 from tests.multi_agent.games import Turns, Visits
 from tests.multi_agent.parts import collecting, config, valid
@@ -76,3 +78,45 @@ def test_a_single_agent_stage_outside_for_policy_is_refused():
             run.task.run(max_step=1)
         with pytest.raises(ConfigError, match="no policy is named 'c'"):
             run.keep("c")
+
+
+class Pays(BaseParallelWrapper):
+    def __init__(self, env, reward):
+        super().__init__(env)
+        self.reward = reward
+
+    def step(self, actions):
+        obs, rewards, *rest = self.env.step(actions)
+        return obs, dict.fromkeys(rewards, self.reward), *rest
+
+
+def rewards_under_wrapper(reward):
+    wrappers = [{"type": f"{__name__}:Pays", "kwargs": {"reward": reward}}]
+    with collecting(config("a2c", {"id": Visits, "wrappers": wrappers})) as run:
+        kept = run.keep("a")
+        run.task.run(max_step=1)
+    return valid(kept[0], "reward")
+
+
+def test_wrappers_apply_and_a_bad_reward_is_named():
+    assert rewards_under_wrapper(7) == [7, 7]
+    for reward in (np.inf, [1, 2]):
+        with pytest.raises(TreadleError, match=r"gave a a reward of inf|a's reward should be one number"):
+            rewards_under_wrapper(reward)
+
+
+def test_an_episode_that_cannot_be_played_again_is_not_joined_to_the_next(said):
+    class Unseeded(Visits):
+        def reset(self, seed=None, options=None):
+            return super().reset()
+
+    cfg, state = config("pg", partial(Unseeded, noise=True), steps=3), None
+    for iterations in (1, 2):
+        with collecting(cfg) as run:
+            episodes = run.keep("b", "episodes", episode_joiner())
+            if state:
+                run.task.load_state_dict(state)
+            run.task.run(max_step=iterations)
+            state = run.task.state_dict()
+    assert said("cannot go on from where it was saved") == [True]
+    assert [each.valid.sum() for each in episodes if each is not None] == [4]

@@ -37,7 +37,9 @@ def is_offline(preset):
 def steps_for(preset):
     """Enough for some updates: past any warm-up, or few where every step is one."""
     cfg = load_config(preset)
-    return 20 if is_offline(preset) else 1200 if cfg.policy.learn and preset != "maml" else 120
+    if is_offline(preset):
+        return 20
+    return 200 if "agents" in cfg else 1200 if cfg.policy.learn and preset != "maml" else 120
 
 
 def recorded_for(preset):
@@ -63,9 +65,17 @@ def cheap_enhancer(preset):
     own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
     own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
     own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]
-    if preset.startswith("moa-"):
-        own[preset] = ["env.kwargs={agents: 2, steps: 9}", "agents.mapping=shared", "policy.influence.memory_size=4"]
-        own[preset] += {"moa-a3c": ["policy.model.memory_size=4"], "moa-ppo": ["policy.learn.epochs=1"]}.get(preset, [])
-    if preset in ("ca2c", "mappo"):
-        own[preset] = ["env.kwargs={N: 2, max_cycles: 9}"]
-    return own.get(preset, [])
+    return own.get(preset, []) + few_agents(preset)
+
+
+def few_agents(preset):
+    """Settings under which a multi-agent preset takes no time."""
+    cfg = load_config(preset)
+    if "agents" not in cfg:
+        return []
+    games = {"mpe2.simple_spread_v4": "{N: 2, max_cycles: 9}", "treadle.games.commons": "{agents: 2, steps: 9}"}
+    small = [f"run.env_steps={steps_for(preset)}", "env.num_envs=2", "policy.collect.steps_per_env=13"]
+    small += [f"env.kwargs={games[cfg.env.id]}"] if cfg.env.id in games else []
+    small += ["policy.learn.epochs=1", "policy.learn.batch_size=40"] * ("epochs" in cfg.policy.learn)
+    small += ["agents.mapping=shared", "policy.influence.memory_size=4"] * ("influence" in cfg.policy)
+    return small + ["policy.model.memory_size=4"] * (cfg.policy.model.get("memory") == "lstm")

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from engine.errors import TreadleError
+
 
 class Combined:
     """The estimator weighs, trains and logs each of `models` by itself."""
 
     def __init__(self, models: Mapping[str, Any]) -> None:
         self.models = dict(models)
+        for name, model in self.models.items():
+            if hasattr(model, "state_dict") and not hasattr(model, "load_state_dict"):
+                raise TreadleError(f"{name} has state_dict but no load_state_dict, so it could not resume. Add it.")
 
     def observe(self, trajectories: Any) -> None:
         """For data that no collector brings."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import as_array, make_batch, to_arrays
+from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, map_columns, select
 from engine.data.layouts import swap_axes, valid_of
 from engine.errors import ConfigError, WiringError
@@ -26,7 +26,7 @@ from middleware.reward_models.weighted import Weighted, name_of_model
 class _RewardEstimator:
     def __init__(self, models: list[Weighted]) -> None:
         self._models = models
-        self.recorders = [each.name for each in models if getattr(each.model, "records_columns", False)]
+        self.recorders = [each.name for each in models if each.records_columns]
         self._field: str | None = None
         self._observed: Any = None
 
@@ -74,9 +74,7 @@ class _RewardEstimator:
         time_first = swap_axes if name == "episodes" else Columns
         columns, recorded = to_arrays(fresh), Columns()
         for each in watchers:
-            result = each.model.observe(make_batch(map_columns(np.copy, time_first(columns))))
-            if each.name in self.recorders:
-                recorded.update(time_first(map_columns(as_array, Columns(result))))
+            recorded.update(time_first(each.observe(make_batch(map_columns(np.copy, time_first(columns))))))
         if recorded:
             setattr(ctx, name, make_batch({**columns, **recorded}))
         self._observed = getattr(ctx, name)
@@ -95,8 +93,8 @@ class _RewardEstimator:
                 bonus[rows] += part
             reward[rows] += part
             ctx.log(f"reward/{each.name}", part.mean())
-            stats = each.model.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else None
-            for stat, value in stats.items() if isinstance(stats, Mapping) else ():
+            stats = each.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else {}
+            for stat, value in stats.items():
                 ctx.log(f"reward/{each.name}/{stat}", value)
         columns["reward"], columns["bonus"] = reward, bonus
 

@@ -1,14 +1,18 @@
 """One reward model with its weight, as the estimator calls it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from engine.data.batch import Batch, as_array
+from engine.data.batch import Batch, as_array, to_arrays
+from engine.data.columns import Columns, leaves
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.schedules import value_at
 from middleware.reward_models.settings import RewardModelSettings
+
+_ENVIRONMENTS_COLUMNS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "discount", "valid"}
 
 
 def name_of_model(model: Any) -> str:
@@ -20,6 +24,7 @@ class Weighted:
     def __init__(self, name: str, model: Any, settings: RewardModelSettings) -> None:
         self.name, self.model, self._settings = name, model, settings
         self.silent: bool | None = None  # whether every call so far has returned None and changed nothing
+        self.records_columns = bool(getattr(model, "records_columns", False))
         self._estimate = getattr(model, "estimate", model)
         if isinstance(model, type) or not callable(self._estimate):
             raise ConfigError(f"A reward model is a function, or an object with estimate(batch). Got {model!r}.")
@@ -33,7 +38,10 @@ class Weighted:
         """What this model adds to the rows' `reward`, or puts in its place."""
         result = self._estimate(batch)
         edited = result is None or isinstance(result, Batch | Mapping)
-        estimate = as_array((batch if result is None else result)["reward"] if edited else result)
+        returned = batch if result is None else result
+        if edited and "reward" not in returned:
+            raise TreadleError(f"The reward model {self.name} gave a batch with no `reward`. Return the numbers alone.")
+        estimate = self._numbers(returned["reward"] if edited else result, "estimate")
         if estimate.shape != reward.shape:
             raise TreadleError(
                 f"The reward model {self.name} should give one number for each of {len(reward)} rows, but its "
@@ -44,3 +52,37 @@ class Weighted:
         self.silent = self.silent is not False and result is None and np.array_equal(estimate, reward)
         weight = value_at(self._settings.weight, env_step)
         return weight * (estimate - reward if edited and not self.replaces else estimate)
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Train the model, and give the stats to log. A number by itself is the loss."""
+        result = self.model.update(batch)
+        stats = {} if result is None else result if isinstance(result, Mapping) else {"loss": result}
+        numbers = {stat: self._numbers(value, f"stat `{stat}`") for stat, value in stats.items()}
+        for stat in (stat for stat, value in numbers.items() if value.size != 1):
+            raise TreadleError(f"The reward model {self.name} should give one number as its stat `{stat}`.")
+        return {stat: value.item() for stat, value in numbers.items()}
+
+    def observe(self, trajectories: Batch) -> Columns:
+        """Show the model a fresh batch, and give the columns that it records."""
+        shape, result = tuple(trajectories["reward"].shape), self.model.observe(trajectories)
+        if isinstance(result, Batch | Mapping) != self.records_columns:
+            raise TreadleError(
+                f"The reward model {self.name}'s observe should return a dict of columns if it has records_columns = "
+                f"True, and nothing if not (got {type(result).__name__})."
+            )
+        if not self.records_columns:
+            return Columns()
+        columns = to_arrays(result if isinstance(result, Batch) else dict(result))
+        for path, column in leaves(columns):
+            if column.shape[:2] != shape or path[0] in _ENVIRONMENTS_COLUMNS:
+                raise TreadleError(
+                    f"The reward model {self.name} records `{path[0]}` with shape {list(column.shape)}. A column needs "
+                    f"a name of its own, and a shape that begins {list(shape)}."
+                )
+        return columns
+
+    def _numbers(self, given: Any, what: str) -> np.ndarray:
+        with suppress(ValueError, RuntimeError):  # ragged, or a list of tensors with gradients
+            if (numbers := as_array(given)).dtype.kind in "biuf":
+                return numbers
+        raise TreadleError(f"The reward model {self.name}'s {what} should be numeric (got {type(given).__name__}).")

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from middleware import (
     trainer,
     update_loop,
 )
+from middleware.reward_models.combined import Combined
 from policies import PPOPolicy
 from tests.helpers import Spy, config, counters, episode, fragment, listed, run
 
@@ -180,3 +183,38 @@ def test_a_bonus_head_takes_only_what_was_added(mode, targets):
 def test_a_model_that_never_gives_anything_is_pointed_out(model, warnings, said):
     learned_from(episode([1]), model)
     assert said("lack a `return`") == warnings
+
+
+def applied(**members):
+    model = SimpleNamespace(**{"name": "own", "estimate": returns_a_bonus, **members})
+    return run(reward_estimator(config("ppo"), model), trajectories=fragment(episode([1, 2])))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("result", [0.5, {"loss": torch.tensor(0.5, requires_grad=True)}])
+def test_the_loss_that_an_update_returns_is_logged(result):
+    assert applied(update=lambda batch: result).metrics["reward/own/loss"] == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"estimate": lambda batch: {"bonus": batch.reward}}, "no `reward`"),
+        ({"estimate": lambda batch: [None, None]}, "estimate should be numeric"),
+        ({"estimate": lambda batch: (batch.reward, {"loss": 1})}, "numeric .got tuple"),
+        ({"update": lambda batch: {"loss": batch.reward}}, "one number as its stat `loss`"),
+        ({"update": lambda batch: {"phase": "early"}}, "`phase` should be numeric"),
+        ({"observe": lambda fresh: {"visits": fresh.reward}}, "if it has records_columns"),
+        ({"observe": lambda fresh: None, "records_columns": True}, "got NoneType"),
+        ({"observe": lambda fresh: {"visits": [1, 2]}, "records_columns": True}, r"shape that begins \[2, 1\]"),
+        ({"observe": lambda fresh: {"reward": fresh.reward}, "records_columns": True}, "a name of its own"),
+    ],
+)
+def test_a_model_that_breaks_the_contract_is_told_how(members, message):
+    with pytest.raises(TreadleError, match=message):
+        applied(**members)
+
+
+def test_a_model_in_a_list_that_could_not_resume_is_refused_at_once():
+    with pytest.raises(TreadleError, match="own has state_dict but no load_state_dict"):
+        Combined({"own": SimpleNamespace(state_dict=dict)})

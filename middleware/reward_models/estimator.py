@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, map_columns, select
 from engine.data.layouts import swap_axes, valid_of
@@ -24,8 +25,9 @@ from middleware.reward_models.weighted import Weighted, name_of_model
 
 
 class _RewardEstimator:
-    def __init__(self, models: list[Weighted]) -> None:
+    def __init__(self, cfg: Mapping[str, Any], models: list[Weighted]) -> None:
         self._models = models
+        self._bonus_readers = [key for key in ("policy.bonus_head", "policy.family") if setting(cfg, key, None)]
         self.recorders = [each.name for each in models if each.records_columns]
         self._field: str | None = None
         self._observed: Any = None
@@ -36,6 +38,11 @@ class _RewardEstimator:
     def on_start(self, ctx: Context) -> None:
         for each in self._having("prepare"):
             each.model.prepare()
+        for key in self._bonus_readers if all(each.replaces for each in self._models) else ():
+            log.warning(
+                f"{key} gets no bonus from {self._models[0].name}, which replaces the reward. "
+                "Set the model's mode=add, or train without that setting."
+            )
 
     def on_finish(self, ctx: Context) -> None:
         for each in self._models:
@@ -147,8 +154,9 @@ def reward_estimator(
     if isinstance(reward_model, Combined):
         for key in given:
             raise ConfigError(f"With several reward models, each has its own {key}. Set reward_model.NAME.{key}.")
-        return _RewardEstimator([Weighted(name, each, configured[name]) for name, each in reward_model.models.items()])
+        weighted = [Weighted(name, each, configured[name]) for name, each in reward_model.models.items()]
+        return _RewardEstimator(cfg, weighted)
     name = name_of_model(reward_model)
     usual = next(iter(configured.values())) if len(configured) == 1 else configured.get(name, RewardModelSettings())
     settings = RewardModelSettings.check({"weight": usual.weight, "mode": usual.mode, **given}, "reward_model")
-    return _RewardEstimator([Weighted(name, reward_model, settings)])
+    return _RewardEstimator(cfg, [Weighted(name, reward_model, settings)])

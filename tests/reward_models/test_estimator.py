@@ -169,7 +169,7 @@ def test_rnd_carries_on_from_its_saved_state(tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "targets"), [("add", [1 + 2 / 2, 2]), ("replace", [10 + 10 / 2, 10])])
-def test_a_bonus_head_takes_only_what_was_added(mode, targets):
+def test_a_bonus_head_takes_only_what_was_added(mode, targets, said):
     cfg = config("ppo", "policy.collect.steps_per_env=2", "policy.gae_lambda=1", "policy.bonus_head.env_weight=1")
     envs = counters(cfg, 2)
     policy = PPOPolicy(envs.observation_space, envs.action_space, cfg.policy)
@@ -177,6 +177,7 @@ def test_a_bonus_head_takes_only_what_was_added(mode, targets):
     batch = run(StepCollector(cfg, policy, envs), estimator, postprocessor(cfg, policy)).train_data
     assert listed(batch, "value_target") == pytest.approx(targets)
     assert listed(batch, "bonus") == [10 * (mode == "add")] * 2
+    assert any(said("policy.bonus_head gets no bonus")) == (mode == "replace")
 
 
 @pytest.mark.parametrize(("model", "warnings"), [(edits_its_input, []), (lambda batch: None, [True])])

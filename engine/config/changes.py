@@ -50,8 +50,6 @@ _FREE_AMONG_THOSE = (
     "reward_model.*.weight",
     "reward_model.learning_rate",
     "reward_model.*.learning_rate",
-    "reward_model.run",
-    "reward_model.saved.run",
 )
 
 

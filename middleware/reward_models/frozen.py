@@ -9,6 +9,7 @@ from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
 from engine.runner.run_folder import locate, saved_config
 from engine.trust import Caution
+from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.settings import SavedSettings, models_in
 
 _KEY = "reward_model.run"
@@ -47,7 +48,12 @@ class FrozenReward:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved, self._model = state, self._make(state["settings"])
+        if getattr(self._model, "records_columns", False):
+            kind = state["settings"]["type"]
+            raise ConfigError(f"{_KEY}: {kind} records columns, so it cannot be frozen. Use reward_model.type={kind}.")
         self._model.load_state_dict(state["state"])
+        if hasattr(self._model, "prepare") and not isinstance(self._model, Demonstrated):  # which would load its data
+            self._model.prepare()
 
     def _read(self, cfg: Mapping[str, Any], parts: Mapping[str, Any]) -> Mapping[str, Any]:
         run, models = self._settings.run, models_in({"reward_model": _without_weights(cfg.get("reward_model") or {})})

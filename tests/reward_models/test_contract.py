@@ -180,8 +180,35 @@ def test_a_learned_reward_is_used_frozen_in_another_run_which_then_needs_neither
         with pytest.raises(ConfigError, match=message):
             trained(brief("dqn", reward_model={"type": "saved", "run": "first", "model": model}), env)
     treadle.train(*DQN, out="second", reward_model={"type": "saved", "run": "first", "model": "gail"})
+    with pytest.raises(ConfigError, match="reward_model.run cannot change"):
+        treadle.train(None, "reward_model.run=second", resume="second")
     shutil.rmtree("first")
     assert treadle.train(None, "run.env_steps=130", resume="second").env_steps >= 130
+
+
+class Prepared:
+    learned = 0.0
+
+    def prepare(self):
+        self.pay = 2 * self.learned
+
+    def estimate(self, batch):
+        return np.full(len(batch["reward"]), self.pay)
+
+    def state_dict(self):
+        return {"learned": 3.0}
+
+    def load_state_dict(self, state):
+        self.learned = state["learned"]
+
+
+def test_your_own_model_is_prepared_before_it_is_used_frozen(monkeypatch):
+    treadle.train(*PPO, "run.env_steps=14", out="first", reward_model=Prepared)
+    cfg = brief("ppo", reward_model={"type": "saved", "run": "first"})
+    assert (trained(cfg, POLE, iterations=1)[1][0].bonus == 6).all()
+    monkeypatch.setattr(Prepared, "records_columns", True, raising=False)
+    with pytest.raises(ConfigError, match="cannot be frozen"):
+        trained(cfg, POLE)
 
 
 def arrays_in(state):

@@ -181,8 +181,8 @@ def by_name(group: Mapping[str, Any]) -> dict[str, Any]:
             )
         entries = [{**entry, "weight": weight} for entry, weight in zip(entries, weights, strict=True)]
     for name, entry in zip(map(short_name, kinds), entries, strict=True):
-        if entry:
-            result[name] = {**(result.get(name) or {}), **entry}
+        if entry and isinstance(own := result.get(name) or {}, Mapping):  # anything else is refused later
+            result[name] = {**own, **entry}
     return result
 
 
@@ -197,6 +197,8 @@ def models_in(cfg: Mapping[str, Any]) -> dict[str, RewardModelSettings]:
     kinds = group.get("type") or "none"
     if not isinstance(kinds, list):
         if kinds == "none":
+            for key in group.keys() & {"weight", "mode"}:
+                raise ConfigError(f"reward_model.{key} would have no effect: reward_model.type is none. Name a model.")
             NoRewardModelSettings.check(
                 {**group, "type": None} if isinstance(given, Mapping) else given, "reward_model"
             )
@@ -220,6 +222,8 @@ def _checked(kind: str, group: Any, path: str) -> RewardModelSettings:
             f"reward_model.type: unknown model '{kind}'.{did_you_mean(kind, BUILT_IN)} "
             f"Use none by itself, {', '.join(BUILT_IN)}, or module:Name for your own."
         )
+    if isinstance(group, Mapping) and str(group.get("type", kind)) != kind:
+        raise ConfigError(f"{path}.type would have no effect. Change the list in reward_model.type.")
     settings = BUILT_IN.get(kind, OwnRewardModelSettings)
     return settings.check({**group, "type": kind} if isinstance(group, Mapping) else group, path)
 

@@ -1,5 +1,6 @@
 """What the user tells a learned model about the environment: how it pays, and when it terminates."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,16 @@ from engine.notices import Notices
 
 _SIGNATURE = "module:function, which takes arrays of obs, action and next_obs, and returns"
 _REWARD_TOLERANCE = 0.1  # of the real rewards' deviation
+
+
+def _takes_a_step(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind("obs", "action", "next_obs")
+    except TypeError:
+        return False
+    except ValueError:  # compiled code may not say
+        pass
+    return True
 
 
 class KnownRules:
@@ -57,7 +68,7 @@ class KnownRules:
 
     def _resolved(self, key: str, name: str) -> Callable[..., Any]:
         function = imports.resolve(name, f"{self._group}.{key}")
-        if not callable(function):
+        if not _takes_a_step(function):
             raise ConfigError(f"{self._group}.{key}: {name} should be a function of obs, action, next_obs.")
         return function
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from engine import imports
 from engine.config.schema import EngineSettings, group, setting
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select, take
 from engine.data.replay import ReplayBuffer
@@ -19,12 +18,12 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
-from middleware.dynamics import DynamicsEnsemble
+from middleware.dynamics import DynamicsEnsemble, is_held_out
+from middleware.known_rules import KnownRules
 from middleware.replay import Sampler, wire_sampler
 from middleware.settings import MbpoSettings, check_suits_mbpo
 
 _COLUMNS = ("action", "reward", "terminated", "truncated", "discount", "obs", "next_obs")
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1)
 
 
 class _ImaginingSampler(Sampler):
@@ -32,9 +31,7 @@ class _ImaginingSampler(Sampler):
         super().__init__(cfg, buffer_)
         self._settings = settings = group(cfg, "mbpo", MbpoSettings)
         self._policy, self._gamma = policy, setting(cfg, "policy.discount_factor")
-        self._rule = settings.terminated and imports.resolve(settings.terminated, "mbpo.terminated")
-        if settings.terminated and not callable(self._rule):
-            raise ConfigError(f"mbpo.terminated: {settings.terminated} should be a function of obs, action, next_obs.")
+        self._rules = KnownRules("mbpo", "learned", settings.terminated, policy.action_space)
         spaces = policy.observation_space, policy.action_space
         self.ensemble = DynamicsEnsemble(*spaces, settings.model, EngineSettings.of(cfg).seed, task.rng("dynamics"))
         self.imagined = Columns()
@@ -73,7 +70,7 @@ class _ImaginingSampler(Sampler):
     def _refit(self, ctx: Context) -> None:
         slots = self._real_slots()
         real, held_out = self.buffer.gather(slots), self._is_held_out(slots)
-        self._check_rule(real)
+        self._rules.check_against(real)
         stats = self.ensemble.fit(select(real, ~held_out), select(real, held_out))
         length = int(value_at(self._settings.rollout_length, ctx.env_step))
         starts = real["obs"][self.rng.integers(len(slots), size=self._settings.rollouts)]
@@ -91,7 +88,7 @@ class _ImaginingSampler(Sampler):
         for time in range(length):
             action = self._policy.compute_actions(obs, **exploration)[0]
             next_obs, reward = self.ensemble.step(obs, action, self.rng.choice(self.ensemble.elites, len(obs)))
-            terminated = self._terminated(obs, action, next_obs)
+            terminated = self._rules.terminated(obs, action, next_obs)
             cut = ~terminated & (time == length - 1)  # it bootstraps, as a time limit does
             values = action, reward, terminated, cut, discount_of(terminated, self._gamma), obs, next_obs
             steps.append(select(Columns(zip(_COLUMNS, values, strict=True)), going))
@@ -99,33 +96,11 @@ class _ImaginingSampler(Sampler):
             obs[going] = next_obs[going]
         return concatenate(steps)
 
-    def _terminated(self, obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-        if not self._rule:
-            return np.zeros(len(obs), bool)
-        flags = np.asarray(self._rule(obs.copy(), action.copy(), next_obs.copy()))
-        if flags.shape != (len(obs),) or flags.dtype != bool:
-            raise ConfigError(
-                f"mbpo.terminated gets arrays of {len(obs)} rows, and should return a bool for each "
-                f"(got {flags.dtype} of shape {list(flags.shape)})."
-            )
-        return flags
-
-    def _check_rule(self, real: Columns) -> None:
-        wrong = self._terminated(real["obs"], real["action"], real["next_obs"]) != real["terminated"]
-        if wrong.any() and not self._rule:
-            raise ConfigError(
-                "Real episodes terminate, but imagined ones never would. Set mbpo.terminated=module:function, which "
-                "takes arrays of obs, action and next_obs, and returns whether each row ends its episode."
-            )
-        if wrong.any():
-            self._notices.warn("mbpo.terminated disagrees with the environment about some real rows. Check its rule.")
-
     def _real_slots(self) -> np.ndarray:
         return self.buffer.rings.slots_at((np.arange(len(self.buffer)) + 0.5) / len(self.buffer))
 
     def _is_held_out(self, slots: np.ndarray) -> np.ndarray:
-        """By slot, so that a held-out row was not trained on in an earlier refit either."""
-        return slots * _GOLDEN_RATIO % 1 < self._settings.held_out_share
+        return is_held_out(slots, self._settings.held_out_share)
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

@@ -101,6 +101,8 @@ def test_the_users_rule_ends_rollouts(said):
 def test_a_missing_or_misshapen_rule_is_refused():
     with pytest.raises(ConfigError, match="Set mbpo.terminated"):
         run(imagining(end="terminated")[0])
+    with pytest.raises(ConfigError, match="should be a function of obs, action, next_obs"):
+        imagining(mbpo={"terminated": lambda next_obs: next_obs[:, 0] >= 3})
     with pytest.raises(ConfigError, match="a bool for each"):
         run(imagining(mbpo={"terminated": lambda obs, action, next_obs: next_obs >= 3})[0])
 

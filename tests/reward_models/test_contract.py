@@ -240,7 +240,6 @@ def test_changed_demonstrations_stop_a_resume():
         ("ppo reward_model.type=drex reward_model.noise_levels=[0,0.05]", "at least 0.1 apart"),
         ("ppo reward_model.type=[rnd,icm] reward_model.rnd.type=ngu", "rnd.type would have no effect"),
         ("ppo reward_model.type=[rnd,icm] reward_model.rnd=3 reward_model.weight=[1,2]", "should be a group"),
-        ("ppo reward_model.weight=2", "reward_model.type is none"),
         ("ppo reward_model.type=saved", "reward_model.run"),
     ],
 )

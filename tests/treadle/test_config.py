@@ -61,7 +61,7 @@ def test_swapping_the_reward_model_changes_nothing_else(tmp_path):
         ("ppo", "policy.nstep=3", "policy.nstep: no such setting"),
         ("ppo", "replay.size=10", "ppo trains on fresh data and has no replay"),
         ("ppo", "her.strategy=final", "her: ppo trains on fresh data"),
-        ("ppo", "reward_model.weight=2", "reward_model.weight: no such setting"),
+        ("ppo", "reward_model.weight=2", "reward_model.weight would have no effect"),
         ("ppo", "reward_model.type=rdn", "unknown model 'rdn'. Did you mean 'rnd'"),
         ("ppo", "policy.type=PPO", "Did you mean 'ppo'"),
         ("ppo", "policy.type=os:getcwd", "not a policy class"),

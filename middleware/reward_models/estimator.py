@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import as_array, make_batch, to_arrays
+from engine.config.schema import setting
+from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, map_columns, select
 from engine.data.layouts import swap_axes, valid_of
 from engine.errors import ConfigError, WiringError
@@ -24,9 +25,10 @@ from middleware.reward_models.weighted import Weighted, name_of_model
 
 
 class _RewardEstimator:
-    def __init__(self, models: list[Weighted]) -> None:
+    def __init__(self, cfg: Mapping[str, Any], models: list[Weighted]) -> None:
         self._models = models
-        self.recorders = [each.name for each in models if getattr(each.model, "records_columns", False)]
+        self._bonus_readers = [key for key in ("policy.bonus_head", "policy.family") if setting(cfg, key, None)]
+        self.recorders = [each.name for each in models if each.records_columns]
         self._field: str | None = None
         self._observed: Any = None
 
@@ -36,6 +38,11 @@ class _RewardEstimator:
     def on_start(self, ctx: Context) -> None:
         for each in self._having("prepare"):
             each.model.prepare()
+        for key in self._bonus_readers if all(each.replaces for each in self._models) else ():
+            log.warning(
+                f"{key} gets no bonus from {self._models[0].name}, which replaces the reward. "
+                "Set the model's mode=add, or train without that setting."
+            )
 
     def on_finish(self, ctx: Context) -> None:
         for each in self._models:
@@ -74,9 +81,7 @@ class _RewardEstimator:
         time_first = swap_axes if name == "episodes" else Columns
         columns, recorded = to_arrays(fresh), Columns()
         for each in watchers:
-            result = each.model.observe(make_batch(map_columns(np.copy, time_first(columns))))
-            if each.name in self.recorders:
-                recorded.update(time_first(map_columns(as_array, Columns(result))))
+            recorded.update(time_first(each.observe(make_batch(map_columns(np.copy, time_first(columns))))))
         if recorded:
             setattr(ctx, name, make_batch({**columns, **recorded}))
         self._observed = getattr(ctx, name)
@@ -95,8 +100,8 @@ class _RewardEstimator:
                 bonus[rows] += part
             reward[rows] += part
             ctx.log(f"reward/{each.name}", part.mean())
-            stats = each.model.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else None
-            for stat, value in stats.items() if isinstance(stats, Mapping) else ():
+            stats = each.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else {}
+            for stat, value in stats.items():
                 ctx.log(f"reward/{each.name}/{stat}", value)
         columns["reward"], columns["bonus"] = reward, bonus
 
@@ -149,8 +154,9 @@ def reward_estimator(
     if isinstance(reward_model, Combined):
         for key in given:
             raise ConfigError(f"With several reward models, each has its own {key}. Set reward_model.NAME.{key}.")
-        return _RewardEstimator([Weighted(name, each, configured[name]) for name, each in reward_model.models.items()])
+        weighted = [Weighted(name, each, configured[name]) for name, each in reward_model.models.items()]
+        return _RewardEstimator(cfg, weighted)
     name = name_of_model(reward_model)
     usual = next(iter(configured.values())) if len(configured) == 1 else configured.get(name, RewardModelSettings())
     settings = RewardModelSettings.check({"weight": usual.weight, "mode": usual.mode, **given}, "reward_model")
-    return _RewardEstimator([Weighted(name, reward_model, settings)])
+    return _RewardEstimator(cfg, [Weighted(name, reward_model, settings)])

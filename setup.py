@@ -6,6 +6,9 @@ LAYERS = ["engine", "policies", "middleware", "treadle"]
 ENVPOOL = ["envpool>=1.2"]
 MINARI = ["minari[hdf5]>=0.5.4", "pillow"]  # its HDF5 storage imports Pillow without requiring it
 PETTINGZOO = ["pettingzoo>=1.25", "mpe2>=1.2"]
+ONNX = ["onnx", "onnxscript"]
+SWEEP = ["optuna>=4"]
+VIDEO = ["imageio", "imageio-ffmpeg", "pygame-ce"]
 ROBOTICS = ["gymnasium-robotics>=1.4", "mujoco<3.12"]  # on later ones, the Fetch robots fail as they are built
 
 setup(
@@ -21,6 +24,7 @@ setup(
     package_data={
         "policies.execution.native": ["*.h"],
         "treadle.configs": ["*.yaml"],
+        "treadle.starter": ["*.yaml"],
         **{layer: ["*.pyi", "py.typed"] for layer in LAYERS},
     },
     install_requires=[
@@ -51,15 +55,22 @@ setup(
         "pettingzoo": PETTINGZOO,
         "ray": ["ray>=2.52"],
         "robotics": ROBOTICS,
+        "onnx": ONNX,
+        "sweep": SWEEP,
+        "video": VIDEO,
         "dev": [
             *ENVPOOL,
             *MINARI,
             *PETTINGZOO,
             *ROBOTICS,
+            *ONNX,
+            *SWEEP,
+            *VIDEO,
             "hypothesis",
             "import-linter",
             "mypy",
             "pygame-ce",  # which PettingZoo's tic-tac-toe imports
+            "onnxruntime",
             "pytest",
             "pytest-xdist",
             "ray>=2.52",

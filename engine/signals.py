@@ -1,6 +1,9 @@
 """A terminal or a scheduler signals every process of a run. Its children must live until the run has saved."""
 
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,3 +28,14 @@ def leave_to_parent() -> None:
         signal.signal(number, lambda *_: None)
     if _CAN_BLOCK:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def end_with_parent() -> None:
+    """For a child of `multiprocessing`, which would otherwise outlive a parent that is killed."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -119,7 +119,7 @@ class AgentRollout:
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> dict[str, Closed]:
         """One step of each environment. Returns the rows that it closed, by policy."""
         if not self._stepping:
-            self._begin()
+            self.begin()
         games, self._exploration = self._envs.games, exploration
         actions: list[dict[str, np.ndarray]] = [{} for _ in games]
         for name, turns in self._by_policy([game.turns for game in games]).items():
@@ -163,7 +163,7 @@ class AgentRollout:
             saved = map_columns(np.copy, to_arrays(state["streams"][name]))
             streams.memory, streams.open = saved["memory"], saved["open"] or None
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         self._stepping, self._crew = True, task.crew
         if self._begun and self._envs.under_way:
             return

@@ -51,7 +51,7 @@ class Rollout:
 
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
         if self._obs is None:
-            self._begin()
+            self.begin()
         obs, memory = self._obs, self._memory
         action, state, extras = self._policy.compute_actions(obs, **memory, explore=explore, **exploration)
         step = self._envs.step(action)
@@ -85,7 +85,7 @@ class Rollout:
             self.returns, self.lengths = list(state["returns"]), list(state["lengths"])
             self._memory = to_arrays(state["memory"])
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         envs, self._crew = self._envs, task.crew
         if self._begun and envs.obs is not None:
             self._obs = envs.obs

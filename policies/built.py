@@ -197,6 +197,10 @@ class BuiltPolicy(Policy):
                 extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
         return extras.pop("action"), extras.pop("state", None), extras
 
+    def act_on_tensors(self, step: Columns) -> dict[str, Any]:
+        """What `compute_actions` runs, for a tracer: from `obs` and any `state` to `action` and the next."""
+        return self._actor.sample(step)
+
     def get_initial_state(self) -> Any:
         return self.model.initial_state() if self.recurrent else self._run("initial_state_fn")
 

@@ -24,7 +24,7 @@ class Agent:
     def __init__(self, policy: Any, frame_stack: int = 1) -> None:
         self.policy, self.action_space = policy, policy.action_space
         self.observation_space = policy.observation_space if frame_stack == 1 else frame_space(policy.observation_space)
-        self._frames = frame_stack
+        self.frame_stack = frame_stack
         self._reader = SpaceReader(self.observation_space)
         self._check_categories = CategoryCheck(self.observation_space)
         self.reset()
@@ -41,8 +41,8 @@ class Agent:
         self._check_categories(seen)
         if not is_finite(seen):
             raise NonFiniteError(f"The observation holds a NaN or an infinity: {reprlib.repr(obs)}")
-        if self._frames > 1:
-            seen = first_frames(seen, self._frames) if self._stack is None else next_frames(self._stack, seen)
+        if self.frame_stack > 1:
+            seen = first_frames(seen, self.frame_stack) if self._stack is None else next_frames(self._stack, seen)
             self._stack = seen
         actions, state, _ = self.policy.compute_actions(seen, **self._memory, explore=not deterministic)
         if self._memory:

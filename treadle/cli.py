@@ -12,6 +12,7 @@ import typer
 
 from engine.errors import TreadleError, WorkerError
 from engine.imports import loading_for_good
+from treadle.outputs import check_format
 from treadle.presets import presets, summary
 
 app = typer.Typer(
@@ -32,6 +33,9 @@ Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a r
 Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any installed function.")]
 Best = Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")]
 Env = Annotated[str | None, typer.Option(metavar="ID", help="The environment. By default, the run's env.id.")]
+RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")]
+Folder = Annotated[Path | None, typer.Option(help="The folder, new or to go on in. By default, one in runs/.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 
 
@@ -96,9 +100,9 @@ def run(
 
 @app.command("eval")
 def evaluate(
-    run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")],
+    run_dir: RunDir,
     episodes: Annotated[int | None, typer.Option(min=1, help="By default, the run's eval.episodes.")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")] = None,
+    seed: Seed = None,
     best: Best = False,
     env: Env = None,
     trust: Trust = False,
@@ -141,7 +145,7 @@ def compare(
     preset: Preset,
     overrides: Annotated[list[str], typer.Argument(metavar="KEY=A,B... [KEY=VALUE]...", help="The values to compare.")],
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each value.")] = 3,
-    out: Annotated[Path | None, typer.Option(help="The folder, new or to go on in. By default, one in runs/.")] = None,
+    out: Folder = None,
     as_json: AsJson = False,
 ) -> None:
     """Train each value of a key on the same seeds, for one table and one plot of true return."""
@@ -156,6 +160,107 @@ def compare(
     _report(summary if as_json else {"plot": summary["plot"]}, as_json)
     if any(variant["mean_return"] is None for variant in summary["variants"]):
         raise typer.Exit(1)
+
+
+@app.command()
+def sweep(
+    preset: Preset,
+    overrides: Annotated[
+        list[str], typer.Argument(metavar="KEY=LOW..HIGH[:log]|KEY=A,B... [KEY=VALUE]...", help="What to search.")
+    ],
+    trials: Annotated[int, typer.Option(min=1, help="In all, with those that the folder holds.")] = 20,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs in each trial.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Trials at a time.")] = 1,
+    prune: Annotated[bool, typer.Option(help="End a trial early if it falls below the median.")] = True,
+    out: Folder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the settings with the best true return, and write them as a config."""
+    from engine.extras import import_extra
+    from treadle.search_space import search_space
+
+    space = search_space(preset, overrides)
+    import_extra("optuna", "treadle sweep", "sweep")
+    with loading_for_good():
+        from treadle import display, sweeping
+
+    summary = sweeping.sweep(space, out, trials, seeds, jobs, prune)
+    display.plain_console(stderr=as_json).print(display.trials_table(summary["trials"][:10]))
+    _report(summary if as_json else {"best_config": summary["best_config"]}, as_json)
+    if summary["best_config"] is None:
+        raise typer.Exit(1)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders that hold some.")],
+    metric: Annotated[str, typer.Option(help="A name in metrics.jsonl.")] = "eval/return",
+    out: Annotated[Path | None, typer.Option(help="A .png or .svg. By default, curves.png in the first RUN.")] = None,
+    terminal: Annotated[bool, typer.Option("--terminal", help="Draw here, and only with --out in a file.")] = False,
+) -> None:
+    """Draw learning curves, with one for each group of runs that differ only by seed."""
+    from shutil import get_terminal_size
+
+    from treadle import curves, plots
+
+    check_format(out, plots.FORMATS)
+    run_dirs = curves.find_runs(runs)
+    found = curves.curves(curves.grouped(run_dirs), metric)
+    if not any(found.values()):
+        raise curves.unknown_metric(run_dirs, metric)
+    if terminal:
+        print(plots.as_text(found, get_terminal_size().columns))
+    if out or not terminal:
+        plots.draw(found, path := out or runs[0] / "curves.png", metric)
+        _report({"plot": path}, as_json=False)
+
+
+@app.command()
+def record(
+    run_dir: RunDir,
+    out: Annotated[Path | None, typer.Option(help="A .gif or .mp4. By default, agent.gif in the run folder.")] = None,
+    episodes: Annotated[int, typer.Option(min=1)] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="The recording stops after this many.")] = 1_000,
+    seed: Seed = None,
+    best: Best = False,
+    env: Env = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Film a trained agent. It needs no display."""
+    check_format(out, (".gif", ".mp4"))
+    with loading_for_good():
+        from treadle import filming
+
+    _report(filming.record(run_dir, out, episodes, steps, seed, best, trust, env), as_json)
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    out: Annotated[Path | None, typer.Option(help="A .onnx. By default, agent.onnx in the run folder.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Which one, in a run of several.")] = None,
+    best: Best = False,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a trained agent as ONNX, from raw observations to the environment's actions."""
+    check_format(out, (".onnx",))
+    with loading_for_good():
+        from treadle import exporting
+
+    _report(exporting.export(run_dir, out, agent, best, trust), as_json)
+
+
+@app.command()
+def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project's folder.")]) -> None:
+    """Start a project: a small pipeline script and its config."""
+    from shlex import quote
+
+    from treadle.starter import write_project
+
+    script, config = write_project(folder)
+    print(f"Wrote {script} and {config}. To train, run: python {quote(str(script))}")
 
 
 @app.command("list")

@@ -1,20 +1,18 @@
 """What the command line draws: a pipeline, its timings and a learning curve. Users' text is never read as markup."""
 
-import json
 from collections import defaultdict
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import plotille
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from engine.runner.pipeline import Pipeline
-from engine.runner.run_folder import METRICS_FILE
 from treadle.config import is_offline
+from treadle.curves import curve
+from treadle.plots import panel
 
 _ONLINE_CURVE = ("collect/return", "Return of training episodes", "steps")
 _OFFLINE_CURVE = ("train/loss", "Loss", "updates")
@@ -88,21 +86,17 @@ def comparison_table(variants: list[dict[str, Any]]) -> Table:
     return table
 
 
+def trials_table(trials: list[dict[str, Any]]) -> Table:
+    table = Table("trial", "true return", "settings", box=box.SIMPLE_HEAD)
+    table.columns[2].overflow = "fold"
+    for trial in trials:
+        mean = trial["mean_return"]
+        table.add_row(trial["name"], trial["state"] if mean is None else f"{mean:.4g}", trial["label"])
+    return table
+
+
 def learning_curve(run_dir: Path, width: int, offline: bool = False) -> str:
     """The return of training episodes against steps, or offline the loss; empty with too few points for a line."""
     name, title, unit = _OFFLINE_CURVE if offline else _ONLINE_CURVE
-    rows = map(json.loads, (run_dir / METRICS_FILE).read_text(encoding="utf-8").splitlines())
-    points = [(row["env_step"], row[name]) for row in rows if row.get(name) is not None]
-    if len(points) < 2:
-        return ""
-    steps, returns = zip(*points, strict=True)
-    low, high = min(returns), max(returns)
-    margin = (high - low) / 50 or 1  # the canvas drops points that round onto its edge
-    height, columns = 10, max(min(width - 12, 80), 20)
-    canvas = plotille.Canvas(columns, height, 0, low - margin, steps[-1] * 1.02, high + margin)
-    for (x0, y0), (x1, y1) in pairwise(points):
-        canvas.line(x0, y0, x1, y1)
-    labels = [f"{high:.4g}", *[""] * (height - 2), f"{low:.4g}"]
-    lines = [f"{label:>9} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
-    axis = [f"{'':9} └{'─' * columns}", f"{'':10} 0{f'{steps[-1]:,} {unit}':>{columns - 1}}"]
-    return "\n".join(["", f"{'':11}{title}", *lines, *axis])
+    found = curve([run_dir], name)
+    return "" if found is None or len(found.steps) < 2 else panel(title, found.steps, found.middle, width, unit=unit)

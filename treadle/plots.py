@@ -1,47 +1,86 @@
-"""Pictures of runs."""
+"""Drawing learning curves, into a file or as text."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+import plotille
 
-from engine.runner.run_folder import METRICS_FILE
+from treadle.curves import RETURN, Curve
+from treadle.outputs import save
 
-_COLOURS = matplotlib.rcParamsDefault["axes.prop_cycle"].by_key()["color"]
+FORMATS = (".png", ".svg")
 _DASHES = ("-", "--", ":", "-.")
+_TEXT_HEIGHT = 10
 
 
-def evaluations(run_dir: Path) -> dict[int, float]:
-    """The true return at each step where it was measured."""
-    rows = map(json.loads, (run_dir / METRICS_FILE).read_text(encoding="utf-8").splitlines())
-    return {row["env_step"]: row[name] for row in rows for name in ("eval/return", "final/return") if name in row}
+def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -> None:
+    import matplotlib  # which is slow, and the terminal's curves need none of it
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
 
-
-def curves(run_dirs: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
-    """Steps, and the [runs, steps] returns there. A run that stopped early keeps its last."""
-    measured = [each for each in map(evaluations, run_dirs) if each]
-    steps = np.unique([step for each in measured for step in each])
-    return steps, np.array([np.interp(steps, list(each), list(each.values())) for each in measured])
-
-
-def plot_returns(groups: Mapping[str, Sequence[Path]], path: Path) -> None:
-    """For each group of runs, the mean as a line, and a band from the lowest to the highest."""
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # labels are the user's text
+    colours = matplotlib.rcParamsDefault["axes.prop_cycle"].by_key()["color"]
+    # Labels are the user's text.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
         figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-        axes = figure.subplots()
-        for index, (label, run_dirs) in enumerate(groups.items()):
-            steps, returns = curves(run_dirs)
-            colour, dashes = _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
-            means = returns.mean(0) if len(steps) else []
-            axes.plot(steps, means, dashes, color=colour, marker="o" if len(steps) == 1 else None, label=label)
-            if len(steps):
-                axes.fill_between(steps, returns.min(0), returns.max(0), color=colour, alpha=0.15, linewidth=0)
-        axes.set(xlabel="Steps", ylabel="True return: mean and range over seeds", xlim=(0, None))
+        axes, lines = figure.subplots(), []
+        for index, curve in enumerate(curves.values()):
+            colour, dashes = colours[index % len(colours)], _DASHES[index // len(colours) % len(_DASHES)]
+            steps, middle = ([], []) if curve is None else curve[:2]
+            lines += axes.plot(steps, middle, dashes, color=colour, marker="o" if len(steps) == 1 else None)
+            if curve is not None:
+                axes.fill_between(steps, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
+        axes.set(xlabel="Steps", ylabel="True return" if metric == RETURN else metric, xlim=(0, None))
+        axes.set_title("Interquartile mean over seeds, with its 95% bootstrap interval", fontsize=9, loc="left")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
-        figure.savefig(path)
+        legend = axes.legend(lines, ["run"] * len(lines), frameon=False)
+        for text, (label, curve) in zip(legend.get_texts(), curves.items(), strict=True):
+            text.set_text(_caption(label, curve))  # given as a label, a name that starts with _ would be dropped
+        figure.savefig(picture := BytesIO(), format=path.suffix.lower()[1:])
+    save(path, picture.getvalue())
+
+
+def as_text(curves: Mapping[str, Curve | None], width: int) -> str:
+    """A panel for each group, all on the same scales."""
+    drawn = [curve for curve in curves.values() if curve is not None]
+    low, high = min(each.middle.min() for each in drawn), max(each.middle.max() for each in drawn)
+    last, panels = max(each.steps[-1] for each in drawn), []
+    for label, curve in curves.items():
+        if curve is None:
+            panels.append(_caption(label, curve))
+            continue
+        ending = f"ends at {curve.middle[-1]:.4g} ({curve.low[-1]:.4g} to {curve.high[-1]:.4g})"
+        panels.append(panel(f"{_caption(label, curve)}: {ending}", curve.steps, curve.middle, width, (last, low, high)))
+    return "\n".join(panels)
+
+
+def panel(
+    title: str,
+    steps: np.ndarray,
+    values: np.ndarray,
+    width: int,
+    scales: tuple[float, float, float] | None = None,
+    unit: str = "steps",
+) -> str:
+    """`scales` are the last step, and the lowest and highest value."""
+    last, low, high = scales or (steps[-1], values.min(), values.max())
+    margin = (high - low) / 50 or 1  # the canvas drops points that round onto its edge
+    columns = max(min(width - 12, 80), 20)
+    canvas = plotille.Canvas(
+        columns, _TEXT_HEIGHT, 0, float(low - margin), float(last or 1) * 1.02, float(high + margin)
+    )
+    points = list(zip(steps.tolist(), values.tolist(), strict=True))
+    for start, end in pairwise([points[0], *points]):
+        canvas.line(*start, *end)
+    labels = [f"{high:.4g}", *[""] * (_TEXT_HEIGHT - 2), f"{low:.4g}"]
+    lines = [f"{label:>9} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
+    axis = [f"{'':9} └{'─' * columns}", f"{'':10} 0{f'{last:,.0f} {unit}':>{columns - 1}}"]
+    return "\n".join(["", f"{'':11}{title}", *lines, *axis])
+
+
+def _caption(label: str, curve: Curve | None) -> str:
+    printable = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in label)
+    return f"{printable}, {'no data' if curve is None else '1 run' if curve.runs == 1 else f'{curve.runs} runs'}"

@@ -1,6 +1,6 @@
 """Running a config from start to end."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +25,8 @@ from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.offline import use_offline
 from treadle.recipes.on_policy import use_on_policy
 
+Sink = Callable[[dict[str, float]], Any]
+
 
 @dataclass(frozen=True)
 class Result:
@@ -44,18 +46,19 @@ def train(
     resume: str | PathLike[str] | None = None,
     trust: bool = False,
     progress: bool = True,
+    on_metrics: Sink | None = None,
     **overrides: Any,
 ) -> Result:
     """Train a preset or YAML file, changed as in `load_config`. The run folder is `out`, or a new one in `runs/`.
 
     With `resume` in place of a preset, go on with the run in that folder. `trust` lifts the limits on what its
-    config may name.
+    config may name. `on_metrics` is called with each row of `metrics.jsonl`.
     """
     with config_to_train(preset, assignments, overrides, resume, trust) as cfg:
-        return run(cfg, out, resume, progress)[0]
+        return run(cfg, out, resume, progress, [on_metrics] if on_metrics else [])[0]
 
 
-def run(cfg: Any, out: Any, resume: Any, progress: bool) -> tuple[Result, Task]:
+def run(cfg: Any, out: Any, resume: Any, progress: bool, sinks: Sequence[Sink] = ()) -> tuple[Result, Task]:
     settings = {**cfg, "env": dict(cfg.env)}  # unpickling an EasyDict would make one of env.kwargs
     for kwargs in (cfg.env.kwargs, *(wrapper["kwargs"] for wrapper in cfg.env.wrappers)):
         for name in unsaveable(kwargs):
@@ -65,7 +68,7 @@ def run(cfg: Any, out: Any, resume: Any, progress: bool) -> tuple[Result, Task]:
             )
     role = partial(_run_role, settings, current_caution())
     with roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
-        policy = use_recipe(cfg, progress)
+        policy = use_recipe(cfg, progress, sinks)
         running.run()
     ctx = running.ctx
     final = {name: values[0] for name, values in ctx.metrics.items() if name.startswith("final/")}
@@ -88,7 +91,7 @@ def _run_role(settings: Mapping[str, Any], caution: Caution | None) -> None:
         task.run()
 
 
-def use_recipe(cfg: Any, progress: bool = True) -> Any:
+def use_recipe(cfg: Any, progress: bool = True, sinks: Sequence[Sink] = ()) -> Any:
     """Give the current task the whole pipeline for this config. Returns the policy."""
     kind, make = policy_class(cfg), make_agent_envs if has_agents(cfg) else make_envs
     source: Any = None if kind.trains_on == "dataset" else make(cfg)
@@ -115,7 +118,7 @@ def use_recipe(cfg: Any, progress: bool = True) -> Any:
         use_on_policy(cfg, policy, source)
     if eval_envs is not None:
         task.use(interaction_evaluator(cfg, policy, eval_envs))
-    task.use(metrics_logger(cfg))
+    task.use(metrics_logger(cfg, *sinks))
     if progress:
         task.use(progress_bar(cfg))
     task.use(termination_checker(max_env_step=cfg.run.env_steps))

@@ -25,7 +25,7 @@ class Variant:
 
 def variants_of(preset: str, assignments: Sequence[str], seeds: int) -> list[Variant]:
     """Every combination of the values given. Seeds count up from the config's."""
-    choices = [_choices(assignment) for assignment in assignments]
+    choices = [choices_in(assignment) for assignment in assignments]
     if (runs := seeds * math.prod(map(len, choices))) > MOST_RUNS:
         raise ConfigError(f"That is {runs:,} runs, and the limit for one comparison is {MOST_RUNS:,}.")
     if runs == seeds:
@@ -34,7 +34,7 @@ def variants_of(preset: str, assignments: Sequence[str], seeds: int) -> list[Var
     for chosen in product(*choices):
         label = " ".join(each for each, among in zip(chosen, choices, strict=True) if len(among) > 1)
         try:
-            variants.append(Variant(label, _configs(preset, chosen, seeds)))
+            variants.append(Variant(label, seeded_configs(preset, chosen, seeds)))
         except ConfigError as error:
             raise ConfigError(f"With {label}: {error}") from None
     _check_apart(variants)
@@ -43,7 +43,7 @@ def variants_of(preset: str, assignments: Sequence[str], seeds: int) -> list[Var
     return variants
 
 
-def _choices(assignment: str) -> list[str]:
+def choices_in(assignment: str) -> list[str]:
     """Commas inside brackets or quotes belong to one value."""
     key, _, text = assignment.partition("=")
     try:
@@ -60,7 +60,7 @@ def _choices(assignment: str) -> list[str]:
     return [f"{key}={value}" for value in values]
 
 
-def _configs(preset: str, assignments: Sequence[str], seeds: int) -> list[Any]:
+def seeded_configs(preset: str, assignments: Sequence[str], seeds: int) -> list[Any]:
     changes: dict[str, Any] = {}
     try:
         first = load_config(preset, *assignments)

@@ -11,8 +11,8 @@ from gymnasium import Space
 
 from engine.data.columns import Columns, leaves, map_columns, put, row_count, select, take
 from engine.datasets.fitting import Fitter
-from engine.envs.sources import import_extra
 from engine.errors import TreadleError, did_you_mean
+from engine.extras import import_extra
 from engine.notices import log
 
 SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")

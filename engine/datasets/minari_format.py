@@ -11,9 +11,9 @@ from gymnasium import Space
 
 from engine.data.columns import Columns, concatenate, leaves, select
 from engine.datasets.fitting import Fitter
-from engine.envs.sources import import_extra
 from engine.envs.spaces import parts_of
 from engine.errors import TreadleError
+from engine.extras import import_extra
 
 DATA_FOLDER, METADATA_FILE = "data", "metadata.json"
 _FILES = (METADATA_FILE, "main_data.hdf5")

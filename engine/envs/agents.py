@@ -11,8 +11,8 @@ from engine.envs.games import VISIBLE, AgentSpaces, Game, Observer, ParallelGame
 from engine.envs.make import first_seed
 from engine.envs.masks import MASK
 from engine.envs.replaying import global_generators, set_global_generators
-from engine.envs.sources import import_extra
 from engine.errors import ConfigError
+from engine.extras import import_extra
 from engine.notices import log
 from engine.runner.task import task
 from engine.seeding import derive_seed

@@ -12,7 +12,7 @@ from engine.envs.spaces import parts_of
 from engine.envs.steppers import Step
 from engine.errors import ConfigError
 
-_NOT_STACKED = (MASK, "achieved_goal", "desired_goal")  # only the present value of these means anything
+NOT_STACKED = (MASK, "achieved_goal", "desired_goal")  # only the present value of these means anything
 
 
 def stacked_space(space: spaces.Space, frames: int) -> spaces.Space:
@@ -69,11 +69,11 @@ def stacked_step(step: Step, stacks: Any, frames: int) -> Step:
 def _map_parts(function: Callable[[Any, Any], Any], obs: Any, other: Any) -> Any:
     if not isinstance(obs, dict):
         return function(obs, other)
-    return Columns({k: v if k in _NOT_STACKED else _map_parts(function, v, other[k]) for k, v in obs.items()})
+    return Columns({k: v if k in NOT_STACKED else _map_parts(function, v, other[k]) for k, v in obs.items()})
 
 
 def _map_space(function: Callable[[Any], spaces.Space], space: spaces.Space) -> spaces.Space:
     if (parts := parts_of(space)) is None:
         return function(space)
-    parts = {name: part if name in _NOT_STACKED else _map_space(function, part) for name, part in parts.items()}
+    parts = {name: part if name in NOT_STACKED else _map_space(function, part) for name, part in parts.items()}
     return spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(parts.values())

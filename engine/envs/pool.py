@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from engine.envs.sources import import_extra
 from engine.errors import ConfigError, did_you_mean
+from engine.extras import import_extra
 
 _SEEDS = 2**31  # EnvPool's are signed 32-bit numbers
 

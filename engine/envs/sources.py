@@ -1,10 +1,8 @@
 """From `env.id` to a function that builds one environment."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -12,24 +10,12 @@ from gymnasium.vector import VectorEnv
 
 from engine import imports
 from engine.errors import ConfigError
+from engine.extras import import_extra, install_command
 
 EnvFactory = Callable[[], gym.Env | VectorEnv]
 
-_EXTRAS = {
-    "envpool": "'envpool>=1.2'",
-    "minari": "'minari[hdf5]>=0.5.4' pillow",
-    "pettingzoo": "'pettingzoo>=1.25' 'mpe2>=1.2'",
-    "robotics": "'gymnasium-robotics>=1.4' 'mujoco<3.12'",
-}
 _ROBOTICS = "gymnasium_robotics"
 _ROBOTICS_FAMILIES = ("Fetch", "HandReach", "HandManipulate", "PointMaze_", "AntMaze_", "AdroitHand", "FrankaKitchen")
-
-
-def import_extra(module: str, needed_by: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ConfigError(f"{needed_by} needs {module} ({error}). Run: pip install {_EXTRAS[extra]}") from None
 
 
 def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactory:
@@ -83,7 +69,7 @@ def _make_robot(spec: gym.envs.registration.EnvSpec, /, **kwargs: Any) -> gym.En
     except AssertionError as error:
         raise ConfigError(
             f"env.id: building '{spec.id}' raised {error!r}, as it does on a MuJoCo that is too new. "
-            f"Check env.kwargs, or run: pip install {_EXTRAS['robotics']}"
+            f"Check env.kwargs, or run: {install_command('robotics')}"
         ) from error
 
 

@@ -78,7 +78,7 @@ class Actor:
         return self._explored[1]
 
     @torch.no_grad()
-    def _sample(self, step: Columns) -> dict[str, Any]:
+    def sample(self, step: Columns) -> dict[str, Any]:
         """The one definition of acting."""
         policy, hooks = self._policy, self._policy.hooks
         policy.set_training(False)
@@ -94,20 +94,20 @@ class Actor:
     def _eager(self, step: Columns, params: Mapping[str, Tensor] | None = None) -> Columns:
         tensors = self._policy.on_device(step)
         if params is None:
-            return to_arrays(self._sample(tensors))
+            return to_arrays(self.sample(tensors))
         model, normalizer = self._policy.model, self._policy.normalizer
         names = params.keys() - (normalizer.statistics if normalizer else {})
         if unknown := names - model.state_dict().keys():
             raise TreadleError(f"params has {sorted(unknown)}, which the model does not. Use get_weights' names.")
         with normalizer.using(params) if normalizer else nullcontext():
-            return to_arrays(with_weights(model, {name: params[name] for name in names}, self._sample, tensors))
+            return to_arrays(with_weights(model, {name: params[name] for name in names}, self.sample, tensors))
 
     def _compile(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._lean) >= _MOST_LEAN_SHAPES:
             return self._eager
         self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
         try:
-            lean = Program(self._sample, step)
+            lean = Program(self.sample, step)
         except Exception as error:
             self._policy.tuning.warn(f"acts through torch, which is slower: {str(error).strip().splitlines()[0]}")
             self._policy.tuning.lean = False

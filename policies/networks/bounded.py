@@ -37,10 +37,10 @@ class ActionScale(nn.Module):
             self.register_buffer(name, torch.from_numpy(np.concatenate(parts)).float(), persistent=False)
 
     def to_env(self, unit: Tensor) -> Tensor:
-        return (self.centre + self.radius * unit).reshape(len(unit), *self.shape)
+        return (self.centre + self.radius * unit).reshape(unit.shape[0], *self.shape)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        return (action.reshape(len(action), -1) - self.centre) / self.radius
+        return (action.reshape(action.shape[0], -1) - self.centre) / self.radius
 
 
 class _Bounded(ActionDistribution):

@@ -76,7 +76,7 @@ class _OverDiscrete(ActionDistribution):
     def of_action(self, table: Tensor, action: Tensor) -> Tensor:
         """Each row's entry for its action, from a [B, actions] or [B, actions, size] table."""
         # A mask and a sum compile to plain loops, and the gradient of a gather does not.
-        chosen = self._action(torch.arange(table.shape[1], device=table.device)) == action.reshape(len(table), 1)
+        chosen = self._action(torch.arange(table.shape[1], device=table.device)) == action.reshape(table.shape[0], 1)
         return torch.where(chosen if table.ndim == 2 else chosen.unsqueeze(2), table, 0).sum(1)
 
     def _action(self, index: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class FlatEncoder(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         if self.names:
             return torch.cat([part(obs[name]) for name, part in zip(self.names, self.parts, strict=True)], dim=1)
-        flat = obs if obs.ndim == 2 else obs.reshape(len(obs), math.prod(obs.shape[1:]))
+        flat = obs if obs.ndim == 2 else obs.reshape(obs.shape[0], math.prod(obs.shape[1:]))
         if self.categorical:
             flat = flat.long()
             flat = (flat if flat.shape[1] == 1 else flat.index_select(1, self.components)) == self.values

@@ -38,7 +38,7 @@ class Planes:
         self.shape = (math.prod(shape) // math.prod(sides), *sides)
 
     def __call__(self, obs: Tensor) -> Tensor:
-        planes = (obs.movedim(-1, -3) if self._channels_last else obs).reshape(len(obs), *self.shape)
+        planes = (obs.movedim(-1, -3) if self._channels_last else obs).reshape(obs.shape[0], *self.shape)
         planes = planes.contiguous(memory_format=torch.channels_last).float()  # convolutions are faster on that
         return planes / 255 if self._pixels else planes
 

@@ -89,7 +89,7 @@ class Joint(ActionDistribution):
         return self._joined(part.mode() for part in self._parts)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        flat = action.reshape(len(self.inputs), -1)
+        flat = action.reshape(self.inputs.shape[0], -1)
         return self._total(part.log_prob(block) for part, block in self._with_blocks(flat, "components"))
 
     def entropy(self) -> Tensor:
@@ -102,10 +102,10 @@ class Joint(ActionDistribution):
         """Each part with its own columns of `table`, in as many rows as the part has."""
         blocks = _blocks(table, [getattr(factor, width) for factor in self._factors])
         for part, block in zip(self._parts, blocks, strict=True):
-            yield part, block.reshape(len(part.inputs), -1)
+            yield part, block.reshape(part.inputs.shape[0], -1)
 
     def _side_by_side(self, values: Iterable[Tensor]) -> Tensor:
-        return torch.cat([value.reshape(len(self.inputs), -1) for value in values], dim=1)
+        return torch.cat([value.reshape(self.inputs.shape[0], -1) for value in values], dim=1)
 
     def _joined(self, actions: Iterable[Tensor]) -> Tensor:
         if self.space.shape is None:

@@ -14,7 +14,7 @@ from policies.networks.joint import factors_of
 
 def mask_of(obs: Any) -> Tensor:
     """[B, actions], true where an action is allowed."""
-    return obs[MASK].reshape(len(obs[MASK]), -1).bool()
+    return obs[MASK].reshape(obs[MASK].shape[0], -1).bool()
 
 
 class MaskCheck:
@@ -38,7 +38,7 @@ class MaskCheck:
             )
 
     def __call__(self, obs: Any) -> None:
-        mask = obs[MASK].reshape(len(obs[MASK]), -1)
+        mask = obs[MASK].reshape(obs[MASK].shape[0], -1)
         if mask.shape[1] != self._size:
             raise TreadleError(f"An {MASK} has {mask.shape[1]} entries, but its space has {self._size}. Correct it.")
         possible = np.logical_or.reduceat(mask != 0, self._starts, axis=1)

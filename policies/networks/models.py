@@ -100,7 +100,7 @@ class QNetwork(nn.Module):
         features = self.encoder(obs)
         outputs = self.body(features) if noise is None else self.body(features, noise)
         if self.atoms > 1:
-            outputs = outputs.view(len(outputs), -1, self.atoms)
+            outputs = outputs.view(outputs.shape[0], -1, self.atoms)
         if not self.dueling:
             return outputs
         return dueling_sum(outputs, or_all(mask_of(obs)) if self.masked else None)

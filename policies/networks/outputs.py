@@ -39,7 +39,7 @@ class ActionOutputs(nn.Module):
             return outputs
         if self.rescales:
             outputs = self.centre + self.radius * outputs
-        return torch.cat([outputs, self.log_std.expand(len(outputs), len(self.log_std))], dim=1)
+        return torch.cat([outputs, self.log_std.expand(outputs.shape[0], len(self.log_std))], dim=1)
 
 
 def centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:

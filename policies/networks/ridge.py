@@ -55,7 +55,7 @@ class RidgeModels(nn.Module):
         """[B, actions, size]. An item's are its own, then their products with each feature of the context."""
         context = None if self.encoder is None else self.encoder(obs).double()
         if not self.shared:
-            context = self.gram.new_ones(len(obs[MASK]), 1) if context is None else context
+            context = self.gram.new_ones(obs[MASK].shape[0], 1) if context is None else context
             return context[:, None].expand(-1, self.arms, -1)
         items = obs[ITEM].double()
         if context is None:

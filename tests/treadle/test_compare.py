@@ -12,7 +12,6 @@ from tests.resume.stopping import ctrl_c_in
 from tests.treadle.test_cli import treadle as command
 from treadle.comparing import compare
 from treadle.display import comparison_table, plain_console
-from treadle.plots import curves, plot_returns
 from treadle.variants import variants_of
 
 SHORT = [
@@ -83,15 +82,3 @@ def test_a_stopped_comparison_goes_on_and_a_run_that_diverges_is_shown_as_failed
     assert (straight[1]["mean_return"], "failed" in capsys.readouterr().out) == (None, True)
     with pytest.raises(ConfigError, match="other settings"):
         run("straight", "policy.gae_lambda=0.5")
-
-
-def test_curves_are_joined_over_steps_and_labels_stay_text(tmp_path):
-    runs = {"a": [(10, "eval", 1), (30, "final", 5)], "b": [(10, "eval", 0), (20, "final", 2)]}
-    for name, points in runs.items():
-        (tmp_path / name).mkdir()
-        lines = [json.dumps({"env_step": step, f"{kind}/return": value}) for step, kind, value in points]
-        (tmp_path / name / "metrics.jsonl").write_text("\n".join(lines))
-    folders = [tmp_path / name for name in runs]
-    assert [each.tolist() for each in curves(folders)] == [[10, 20, 30], [[1, 3, 5], [0, 2, 2]]]
-    plot_returns({r"x=$\nonsense$": folders}, tmp_path / "plot.svg")
-    assert r"x=$\nonsense$" in (tmp_path / "plot.svg").read_text()

@@ -1,0 +1,118 @@
+"""Learning curves from run folders: which runs belong together, and what their seeds say as a group. No torch."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.config.documents import read_yaml
+from engine.data.columns import leaves
+from engine.errors import ConfigError, did_you_mean
+from engine.runner.run_folder import CONFIG_FILE, METRICS_FILE
+
+RETURN = "eval/return"
+_MOST_POINTS = 200
+_RESAMPLES = 2_000
+# These do not change what is learned.
+_INCIDENTAL = ("seed", "run.name", "run.log_every", "run.checkpoint", "run.keep_checkpoints", "run.threads", "eval.")
+_TELLING = ("env.id", "policy.type", "reward_model.type")
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    middle: np.ndarray  # the interquartile mean over runs
+    low: np.ndarray  # its 95% bootstrap interval
+    high: np.ndarray
+    runs: int
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. A value that lies partly in the middle half counts by that part."""
+    edges = np.clip(np.linspace(0, 1, values.shape[-1] + 1), 0.25, 0.75)
+    return np.sort(values, axis=-1) @ (2 * np.diff(edges))
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    """The given run folders, and those inside the other folders, each once."""
+    found: dict[Path, None] = {}
+    for path in paths:
+        inside = [path / METRICS_FILE] if (path / METRICS_FILE).is_file() else sorted(path.rglob(METRICS_FILE))
+        if not inside:
+            raise ConfigError(f"{path} is not a run folder, and holds none: there is no {METRICS_FILE}.")
+        found.update(dict.fromkeys(file.parent.resolve() for file in inside))
+    return list(found)
+
+
+def grouped(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
+    """Runs that differ only by seed, under a label with the fewest settings that tell the groups apart."""
+    groups: dict[tuple[tuple[str, str], ...], list[Path]] = {}
+    names = {}
+    for run_dir in run_dirs:
+        settings = _settings(run_dir)
+        key = tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(_INCIDENTAL)))
+        groups.setdefault(key, []).append(run_dir)
+        names[key] = settings.get("run.name", run_dir.name)
+    if len(set(names.values())) == len(groups):
+        return {names[key]: members for key, members in groups.items()}
+    configs, shown = [dict(key) for key in groups], list[str]()
+
+    def label(config: Mapping[str, str], keys: Sequence[str]) -> str:
+        return " ".join(f"{key}={config.get(key, 'null')}" for key in keys)
+
+    def kinds(keys: Sequence[str]) -> int:
+        return len({label(config, keys) for config in configs})
+
+    candidates = [*_TELLING, *sorted({key for config in configs for key in config})]
+    while kinds(shown) < len(configs):
+        shown.append(max(candidates, key=lambda key: kinds([*shown, key])))
+    return {label(config, shown): members for config, members in zip(configs, groups.values(), strict=True)}
+
+
+def curve(run_dirs: Sequence[Path], metric: str = RETURN) -> Curve | None:
+    """None if no run logged it. A run that stopped early keeps its last value."""
+    names = (RETURN, "final/return") if metric == RETURN else (metric,)
+    series = [
+        {row["env_step"]: row[name] for row in _rows(run_dir) for name in names if row.get(name) is not None}
+        for run_dir in run_dirs
+    ]
+    if not (series := [each for each in series if each]):
+        return None
+    steps = np.unique([step for each in series for step in each])
+    if len(steps) > _MOST_POINTS:
+        steps = np.linspace(steps[0], steps[-1], _MOST_POINTS)
+    values = np.array([np.interp(steps, list(each), list(each.values())) for each in series]).T
+    draws = np.random.default_rng(0).integers(len(series), size=(_RESAMPLES, len(series)))
+    low, high = np.transpose([np.percentile(interquartile_mean(at[draws]), [2.5, 97.5]) for at in values])
+    return Curve(steps, interquartile_mean(values), low, high, len(series))
+
+
+def curves(groups: Mapping[str, Sequence[Path]], metric: str = RETURN) -> dict[str, Curve | None]:
+    return {label: curve(run_dirs, metric) for label, run_dirs in groups.items()}
+
+
+def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:
+    logged = sorted({name for run_dir in run_dirs for row in _rows(run_dir) for name in row})
+    choices = f" Choose --metric among: {', '.join(logged)}." if logged else ""
+    return ConfigError(f"No run has logged '{metric}'.{did_you_mean(metric, logged)}{choices}")
+
+
+def _settings(run_dir: Path) -> dict[str, str]:
+    """A run with no config is a group of its own."""
+    if not (run_dir / CONFIG_FILE).is_file():
+        return {"folder": str(run_dir)}
+    flat = {".".join(map(str, path)): value for path, value in leaves(read_yaml(run_dir / CONFIG_FILE))}
+    texts = {name: value if isinstance(value, str) else json.dumps(value, default=str) for name, value in flat.items()}
+    return {name: text for name, text in texts.items() if text != "null"}
+
+
+def _rows(run_dir: Path) -> list[dict[str, Any]]:
+    path = run_dir / METRICS_FILE
+    try:
+        lines = path.read_bytes().splitlines()
+        if lines and not lines[-1].rstrip().endswith(b"}"):  # a run that is going on may have written half a line
+            lines.pop()
+        return [json.loads(line) for line in lines if line.strip()]
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from None

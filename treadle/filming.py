@@ -1,0 +1,92 @@
+"""`treadle record`: a trained agent's episodes as a GIF or an MP4."""
+
+import os
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from engine.config.schema import EngineSettings
+from engine.environ import changed_environment
+from engine.errors import ConfigError
+from engine.extras import import_extra, install_command
+from engine.notices import log
+from middleware.agent_rollout import rollout_of
+from treadle.outputs import save
+from treadle.saved import playing
+
+_FASTEST_GIF = 50  # frames a second; viewers slow down a faster one
+_USUAL_FPS = 30
+
+
+def record(
+    run_dir: Path,
+    out: Path | None,
+    episodes: int,
+    steps: int,
+    seed: int | None,
+    best: bool,
+    trust: bool,
+    env: str | None,
+) -> dict[str, Any]:
+    changes = {"seed": seed, "env.id": env, "env.kwargs.render_mode": "rgb_array"}
+    changes |= {"eval.num_envs": 1, "env.subprocess": False}
+    video = import_extra("imageio.v2", "treadle record", "video")
+    with changed_environment(_without_display()), playing(run_dir, best, trust, changes) as opened:
+        if EngineSettings.of(opened.cfg).env.type == "envpool":
+            raise ConfigError("EnvPool draws no pictures. Name the same task's Gymnasium id with --env.")
+        out, rollout = out or opened.folder / "agent.gif", rollout_of(opened.policy, opened.envs)
+        fps = opened.envs.example.metadata.get("render_fps") or _USUAL_FPS
+        is_gif = out.suffix.lower() == ".gif"
+        stride = -(-fps // _FASTEST_GIF) if is_gif else 1
+        if not is_gif:
+            import_extra("imageio_ffmpeg", "An MP4", "video")
+        how = {"duration": 1000 * stride / fps, "loop": 0} if is_gif else {"fps": fps, "ffmpeg_log_level": "error"}
+        with TemporaryDirectory() as scratch:
+            with video.get_writer(made := Path(scratch, f"video{out.suffix.lower()}"), mode="I", **how) as writer:
+                for frame in islice(_frames(rollout, opened.envs, episodes), 0, steps, int(stride)):
+                    writer.append_data(frame if is_gif else _in_whole_blocks(frame))
+            save(out, made.read_bytes())
+    returns = [episode.reward for episode in rollout.finished]
+    if len(returns) < episodes:
+        log.warning(f"The recording stops after {steps:,} steps, with {len(returns)} episodes ended. Raise --steps.")
+    return {"video": str(out), "episodes": len(returns), "mean_return": fmean(returns) if returns else None}
+
+
+def _frames(rollout: Any, envs: Any, episodes: int) -> Iterator[np.ndarray]:
+    """What the agent sees before each step."""
+    rollout.begin()
+    while len(rollout.finished) < episodes:
+        yield _picture(envs)
+        rollout.step(False, {})
+
+
+def _picture(envs: Any) -> np.ndarray:
+    try:
+        picture = envs.example.render()
+    except NotImplementedError:
+        picture = None
+    except gym.error.DependencyNotInstalled as error:
+        raise ConfigError(f"The environment cannot draw itself: {error}. Try: {install_command('video')}") from None
+    except Exception as error:
+        hint = " MuJoCo needs EGL, or OSMesa with MUJOCO_GL=osmesa." if "mujoco" in sys.modules else ""
+        raise ConfigError(f"The environment could not draw itself: {error!r}.{hint}") from error
+    if not (isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.dtype == np.uint8):
+        raise ConfigError("The environment's render() should give a [height, width, 3] uint8 array in rgb_array mode.")
+    return picture[..., :3].copy()
+
+
+def _in_whole_blocks(frame: np.ndarray) -> np.ndarray:
+    """The codec works on blocks of 16 pixels, and would otherwise stretch the picture."""
+    return np.pad(frame, [(0, -frame.shape[0] % 16), (0, -frame.shape[1] % 16), (0, 0)], mode="edge")
+
+
+def _without_display() -> dict[str, str]:
+    drivers = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    return {name: os.environ.get(name, value) for name, value in drivers.items()}

@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 LAYERS = ["engine", "policies", "middleware", "treadle"]
+BOX2D = ["box2d>=2.3.10", "pygame-ce"]
 ENVPOOL = ["envpool>=1.2"]
 MINARI = ["minari[hdf5]>=0.5.4", "pillow"]  # its HDF5 storage imports Pillow without requiring it
 PETTINGZOO = ["pettingzoo>=1.25", "mpe2>=1.2"]
@@ -49,7 +50,8 @@ setup(
         "typer>=0.16",
     ],
     extras_require={
-        "benchmark": ["stable-baselines3>=2.9", "ale-py", "mujoco", "imageio", "opencv-python-headless"],
+        "benchmark": ["stable-baselines3>=2.9", *BOX2D, "ale-py", "mujoco", "imageio", "opencv-python-headless"],
+        "box2d": BOX2D,
         "envpool": ENVPOOL,
         "minari": MINARI,
         "pettingzoo": PETTINGZOO,
@@ -59,6 +61,7 @@ setup(
         "sweep": SWEEP,
         "video": VIDEO,
         "dev": [
+            *BOX2D,
             *ENVPOOL,
             *MINARI,
             *PETTINGZOO,
@@ -69,7 +72,6 @@ setup(
             "hypothesis",
             "import-linter",
             "mypy",
-            "pygame-ce",  # which PettingZoo's tic-tac-toe imports
             "onnxruntime",
             "pytest",
             "pytest-xdist",

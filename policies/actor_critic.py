@@ -1,5 +1,6 @@
 """The hooks and loss terms that the actor-critic algorithms share."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +13,24 @@ from policies.defaults import draw_action, sample_action
 from policies.hooks import Loss
 from policies.losses.policy_gradient import squared_error
 from policies.networks.distributions import ActionDistribution
+from policies.networks.outputs import ActionOutputs
 from policies.networks.shared_trunk import make_actor_critic
 from policies.prediction import Prediction
+from policies.unused import refuse_changed
 
 
 def actor_critic_model(policy: Any) -> nn.Module:
-    return make_actor_critic(policy.observation_space, policy.action_space, policy.cfg.model, _values_bonus(policy))
+    model = make_actor_critic(policy.observation_space, policy.action_space, policy.cfg.model, _values_bonus(policy))
+    return with_initial_std(policy, model)
+
+
+def with_initial_std(policy: Any, model: nn.Module) -> nn.Module:
+    (outputs,) = (module for module in model.modules() if isinstance(module, ActionOutputs))
+    if outputs.log_std is None:
+        refuse_changed(policy, ["model.initial_std"], "has no continuous action here")
+    else:
+        outputs.log_std.data += math.log(getattr(policy.cfg.model, "initial_std", 1))
+    return model
 
 
 def check_model(policy: Any) -> None:

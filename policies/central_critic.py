@@ -12,7 +12,7 @@ from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
 from engine.errors import ConfigError
 from policies.a2c import A2CPolicy, a2c_loss
-from policies.actor_critic import actor_critic_model, behaviour_of, check_model
+from policies.actor_critic import actor_critic_model, behaviour_of, check_model, with_initial_std
 from policies.defaults import policy_network
 from policies.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import squared_error
@@ -34,7 +34,9 @@ def check_agents(policy: Any) -> None:
 
 
 def actor_model(policy: Any) -> nn.Module:
-    return policy_network(policy) if policy.cfg.model.memory == "none" else actor_critic_model(policy)
+    if policy.cfg.model.memory == "none":
+        return with_initial_std(policy, policy_network(policy))
+    return actor_critic_model(policy)
 
 
 def add_critic(policy: Any) -> None:

@@ -15,6 +15,7 @@ NETWORK_KEYS = (
     "model.activation",
     "model.memory",
     "model.memory_size",
+    "model.initial_std",
     "dueling",
     "distributional",
     "noisy",

@@ -28,7 +28,7 @@ def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -
         axes, lines = figure.subplots(), []
         for index, curve in enumerate(curves.values()):
             colour, dashes = colours[index % len(colours)], _DASHES[index // len(colours) % len(_DASHES)]
-            steps, middle = ([], []) if curve is None else curve[:2]
+            steps, middle = np.empty((2, 0)) if curve is None else (curve.steps, curve.middle)
             lines += axes.plot(steps, middle, dashes, color=colour, marker="o" if len(steps) == 1 else None)
             if curve is not None:
                 axes.fill_between(steps, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)

@@ -17,7 +17,7 @@ CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
 _LOCK_FILE = ".lock"
 
-Defer = Callable[[Callable[[], Any]], None]
+Defer = Callable[[Callable[[], Any]], object]
 
 
 def create_run_folder(out: Path | None, name: str, cfg: Mapping[str, Any] | None, defer: Defer) -> Path:

@@ -10,7 +10,7 @@ from policies.networks.front import make_front
 from policies.networks.memory import CELLS
 from policies.networks.models import MLP, QNetwork, dueling_sum
 from policies.networks.shared_trunk import Recurrent, Trunk
-from policies.settings.base import ActorCriticModelSettings, ModelSettings
+from policies.settings.base import MemoryModelSettings, ModelSettings
 from policies.settings.q_learning import SupportSettings
 
 
@@ -46,7 +46,7 @@ class RecurrentQNetwork(Recurrent):
     """`forward` takes what `remember` gives to a Q-value for each action."""
 
     def __init__(
-        self, observation_space: Space, action_space: Space, settings: ActorCriticModelSettings, dueling: bool
+        self, observation_space: Space, action_space: Space, settings: MemoryModelSettings, dueling: bool
     ) -> None:
         trunk = Trunk(*make_front(observation_space, settings), settings.activation)
         super().__init__(trunk, CELLS[settings.memory](trunk.size, settings.memory_size))

@@ -12,11 +12,11 @@ from policies.networks.front import has_convolutions, make_front
 from policies.networks.memory import CELLS, GRU, LSTM
 from policies.networks.models import ACTIVATIONS, ActorCritic
 from policies.networks.outputs import ActionOutputs
-from policies.settings.base import ActorCriticModelSettings
+from policies.settings.base import MemoryModelSettings
 
 
 def make_actor_critic(
-    observation_space: Space, action_space: Space, settings: ActorCriticModelSettings, bonus: bool = False
+    observation_space: Space, action_space: Space, settings: MemoryModelSettings, bonus: bool = False
 ) -> nn.Module:
     """The network that `policy.model` describes. With dense layers alone, actor and critic share none."""
     if settings.memory == "none" and not has_convolutions(observation_space, settings):

@@ -54,7 +54,7 @@ class ModelSettings(Settings):
         return self
 
 
-class ActorCriticModelSettings(ModelSettings):
+class MemoryModelSettings(ModelSettings):
     """The memory comes between the dense layers and the heads."""
 
     memory: Literal["none", "lstm", "gru"] = "none"
@@ -70,6 +70,10 @@ class ActorCriticModelSettings(ModelSettings):
         if self.memory == "none" and self.memory_size != type(self).model_fields["memory_size"].default:
             raise ValueError("memory_size has no effect unless policy.model.memory is lstm or gru")
         return self
+
+
+class ActorCriticModelSettings(MemoryModelSettings):
+    initial_std: Positive = 1.0  # in half ranges of the action
 
 
 class NormalizeSettings(Settings):

@@ -6,8 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
 from policies.settings.base import (
-    ActorCriticModelSettings,
     Algorithms,
+    MemoryModelSettings,
     ModelSettings,
     ReplayLearnSettings,
     ReplayPolicySettings,
@@ -76,7 +76,7 @@ class SequenceSettings(Settings):
 
 
 class R2D2Settings(SimpleQSettings):
-    class Model(ActorCriticModelSettings, SimpleQSettings.Model):
+    class Model(MemoryModelSettings, SimpleQSettings.Model):
         activation: Literal["tanh", "relu"] = "relu"
         memory: Literal["lstm", "gru"] = "lstm"
         memory_size: Count = 64

@@ -7,6 +7,7 @@ from torch import distributions
 from engine import ConfigError
 from engine.data.batch import to_tensors
 from engine.envs.spaces import SpaceReader
+from policies import PPOPolicy
 from policies.networks.distributions import Categorical, EpsilonGreedy, Gaussian
 from policies.networks.encoding import FlatEncoder
 
@@ -67,3 +68,13 @@ def test_samples_follow_their_distributions():
     assert drawn.bincount()[5:] / 50_000 == pytest.approx([0.1, 0.8, 0.1], abs=0.01)
     drawn = samples(Gaussian, [3.0, float(np.log(2))], spaces.Box(-1, 1))
     assert (drawn.mean().item(), drawn.std().item()) == pytest.approx((3, 2), abs=0.03)
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+def test_the_first_deviation_is_a_share_of_half_the_range(memory):
+    seen, settings = spaces.Box(0, 1, (2,)), {"model": {"initial_std": 0.1, "memory": memory}}
+    policy = PPOPolicy(seen, spaces.Box(2, 8, (1,)), settings)
+    (log_std,) = (weight for name, weight in policy.model.named_parameters() if name.endswith("log_std"))
+    assert log_std.exp().item() == pytest.approx(0.3)
+    with pytest.raises(ConfigError, match=r"initial_std .* no continuous action"):
+        PPOPolicy(seen, spaces.Discrete(2), settings)

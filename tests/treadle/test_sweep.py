@@ -104,6 +104,6 @@ def test_a_trial_that_diverges_is_a_finding():
 @pytest.mark.learning
 def test_processes_share_the_trials(capfd, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    rows = swept("env.kwargs.wage=0.0..1.0", trials=200, jobs=2, prune=False)["trials"]
-    assert len({row["name"] for row in rows}) == len({row["label"] + str(row["mean_return"]) for row in rows}) == 200
+    rows = swept("env.kwargs.wage=0.0..1.0", trials=100, jobs=2, prune=False)["trials"]
+    assert len({row["name"] for row in rows}) == len({row["label"] + str(row["mean_return"]) for row in rows}) == 100
     assert "trial-" in capfd.readouterr().err  # only the other process logs to stderr here

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test learning lint benchmark benchmark-solving benchmark-roles
+.PHONY: demo test learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -26,6 +26,14 @@ benchmark: .venv/installed .venv/sbx/installed .venv/rllib/installed .venv/di-en
 benchmark-solving: .venv/installed
 	$(PIP) --editable '.[benchmark]'
 	$(BIN)/python benchmarks/solving.py
+
+benchmark-overheads: .venv/installed
+	$(PIP) --editable '.[benchmark]'
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/auto_mode.py
+
+results: .venv/installed
+	$(BIN)/python benchmarks/results.py
 
 benchmark-roles: .venv/installed .venv/rllib/installed
 	$(BIN)/python benchmarks/scaling.py --rllib .venv/rllib/bin/python

@@ -50,7 +50,7 @@ setup(
         "typer>=0.16",
     ],
     extras_require={
-        "benchmark": ["stable-baselines3>=2.9", *BOX2D, "ale-py", "mujoco", "imageio", "opencv-python-headless"],
+        "benchmark": ["stable-baselines3>=2.9", "ale-py", "mujoco", "imageio", "opencv-python-headless"],
         "box2d": BOX2D,
         "envpool": ENVPOOL,
         "minari": MINARI,

@@ -1,5 +1,9 @@
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -15,22 +19,52 @@ BLOCKS = [
     pytest.param(language, code, id=f"{path.stem}-{number}")
     for path, text in PAGES.items()
     for number, (language, code) in enumerate(re.findall(r"```(python|yaml)\n(.*?)```", text, re.DOTALL))
+    if path.stem not in ("tutorial", "shipping")  # these go on from their shell commands
 ]
 
 
 @pytest.mark.parametrize(("language", "code"), BLOCKS)
-def test_the_manuals_code_runs(language, code, tmp_path):
+def test_the_manuals_code_runs(language, code, tmp_path, monkeypatch):
+    trackers = {name: MagicMock() for name in ("wandb", "mlflow") if f"import {name}" in code}
+    for name, tracker in trackers.items():
+        monkeypatch.setitem(sys.modules, name, tracker)
     if language == "yaml":
         (tmp_path / "block.yaml").write_text(code)
         load_config("block.yaml")
     else:
         exec(code, {"__name__": "manual"})
+    assert all("collect/return" in str(tracker.mock_calls) for tracker in trackers.values())
+
+
+@pytest.mark.learning
+def test_the_tutorial_from_first_run_to_shipping():
+    text = PAGES[ROOT / "docs/tutorial.md"] + PAGES[ROOT / "docs/shipping.md"]
+    for name, language, code in re.findall(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
+        if name:
+            Path(name).write_text(code)
+        elif language == "python":
+            exec(code, {})
+        else:
+            for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
+                command = [Path(sys.executable).with_name(program), *arguments]
+                done = subprocess.run(command, capture_output=True, text=True)
+                assert done.returncode == 0, done.stderr
+                assert "Warning" not in done.stderr
+                assert "\x1b" not in done.stdout + done.stderr
+    assert {"bonus.svg", "corridor.gif", "corridor.onnx", "first.mp4"} <= {path.name for path in Path().iterdir()}
 
 
 def test_links_lead_somewhere():
-    links = [(path, link) for path, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    def exists(page, target, anchor):
+        page = (page.parent / target).resolve() if target else page
+        headings = re.findall(r"^#+ (.*)", PAGES.get(page, ""), re.MULTILINE)
+        anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+        return page.exists() and anchor in {"", *anchors}
+
+    pattern = r"\]\((?!http)([^)#]*)#?([^)]*)"
+    links = [(path, *link) for path, text in PAGES.items() for link in re.findall(pattern, text)]
     assert len(links) > 10
-    assert [link for path, link in links if not (path.parent / link).exists()] == []
+    assert [link for link in links if not exists(*link)] == []
 
 
 def test_every_setting_is_in_the_manual():
@@ -43,4 +77,5 @@ def test_every_setting_is_in_the_manual():
         name for each in (HerSettings, OwnRewardModelSettings, *BUILT_IN.values()) for name in each.model_fields
     }
     settings |= set(SpaceSettings.model_fields)
-    assert {name for name in settings if not re.search(rf"[`.]{name}`", "".join(PAGES.values()))} == set()
+    explained = "".join(text for path, text in PAGES.items() if path.stem != "reference")
+    assert {name for name in settings if not re.search(rf"[`.]{name}`", explained)} == set()

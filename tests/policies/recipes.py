@@ -15,8 +15,9 @@ from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
 
-# Offline algorithms, bandits, meta-learners and TD3-VAE have walkers of their own.
+# Offline algorithms, bandits, meta-learners, multi-agent methods and TD3-VAE have tests of their own.
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]
+ALGORITHMS = [name for name in ALGORITHMS if not BUILT_IN[name][1].needs_agents]
 ALGORITHMS.remove("ngu")  # R2D2 with a family, whose own tests have what it adds
 ALGORITHMS.remove("td3-vae")
 ALGORITHMS.remove("maml")

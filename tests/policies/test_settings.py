@@ -59,6 +59,7 @@ CHANGES = {
     "model.activation": {"tanh": "relu", "relu": "tanh"}.get,
     "model.memory": "gru",
     "model.memory_size": 3,
+    "model.initial_std": 0.5,
     "normalize.observations": True,
     "normalize.rewards": True,
     "collect.steps_per_env": 15,
@@ -172,9 +173,9 @@ def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
             refused[key] = str(error)
     assert ignored == []
     assert [key for key, message in refused.items() if key.rpartition(".")[2] not in message] == []
-    # Each of these needs another setting, or other observations.
+    # Each of these needs another setting, or other spaces.
     assert refused.keys() <= {
-        *("model.kwargs", "model.compile", "model.encoder", "model.memory_size"),
+        *("model.kwargs", "model.compile", "model.encoder", "model.memory_size", "model.initial_std"),
         *("collect.episodes", "learn.sequence_length"),
     }
 

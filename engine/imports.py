@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -98,3 +99,14 @@ def _clash(folder: Path, packages: list[str] | tuple[str, ...]) -> str | None:
             if path.is_file():
                 return f"Your {path} has the same name as Treadle's package '{package}'. Rename it."
     return None
+
+
+def takes(function: Any, *arguments: Any) -> bool:
+    """Whether a user's function can be called with these."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # compiled code may not say
+        pass
+    return True

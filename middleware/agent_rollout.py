@@ -4,7 +4,7 @@ Each policy has a stream for each of its agents in each environment. A row is wr
 move, which in a turn-based game is some steps after the action. Where a step closes none, `valid` is false.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -15,14 +15,16 @@ from engine.data.batch import to_arrays
 from engine.data.columns import Columns, concatenate, map_columns, put, select, take
 from engine.data.returns import discount_of
 from engine.envs.agents import AgentEnvs
-from engine.envs.games import VISIBLE, Outcome, Turn
+from engine.envs.games import Outcome, Turn
 from engine.envs.masks import MASK, has_mask
 from engine.envs.spaces import SpaceReader
-from engine.errors import TreadleError, WiringError, did_you_mean
+from engine.errors import ConfigError, TreadleError, WiringError, did_you_mean
 from engine.runner.task import task
 from middleware.rollout import Episode, Rollout, initial_memory
 from policies.group import PolicyGroup
+from policies.seats import models_others
 
+_VISIBLE = "visible_agents"
 Closed = tuple[np.ndarray, Columns]  # streams, and a row for each
 
 
@@ -33,7 +35,7 @@ class _Streams:
         self.policy, self.agents = policy, policy.seat.agents
         self.count = envs.num_envs * len(self.agents)
         self.open: Any = None
-        self._everyone = list(envs.spaces) if envs.tells_visible else None
+        self._everyone = list(envs.spaces) if models_others(policy) else None
         self._most_turns = envs.num_envs if envs.turn_based else self.count
         self._initial = initial_memory(policy, policy.action_space, self.count)
         self.memory = map_columns(np.copy, self._initial)
@@ -51,8 +53,7 @@ class _Streams:
             put(self.memory, streams, select({**memory, "state": state, "prev_action": action}, own))
         rows = select(rows, own)
         if self._everyone is not None:
-            seen = [set(map(str, turn.info.get(VISIBLE, self._everyone))) for turn in turns.values()]
-            rows["visible"] = np.array([[agent in each for agent in self._everyone] for each in seen])
+            rows["visible"] = np.array([_visible(turn.info, self._everyone) for turn in turns.values()])
         if self.open is None:
             self.open = _zeros_like(rows, self.count)
         put(self.open, streams, rows)
@@ -95,6 +96,14 @@ class _Streams:
         return obs
 
 
+def _visible(info: Mapping[str, Any], everyone: list[str]) -> list[bool]:
+    given = everyone if info.get(_VISIBLE) is None else info[_VISIBLE]
+    seen = set(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else None
+    if seen is None or not seen.issubset(everyone):
+        raise ConfigError(f"info['{_VISIBLE}'] is {given!r}. It should list names among {', '.join(everyone)}.")
+    return [agent in seen for agent in everyone]
+
+
 def _zeros_like(rows: Columns, *layout: int) -> Columns:
     return map_columns(lambda column: np.zeros((*layout, *column.shape[1:]), column.dtype), rows)
 
@@ -104,7 +113,7 @@ class AgentRollout:
 
     def __init__(self, policies: PolicyGroup, envs: AgentEnvs) -> None:
         self.finished: list[Episode] = []  # for the caller to empty
-        self.returns, self.lengths = [0.0] * envs.num_envs, [0] * envs.num_envs
+        self.lengths = [0] * envs.num_envs
         self.restarted = False
         self._envs, self._crew = envs, task.crew
         self._streams = {name: _Streams(policy, envs) for name, policy in policies.items()}
@@ -129,11 +138,10 @@ class AgentRollout:
                 actions[env][streams.agents[place]] = action
         outcomes = [game.step(chosen) for game, chosen in zip(games, actions, strict=True)]
         for index, game in enumerate(games):
-            self.returns[index], self.lengths[index] = fmean(game.returns.values()), game.steps
             if not game.turns:
-                self.finished.append(Episode(index, self.returns[index], game.steps, None, game.returns))
-                self.returns[index], self.lengths[index] = 0.0, 0
+                self.finished.append(self.cut_off(index))
                 game.reset()
+            self.lengths[index] = game.steps
         if self._crew is not None:
             self._crew.stepped(len(games))
         return {name: self._streams[name].close(each) for name, each in self._by_policy(outcomes).items()}
@@ -149,6 +157,11 @@ class AgentRollout:
                 for name, streams in self._streams.items()
             }
         )
+
+    def cut_off(self, env: int) -> Episode:
+        """The episode that is under way there, as if it ended now."""
+        game = self._envs.games[env]
+        return Episode(env, fmean(game.returns.values()), game.steps, None, dict(game.returns))
 
     def state_dict(self) -> dict[str, Any]:
         streams = {

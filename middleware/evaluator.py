@@ -40,7 +40,7 @@ def play(
             for index in playing if record else ():
                 steps[index] += [transition] * bool(transition.step.valid[index])
             cut_off = [index for index in playing if rollout.lengths[index] >= longest]
-            rollout.finished += [Episode(index, rollout.returns[index], longest, None) for index in cut_off]
+            rollout.finished += [rollout.cut_off(index) for index in cut_off]
             for episode in rollout.finished:
                 if episode.env in playing:
                     yield episode, steps.pop(episode.env, [])

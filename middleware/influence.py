@@ -20,7 +20,7 @@ from policies.actor_critic import behaviour_of
 from policies.group import PolicyGroup
 from policies.losses.influence import influence
 from policies.moa import moa_inputs
-from policies.seats import OtherAgents
+from policies.seats import OtherAgents, models_others
 
 UNSEEN = -1
 
@@ -28,7 +28,7 @@ UNSEEN = -1
 class _InfluenceEstimator:
     def __init__(self, policies: PolicyGroup) -> None:
         self._seats = policies.seats
-        self._policies = {name: policy for name, policy in policies.items() if hasattr(policy.cfg, "influence")}
+        self._policies = {name: policy for name, policy in policies.items() if models_others(policy)}
         self._states: dict[str, Any] = {}  # of each stream's model, after the latest fragment
 
     def __call__(self, ctx: Context) -> None:
@@ -60,9 +60,7 @@ class _InfluenceEstimator:
         others, actions, goes_on = OtherAgents(fragments, self._seats, seat, time, stream), [], []
         for agent, (_, space) in seat.others.items():
             other = to_arrays(others[agent])
-            seen = own.valid & other.valid
-            if "visible" in own:
-                seen &= own.visible[..., list(seat.spaces).index(agent)]
+            seen = own.valid & other.valid & own.visible[..., list(seat.spaces).index(agent)]
             actions.append(np.where(seen, other.action - vars(space)["start"], UNSEEN))
             goes_on.append(seen & ~(own.terminated | own.truncated | other.terminated | other.truncated))
         return np.stack(actions, -1), np.stack(goes_on, -1)

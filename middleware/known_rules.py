@@ -1,6 +1,5 @@
 """What the user tells a learned model about the environment: how it pays, and when it terminates."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +14,6 @@ from engine.notices import Notices
 
 _SIGNATURE = "module:function, which takes arrays of obs, action and next_obs, and returns"
 _REWARD_TOLERANCE = 0.1  # of the real rewards' deviation
-
-
-def _takes_a_step(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind("obs", "action", "next_obs")
-    except TypeError:
-        return False
-    except ValueError:  # compiled code may not say
-        pass
-    return True
 
 
 class KnownRules:
@@ -68,17 +57,19 @@ class KnownRules:
 
     def _resolved(self, key: str, name: str) -> Callable[..., Any]:
         function = imports.resolve(name, f"{self._group}.{key}")
-        if not _takes_a_step(function):
+        if not imports.takes(function, "obs", "action", "next_obs"):
             raise ConfigError(f"{self._group}.{key}: {name} should be a function of obs, action, next_obs.")
         return function
 
     def _call(
         self, key: str, kinds: str, wanted: str, obs: np.ndarray, action: np.ndarray, next_obs: Any
     ) -> np.ndarray:
-        values = np.asarray(self._functions[key](obs.copy(), to_env_actions(self._space, action), next_obs.copy()))
+        steps = obs.copy(), to_env_actions(self._space, action), next_obs.copy()
+        rule = f"{self._group}.{key} gets arrays of {len(obs)} rows, and should return {wanted} for each"
+        try:
+            values = np.asarray(self._functions[key](*steps))
+        except (TypeError, ValueError, IndexError) as error:  # as from a function written for one step
+            raise ConfigError(f"{rule}, but it raised {error!r}.") from error
         if values.shape != (len(obs),) or values.dtype.kind not in kinds or not np.isfinite(values).all():
-            raise ConfigError(
-                f"{self._group}.{key} gets arrays of {len(obs)} rows, and should return {wanted} for each "
-                f"(got {values.dtype} of shape {list(values.shape)})."
-            )
+            raise ConfigError(f"{rule} (got {values.dtype} of shape {list(values.shape)}).")
         return values

@@ -69,6 +69,10 @@ class Rollout:
             self._remember(Columns(state=state, prev_action=action, prev_reward=np.array(step.reward, np.float32)))
         return Transition(obs, action, extras, step)
 
+    def cut_off(self, env: int) -> Episode:
+        """The episode that is under way there, as if it ended now."""
+        return Episode(env, self.returns[env], self.lengths[env], None)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "begun": self._begun,

@@ -352,10 +352,11 @@ class BuiltPolicy(Policy):
 
     def _choose_model(self, given: nn.Module | None) -> None:
         name = type(self).__name__
+        keys = [key for key in NETWORK_KEYS if key.removeprefix("model.") not in self.cfg.model.read_elsewhere]
         if given is not None or self.cfg.model.type is not None:
-            refuse_changed(self, NETWORK_KEYS, "has your own network, and not the built-in one")
+            refuse_changed(self, keys, "has your own network, and not the built-in one")
             given = configured_model(self) if given is None else given
-        with must_read(self, NETWORK_KEYS, "has a make_model that does not read it"):
+        with must_read(self, keys, "has a make_model that does not read it"):
             made = self._run("make_model")
         built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
         self.distribution_class: Any = kind or distribution_for(self.action_space)

@@ -35,6 +35,10 @@ def check_has_company(policy: Any) -> None:
         raise ConfigError(f"{name} needs agents that act at once, and these take turns. Use a parallel_env, or ppo.")
 
 
+def models_others(policy: Any) -> bool:
+    return hasattr(policy.cfg, "influence")
+
+
 class OtherAgents(Mapping[str, Columns]):
     """By name, each other agent's rows from the same environment and step as a batch's own rows.
 

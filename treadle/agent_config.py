@@ -42,6 +42,8 @@ def _check_collects_steps(cfg: Mapping[str, Any]) -> None:
     if "data" in cfg:
         learner = "The reward model" if "collect" in cfg["policy"] else cfg["policy"]["type"]
         raise ConfigError(f"{learner} learns from one agent's recorded data, so not with env.type=pettingzoo.")
+    if setting(cfg, "policy.learn.inner_steps", None):
+        raise ConfigError(f"{cfg['policy']['type']} adapts one agent to tasks, so not with env.type=pettingzoo.")
     if setting(cfg, "policy.collect.episodes", None):
         raise ConfigError("policy.collect.episodes does not work with env.type=pettingzoo. Set steps_per_env there.")
 

@@ -1,7 +1,7 @@
 """The `agents` group of a config: which policy each agent of a multi-agent environment follows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -58,10 +58,10 @@ class AgentSettings(Settings):
 
     def _policy_of(self, agent: str, spaces: Mapping[str, Any]) -> str:
         if self.mapping == "separate":
-            return _as_key(agent)
+            return _named_after(agent, spaces)
         if self.mapping == "shared":
             alike = [other for other in spaces if spaces[other] == spaces[agent]]
-            return "shared" if len(alike) == len(spaces) else _as_key(alike[0])
+            return "shared" if len(alike) == len(spaces) else _named_after(alike[0], spaces)
         for policy, patterns in self.mapping.items():
             if any(_matches(agent, pattern) for pattern in patterns):
                 return policy
@@ -78,6 +78,16 @@ def policy_settings(cfg: Mapping[str, Any], name: str | None) -> dict[str, Any]:
 
 def _matches(agent: str, pattern: str) -> bool:
     return agent == pattern or fnmatchcase(agent, pattern)
+
+
+def _named_after(agent: str, agents: Iterable[str]) -> str:
+    for other in agents:
+        if other != agent and _as_key(other) == _as_key(agent):
+            raise ConfigError(
+                f"agents.mapping: the policies of {agent} and {other} would both be named {_as_key(agent)}. "
+                "Name them yourself, as {POLICY: [AGENT, ...]}."
+            )
+    return _as_key(agent)
 
 
 def _as_key(agent: str) -> str:

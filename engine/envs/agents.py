@@ -7,13 +7,13 @@ from typing import Any
 from engine import imports
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
-from engine.envs.games import VISIBLE, AgentSpaces, Game, Observer, ParallelGame, TurnBasedGame
+from engine.envs.games import AgentSpaces, Game, Observer, ParallelGame, TurnBasedGame
 from engine.envs.make import first_seed
 from engine.envs.masks import MASK
 from engine.envs.replaying import global_generators, set_global_generators
 from engine.errors import ConfigError
 from engine.extras import import_extra
-from engine.notices import log
+from engine.notices import Notices, log
 from engine.runner.task import task
 from engine.seeding import derive_seed
 from engine.trust import current_caution
@@ -37,11 +37,12 @@ class AgentEnvs:
             str(agent): AgentSpaces(example.observation_space(agent), example.action_space(agent))
             for agent in example.possible_agents
         }
-        keys = self._first_info_keys(own)
-        masked = settings.mask_from_info and MASK in keys
-        self._observers = {name: Observer(name, spaces, masked) for name, spaces in own.items()}
+        if len(own) < len(example.possible_agents):
+            raise ConfigError(f"{example}'s possible_agents {example.possible_agents} need names that differ as text.")
+        masked = self._gives_masks(own) and settings.mask_from_info
+        notices = Notices() if settings.mask_from_info and not evaluation else None
+        self._observers = {name: Observer(name, spaces, masked, notices) for name, spaces in own.items()}
         self.spaces = {name: observer.spaces for name, observer in self._observers.items()}
-        self.tells_visible = VISIBLE in keys
 
     def reset(self) -> None:
         """Start new episodes everywhere, with seeds that no earlier reset used."""
@@ -80,12 +81,13 @@ class AgentEnvs:
             self.games = [self._kind(env, self._observers) for env in envs]
         return self.games
 
-    def _first_info_keys(self, spaces: Mapping[str, AgentSpaces]) -> set[str]:
+    def _gives_masks(self, spaces: Mapping[str, AgentSpaces]) -> bool:
         generators = global_generators()
-        game = self._kind(self.example, {name: Observer(name, own, False) for name, own in spaces.items()})
+        game = self._kind(self.example, {name: Observer(name, own) for name, own in spaces.items()})
         game.reset(0)
         set_global_generators(generators)
-        return {key for turn in game.turns.values() for key in turn.info}
+        infos = self.example.infos.values() if self.turn_based else [turn.info for turn in game.turns.values()]
+        return any(MASK in (info or {}) for info in infos)
 
 
 def make_agent_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None) -> AgentEnvs:

@@ -11,13 +11,12 @@ from gymnasium import Space
 from engine.data.columns import leaves
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import is_finite
-from engine.envs.masks import MASK, flat_mask, has_mask, mask_size, masked_space, with_mask
+from engine.envs.masks import MASK, UNUSED_MASK, checked_mask, has_mask, mask_size, masked_space, with_mask
 from engine.envs.replaying import LONGEST_LOG, global_generators
 from engine.envs.spaces import SpaceReader, each_env_action
 from engine.errors import ConfigError, NonFiniteError
+from engine.notices import Notices
 from engine.seeding import derive_seed
-
-VISIBLE = "visible_agents"
 
 
 class AgentSpaces(NamedTuple):
@@ -42,10 +41,14 @@ class Outcome(NamedTuple):
 
 
 class Observer:
-    """Copies and checks one agent's observations, and with `masked` adds the action mask of its `info`."""
+    """Copies and checks one agent's observations, and with `masked` adds the action mask of its `info`.
 
-    def __init__(self, name: str, own: AgentSpaces, masked: bool) -> None:
+    `notices` is told of a mask that cannot be obeyed.
+    """
+
+    def __init__(self, name: str, own: AgentSpaces, masked: bool = False, notices: Notices | None = None) -> None:
         space, self._name = own.observation_space, name
+        self._notices = None if has_mask(space) else notices
         self._mask_size = mask_size(own.action_space) if masked and not has_mask(space) else None
         self._read, self._check_categories = SpaceReader(space).one, CategoryCheck(space)
         self._is_dict = isinstance(space, Mapping)
@@ -58,10 +61,11 @@ class Observer:
         if not is_last:
             self._check_categories(obs)
         if self._mask_size is None:
+            if self._notices is not None and info.get(MASK) is not None:
+                self._notices.warn(UNUSED_MASK)
             return obs
-        mask = np.ones(self._mask_size) if info.get(MASK) is None else flat_mask(info[MASK])
-        if mask.shape != (self._mask_size,) or not {0, 1}.issuperset(mask.tolist()):
-            raise ConfigError(f"{self._name}'s info['{MASK}'] is {mask}. Give a 0 or 1 for each of its actions.")
+        given = np.ones(self._mask_size) if info.get(MASK) is None else info[MASK]
+        mask = checked_mask(given, self._mask_size, f"{self._name}'s ")
         return with_mask(obs, mask.astype(np.int8)[None], self._is_dict)
 
 
@@ -134,6 +138,7 @@ class Game:
 
     def _pay(self, name: str, reward: Any) -> None:
         """A reward from before an agent's first action goes with that action."""
+        self._check_known(name)
         if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
             raise ConfigError(f"{name}'s reward should be one number, and is {reward!r}.")
         if not abs(reward := float(np.asarray(reward).item())) <= np.finfo(np.float32).max:
@@ -144,8 +149,7 @@ class Game:
 
     def _arrive(self, name: str, observation: Any, ends: tuple[Any, Any], info: Any) -> dict[str, Outcome]:
         """An agent observes. That closes its move, if it has made one, and gives it a turn unless it `ends`."""
-        if name not in self._observers:
-            raise ConfigError(f"{self.env} has an agent '{name}' that is not among its possible_agents. List it there.")
+        self._check_known(name)
         (terminated, truncated), moved, info = map(bool, ends), self._moved.pop(name, None), info or {}
         ended = terminated or truncated
         if ended and moved is None:
@@ -157,6 +161,10 @@ class Game:
             self.turns[name] = Turn(obs, info)
             self.returns.setdefault(name, 0.0)
         return {} if moved is None else {name: Outcome(obs, self._unpaid.pop(name, 0.0), terminated, truncated)}
+
+    def _check_known(self, name: str) -> None:
+        if name not in self._observers:
+            raise ConfigError(f"{self.env} has an agent '{name}' that is not among its possible_agents. List it there.")
 
     def _fingerprint(self) -> str:
         digest = hashlib.sha256(repr([self.steps, self.returns, list(self.turns)]).encode())
@@ -170,19 +178,14 @@ class ParallelGame(Game):
     """Every live agent acts at each step."""
 
     def _begin(self, seed: int) -> None:
-        result = self.env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise ConfigError(f"{self.env}'s reset should return (observations, infos), each by agent.")
+        observations, infos = self._by_agent("reset", self.env.reset(seed=seed), "observations")
         for agent in self.env.agents:
-            self._arrive(str(agent), result[0].get(agent), (False, False), (result[1] or {}).get(agent))
+            self._arrive(str(agent), observations.get(agent), (False, False), infos.get(agent))
 
     def _play(self, actions: Mapping[Any, Any]) -> dict[str, Outcome]:
-        result = self.env.step(actions)
-        if len(result) != 5:
-            raise ConfigError(
-                f"{self.env}'s step should return (observations, rewards, terminations, truncations, infos)."
-            )
-        observations, rewards, terminations, truncations, infos = result
+        observations, rewards, terminations, truncations, infos = self._by_agent(
+            "step", self.env.step(actions), "observations", "rewards", "terminations", "truncations"
+        )
         for agent, reward in rewards.items():
             self._pay(str(agent), reward)
         outcomes, live = {}, list(self.env.agents)
@@ -191,6 +194,16 @@ class ParallelGame(Game):
             ends = terminated, truncations.get(agent, False) or not (terminated or agent in live)
             outcomes.update(self._arrive(str(agent), observations.get(agent), ends, infos.get(agent)))
         return outcomes
+
+    def _by_agent(self, method: str, result: Any, *names: str) -> list[Mapping[Any, Any]]:
+        """The dicts that a method returned: `names`, and then the infos, which may be None."""
+        parts = [*result[:-1], result[-1] or {}] if isinstance(result, tuple | list) and result else []
+        if len(parts) != len(names) + 1 or not all(isinstance(part, Mapping) for part in parts):
+            raise ConfigError(
+                f"{self.env}'s {method} should return ({', '.join(names)}, infos), each a dict by agent "
+                f"(got {reprlib.repr(result)})."
+            )
+        return parts
 
 
 class TurnBasedGame(Game):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.envs.masks import MASK, InfoMasks
+from engine.envs.masks import MASK, UNUSED_MASK, InfoMasks
 from engine.errors import did_you_mean
 from engine.notices import Notices
 
@@ -81,10 +81,7 @@ class InfoReader:
     def on_end(self, info: Mapping[str, Any]) -> bool | None:
         """Whether the episode was a success, if the environment says."""
         if self._would_miss_mask and MASK in info:
-            self._notices.warn(
-                f"info['{MASK}'] is not used: that needs Discrete or MultiDiscrete actions, and a mask in "
-                "reset's info too. Put it in a Dict observation, or set env.mask_from_info=false."
-            )
+            self._notices.warn(UNUSED_MASK)
         return bool(info["is_success"]) if "is_success" in info else None
 
 

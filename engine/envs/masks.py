@@ -15,6 +15,10 @@ from engine.errors import ConfigError
 
 MASK = "action_mask"
 _TURN_OFF = "or set env.mask_from_info=false"
+UNUSED_MASK = (
+    f"info['{MASK}'] is not used: that needs Discrete or MultiDiscrete actions, and a mask in reset's info too. "
+    f"Put it in a Dict observation, {_TURN_OFF}."
+)
 
 
 def has_mask(space: spaces.Space) -> bool:
@@ -40,6 +44,15 @@ def mask_size(action_space: spaces.Space) -> int | None:
 def flat_mask(mask: Any) -> np.ndarray:
     """Gymnasium's own masks for a MultiDiscrete have a part for each choice."""
     return np.hstack(mask) if isinstance(mask, tuple) else np.asarray(mask)
+
+
+def checked_mask(given: Any, actions: int, owner: str = "") -> np.ndarray:
+    mask = flat_mask(given)
+    if mask.shape != (actions,) or not {0, 1}.issuperset(mask.tolist()):
+        raise ConfigError(
+            f"{owner}info['{MASK}'] is {mask}. Give a 0 or a 1 for each of the {actions} actions, {_TURN_OFF}."
+        )
+    return mask
 
 
 def masked_space(space: spaces.Space, actions: int) -> spaces.Dict:
@@ -69,9 +82,4 @@ class InfoMasks:
     def _read(self, info: Mapping[str, Any]) -> np.ndarray:
         if info.get(MASK) is None:
             raise ConfigError(f"The environment gives info['{MASK}'] only at times. Give it always, {_TURN_OFF}.")
-        mask, actions = flat_mask(info[MASK]), self.to_act_on.shape[1]
-        if mask.shape != (actions,) or not {0, 1}.issuperset(mask.tolist()):
-            raise ConfigError(
-                f"info['{MASK}'] is {mask}. Give a 0 or a 1 for each of the {actions} actions, {_TURN_OFF}."
-            )
-        return mask
+        return checked_mask(info[MASK], self.to_act_on.shape[1])

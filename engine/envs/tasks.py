@@ -1,18 +1,19 @@
 """Environments that stand for a family of tasks: they offer `sample_tasks(count)` and `set_task(task)`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from engine.envs.make import Envs
 from engine.errors import ConfigError
+from engine.imports import takes
 
 
 def check_offers_tasks(envs: Envs) -> None:
-    if missing := [name for name in ("sample_tasks", "set_task") if not callable(envs.attribute(name))]:
+    if missing := [name for name in ("sample_tasks", "set_task") if not takes(envs.attribute(name), "one argument")]:
         raise ConfigError(
             f"Meta-learning needs a family of tasks, but {type(envs.example.unwrapped).__name__} has no "
-            f"{' or '.join(missing)}. Give it sample_tasks(count), which returns a list, and set_task(task). "
-            "treadle.envs:Navigation is an example."
+            f"{' or '.join(missing)} of one argument. Give it sample_tasks(count), which returns a list, and "
+            "set_task(task). treadle.envs:Navigation is an example."
         )
 
 
@@ -23,8 +24,9 @@ def fresh_tasks(envs: Envs, count: int) -> Iterator[Any]:
     owner = getattr(sample, "__self__", envs.example)
     owner.np_random = envs.rng("tasks")  # it may never have been reset, and so never seeded
     tasks = sample(count)
-    if not hasattr(tasks, "__len__") or len(tasks) != count:
-        raise ConfigError(f"{type(owner).__name__}.sample_tasks({count}) should return {count} tasks (got {tasks!r}).")
+    if isinstance(tasks, Mapping) or not hasattr(tasks, "__len__") or len(tasks) != count:
+        name = type(owner).__name__
+        raise ConfigError(f"{name}.sample_tasks({count}) should return {count} tasks in a list (got {tasks!r}).")
     for task in tasks:
         envs.call("set_task", task)
         yield task

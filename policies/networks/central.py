@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from engine.envs.games import AgentSpaces
 from engine.envs.spaces import no_action
 from policies.networks.encoding import FlatEncoder
-from policies.networks.front import make_front
+from policies.networks.front import make_encoder
 from policies.networks.models import ACTIVATIONS, MLP
 from policies.settings.base import HIDDEN_SIZES, ModelSettings
 
@@ -26,7 +26,7 @@ class CentralCritic(nn.Module):
     def __init__(self, own: Space, others: Sequence[AgentSpaces], settings: ModelSettings) -> None:
         super().__init__()
         seen = [own, *(each.observation_space for each in others)]
-        encoders = [make_front(space, settings)[0] for space in seen]
+        encoders = [make_encoder(space, settings) for space in seen]
         actions = [_action_encoder(each.action_space) for each in others]
         self.encoders, self.actions = nn.ModuleList(encoders), nn.ModuleList(actions)
         sizes, self.activation = settings.hidden_sizes or HIDDEN_SIZES, ACTIVATIONS[settings.activation]

@@ -38,21 +38,28 @@ def make_front(space: Space, settings: ModelSettings) -> tuple[Any, tuple[int, .
     kinds = _kinds(space, settings)
     usual_sizes = HIDDEN_SIZES if FlatEncoder in kinds.values() else ()
     sizes = usual_sizes if settings.hidden_sizes is None else settings.hidden_sizes
-    if not sizes and settings.activation != type(settings).model_fields["activation"].default:
+    changed = settings.activation != type(settings).model_fields["activation"].default
+    if not sizes and changed and "activation" not in settings.read_elsewhere:
         raise ConfigError(
             "policy.model.activation is that of the dense layers, and this network has none. "
             "Unset it, or set policy.model.hidden_sizes."
         )
-    if has_convolutions(space, settings):
-        encoders = {path: kinds[path](leaf) for path, leaf in leaf_spaces(space)}
-        return encoders[()] if () in encoders else PartsEncoder(encoders), sizes
-    if settings.encoder in _CONVOLUTIONS:
+    if settings.encoder in _CONVOLUTIONS and not has_convolutions(space, settings):
         raise ConfigError(
             f"policy.model.encoder: {settings.encoder} needs images, a Box with two to four axes and sides of "
             f"{_CONVOLUTIONS[settings.encoder].SMALLEST_SIDE} or more, but the observations are {space}. "
             "Use auto or flat."
         )
-    return FlatEncoder(space), sizes
+    return make_encoder(space, settings), sizes
+
+
+def make_encoder(space: Space, settings: ModelSettings) -> Any:
+    """Convolutions for the parts that `settings.encoder` fits, and the rest flat."""
+    if not has_convolutions(space, settings):
+        return FlatEncoder(space)
+    kinds = _kinds(space, settings)
+    encoders = {path: kinds[path](leaf) for path, leaf in leaf_spaces(space)}
+    return encoders[()] if () in encoders else PartsEncoder(encoders)
 
 
 def has_convolutions(space: Space, settings: ModelSettings) -> bool:

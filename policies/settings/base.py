@@ -25,6 +25,8 @@ HIDDEN_SIZES = (64, 64)
 class ModelSettings(Settings):
     """The user's own network, or the built-in one: an encoder, dense layers, and then the heads."""
 
+    read_elsewhere: ClassVar[tuple[str, ...]] = ()  # keys that shape another network too, so never lack an effect
+
     type: str | None = None
     kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     compile: bool = False

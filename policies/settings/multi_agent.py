@@ -5,8 +5,19 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Positive, Scheduled, Settings
-from policies.settings.base import Algorithms, CollectSettings, LearnSettings, PolicySettings, TrainsOn
+from policies.settings.base import (
+    ActorCriticModelSettings,
+    Algorithms,
+    CollectSettings,
+    LearnSettings,
+    PolicySettings,
+    TrainsOn,
+)
 from policies.settings.on_policy import A2CSettings, A3CSettings, IMPALASettings, PPOSettings
+
+
+class CentralModelSettings(ActorCriticModelSettings):
+    read_elsewhere: ClassVar[tuple[str, ...]] = ("hidden_sizes", "activation")  # by the critic
 
 
 class CA2CSettings(A2CSettings):
@@ -16,12 +27,15 @@ class CA2CSettings(A2CSettings):
     needs_agents: ClassVar[bool] = True
 
     discount_factor: Fraction = 0.95
+    model: CentralModelSettings = CentralModelSettings()
     learn: Learn = Learn()
 
 
 class MAPPOSettings(PPOSettings):
     needs_agents: ClassVar[bool] = True
     bonus_head: ClassVar[None] = None  # type: ignore[misc]  # not a setting: the critic has no such head
+
+    model: CentralModelSettings = CentralModelSettings()
 
 
 class NetworkedPGSettings(PolicySettings):
@@ -55,8 +69,8 @@ class NetworkedPGSettings(PolicySettings):
 
     @model_validator(mode="after")
     def _weights_mean_the_same_everywhere(self) -> Self:
-        if self.normalize.observations or self.normalize.rewards:
-            raise ValueError("normalize would give each agent its own scale, so they could not agree. Unset it")
+        for key in (key for key, wanted in self.normalize if wanted):
+            raise ValueError(f"normalize.{key} would give each agent its own scale, so they could not agree. Unset it")
         return self
 
     def updates_per_step(self, num_envs: int) -> float:
@@ -71,6 +85,8 @@ class InfluenceSettings(Settings):
 
 
 class _ModelsOthers(Settings):
+    needs_agents: ClassVar[bool] = True
+
     influence: InfluenceSettings = InfluenceSettings()
 
     @model_validator(mode="after")
@@ -88,8 +104,6 @@ class MOAA3CSettings(_ModelsOthers, A3CSettings):
     class Learn(_LearnsOthers, A3CSettings.Learn):
         pass
 
-    needs_agents: ClassVar[bool] = True
-
     learn: Learn = Learn()
 
 
@@ -97,16 +111,12 @@ class MOAPPOSettings(_ModelsOthers, PPOSettings):
     class Learn(_LearnsOthers, PPOSettings.Learn):
         pass
 
-    needs_agents: ClassVar[bool] = True
-
     learn: Learn = Learn()
 
 
 class MOAIMPALASettings(_ModelsOthers, IMPALASettings):
     class Learn(_LearnsOthers, IMPALASettings.Learn):
         pass
-
-    needs_agents: ClassVar[bool] = True
 
     learn: Learn = Learn()
 

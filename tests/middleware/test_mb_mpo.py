@@ -115,6 +115,7 @@ def test_pendulums_reward_is_pendulums():
         ("should be a function", {"reward": "math:pi"}),
         (r"a finite number for each \(got float32 of shape \[12, 1\]", {"reward": lambda o, a, n: n}),
         ("a finite number", {"reward": lambda o, a, n: n[:, 0] * np.nan}),
+        ("gets arrays of 12 rows.*raised ValueError", {"reward": lambda o, a, n: 1.0 if n[:, 0] > 0 else 0.0}),
         ("is Pendulum's", {"reward": pendulum_reward}),
         ("a bool for each", {"terminated": position}),
         ("Set mb_mpo.terminated", {"end": "terminated"}),

@@ -128,11 +128,23 @@ class Stingy(Lengths):
         return [1]
 
 
+class ByColumn(Lengths):
+    def sample_tasks(self, count):
+        return {"x": [1] * count, "y": [2] * count}
+
+
+class OneAtATime(Lengths):
+    def sample_tasks(self):
+        return 1
+
+
 @pytest.mark.parametrize(
     ("message", "settings"),
     [
         ("CartPoleEnv has no sample_tasks or set_task", {"env": "CartPole-v1"}),
         (r"sample_tasks\(2\) should return 2 tasks", {"env": Stingy}),
+        ("2 tasks in a list", {"env": ByColumn}),
+        ("has no sample_tasks of one argument", {"env": OneAtATime}),
         ("Set env.num_envs=3 or fewer", {"env.num_envs": 4}),
         ("run.learners=1", {"run.learners": 2}),
         ("kl_weight", {"policy.learn.kl_weight": None}),

@@ -4,12 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 import treadle
 from engine import ConfigError, Task, TreadleError
 from tests.learning.checks import logged
-from tests.multi_agent.games import Turns, Unlike, Visits, comings_and_goings
+from tests.multi_agent.games import NUMBER, Turns, Unlike, Visits, comings_and_goings
 from tests.multi_agent.parts import PLAIN, config
 from tests.resume.stopping import assert_stops_change_nothing
 from treadle.collecting import collect
@@ -20,6 +21,7 @@ from treadle.training import use_recipe
 SHORT = [*PLAIN, "run.env_steps=60", "policy.collect.steps_per_env=4", "eval.episodes=2", "env.num_envs=2"]
 SHORT += ["policy.model.hidden_sizes=[4]", "run.log_every=20"]
 REPLAY = ["policy.learn.warmup_steps=10", "policy.learn.batch_size=4", "policy.learn.updates_per_step=0.2"]
+STAY = (0, 2, "truncated")
 MIXED = {
     "a": {"type": "dqn", "nstep": 2, "learn": {"warmup_steps": 10, "batch_size": 4, "updates_per_step": 0.2}},
     "b": {"type": "moa-a3c", "influence": {"memory_size": 2}, "learn": {"learning_rate": [[0, 0.1], ["100%", 0]]}},
@@ -50,6 +52,26 @@ def test_unlike_agents_train_load_and_evaluate():
         evaluate_run(folder, None, None, env="tests.multi_agent.games:Visits")
     with pytest.raises(ConfigError, match="several agents"):
         collect([folder], 1)
+
+
+def test_an_evaluation_that_is_cut_off_has_each_agents_return():
+    figures = evaluate_run(Path(train("a2c", Visits, "eval.max_episode_steps=3").run_dir), None, None)
+    assert [figures[f"eval_return{name}"] for name in ("/a", "/b", "")] == [6, 7, 6.5]
+
+
+def test_a_critic_sees_agents_that_its_own_networks_settings_do_not_fit():
+    class Watched(Unlike):
+        def observation_space(self, agent):
+            return spaces.Box(0, 255, (42, 42), np.uint8) if agent == "picker" else NUMBER
+
+        def observe(self):
+            return {agent: self.observation_space(agent).low for agent in self.agents}, {}
+
+    with Task().start(cfg := config("ca2c", Watched, "agents.policies.picker.model.encoder=a3c")):
+        policies = use_recipe(cfg, progress=False)
+    seen = {name: [type(each).__name__ for each in policies[name].model.central_critic.encoders] for name in policies}
+    assert seen["picker"] == ["A3CEncoder", "FlatEncoder", "FlatEncoder"]
+    assert seen["mover_0"] == ["FlatEncoder", "A3CEncoder", "FlatEncoder"]
 
 
 def test_loaded_agents_that_share_a_policy_each_have_a_memory():
@@ -127,6 +149,8 @@ def test_a_run_starts_from_the_policies_of_another():
         ("dqn", Visits, ["her.copies=2"], "her does not work"),
         ("ppo", Visits, ["reward_model.type=gail"], "recorded data"),
         ("ppo", Visits, ["replay.size=9"], "ppo trains on fresh data"),
+        ("ppo", partial(Visits, dict.fromkeys([1, "1"], STAY)), [], "names that differ"),
+        ("ppo", partial(Visits, dict.fromkeys(["a.b", "a_b"], STAY)), [], "would both be named a_b"),
         ("ppo", Visits, ["agents.mapping={one: a}"], "gives b no policy"),
         ("ppo", Visits, ["agents.mapping={one: '*', two: b}"], "two: 'b' matches no agent"),
         ("ppo", Visits, ["agents.mapping={items: '*'}"], "cannot name a policy 'items'"),
@@ -156,9 +180,10 @@ def test_what_cannot_work_is_refused_by_name(algorithm, env, settings, words):
         build()
 
 
-def test_an_offline_algorithm_is_refused():
-    with pytest.raises(ConfigError, match="bc learns from one agent's recorded data"):
-        treadle.load_config("bc", "env.type=pettingzoo", "env.id=treadle.games.arms")
+@pytest.mark.parametrize("algorithm", ["bc", "maml", "mb-mpo"])
+def test_an_offline_algorithm_or_a_meta_learner_is_refused(algorithm):
+    with pytest.raises(ConfigError, match=f"{algorithm} (learns from one agent's recorded data|adapts one agent)"):
+        treadle.load_config(algorithm, "env.type=pettingzoo", "env.id=treadle.games.arms")
 
 
 @pytest.mark.parametrize("make", [arms.parallel_env, partial(commons.parallel_env, steps=9)])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine import WiringError
+from engine import ConfigError, WiringError
 from engine.data.batch import to_tensors
 from engine.data.columns import concatenate
 from middleware import influence_estimator, postprocessor
@@ -58,6 +58,24 @@ def test_an_unseen_agent_is_neither_read_nor_predicted_nor_counted():
     assert rows.moa.actions[:, 0].tolist() == rows.moa.next_actions[:, 0].tolist() == [-1] * 5
     assert (rows.influence_reward > 0).tolist() == [False, False, True, True, False]
     assert not by_agent["b"].influence_reward.any()
+
+
+def test_an_agent_that_lists_nobody_at_the_reset_sees_all_until_it_does():
+    class Dusk(Visits):
+        def step(self, actions):
+            return *super().step(actions)[:4], {"a": {"visible_agents": [] if self.time == 2 else None}}
+
+    with collecting(config("moa-ppo", partial(Dusk, STAYS), *SMALL, steps=3)) as run:
+        run.task.use(influence_estimator(run.policies))
+        kept = run.keep("a")
+        run.task.run(max_step=1)
+    assert (kept[0].moa.actions[:, 0, 0] >= 0).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("seen", [["d"], [True, False, True], {"b": False}, "b", 2])
+def test_visible_agents_that_are_not_names_are_refused(seen):
+    with pytest.raises(ConfigError, match="visible_agents.*names among a, b, c"):
+        estimated("moa-ppo", steps=2, sees=dict.fromkeys(STAYS, seen))
 
 
 @torch.no_grad()

@@ -105,6 +105,50 @@ def test_wrappers_apply_and_a_bad_reward_is_named():
             rewards_under_wrapper(reward)
 
 
+@pytest.mark.parametrize(
+    ("part", "value", "words"),
+    [
+        (1, 1.0, "each a dict by agent"),
+        (2, False, "each a dict by agent"),
+        (1, {"team": 1}, "'team' that is not among"),
+    ],
+)
+def test_a_step_that_is_not_by_agent_is_named(part, value, words):
+    class Faulty(Visits):
+        def step(self, actions):
+            *parts, _ = super().step(actions)
+            return *parts[:part], value, *parts[part + 1 :], None
+
+    with collecting(config("pg", Faulty)) as run:
+        run.keep("a")
+        with pytest.raises(ConfigError, match=words):
+            run.task.run(max_step=1)
+
+
+def test_a_mask_that_only_the_second_mover_has_is_obeyed():
+    class Handicap(Turns):
+        def reset(self, seed=None, options=None):
+            super().reset()
+            self.infos["o"] = {"action_mask": [0, 1]}
+
+    with collecting(config("pg", Handicap, steps=20)) as run:
+        free, bound = run.keep("x"), run.keep("o")
+        run.task.run(max_step=1)
+    assert (set(valid(free[0], "action")), set(valid(bound[0], "action"))) == ({0, 1}, {1})
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_mask_that_no_reset_gives_is_pointed_out(wanted, said):
+    class Late(Visits):
+        def step(self, actions):
+            return *super().step(actions)[:4], {"b": {"action_mask": [0, 1]}}
+
+    with collecting(config("pg", Late, f"env.mask_from_info={wanted}")) as run:
+        run.keep("b")
+        run.task.run(max_step=1)
+    assert said("info['action_mask'] is not used") == [True] * wanted
+
+
 def test_an_episode_that_cannot_be_played_again_is_not_joined_to_the_next(said):
     class Unseeded(Visits):
         def reset(self, seed=None, options=None):

@@ -157,13 +157,18 @@ def outcome(preset, changes):
 
 @pytest.mark.parametrize("preset", ALGORITHMS)
 def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
+    walk(preset, keys(BUILT_IN[preset][1]), outcome, usual(preset))
+
+
+def walk(preset, names, outcome, cfg, changes=CHANGES, unfit=()):
+    """`outcome(preset, changes)` tells apart the weights that `cfg` trains with and without each setting changed."""
     plain, ignored, refused = outcome(preset, {}), [], {}
     assert outcome(preset, {}) == plain
-    for key in sorted(set(keys(BUILT_IN[preset][1])) - ELSEWHERE):
-        value = CHANGES[key]
+    for key in sorted(set(names) - ELSEWHERE):
+        value = changes[key]
         base = NEEDS.get(key) or NEEDS.get(key.partition(".")[0], {})
         if key in RELATIVE:
-            value = value(setting(usual(preset).policy, key))
+            value = value(setting(cfg.policy, key))
         if key == "model.type":
             value, base = OWN_MODELS.get(preset, Wide), {"model.hidden_sizes": BUILT_IN[preset][1]().model.hidden_sizes}
         before = outcome(preset, base) if base else plain
@@ -176,7 +181,7 @@ def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
     # Each of these needs another setting, or other spaces.
     assert refused.keys() <= {
         *("model.kwargs", "model.compile", "model.encoder", "model.memory_size", "model.initial_std"),
-        *("collect.episodes", "learn.sequence_length"),
+        *("collect.episodes", "learn.sequence_length", *unfit),
     }
 
 

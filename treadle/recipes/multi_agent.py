@@ -16,6 +16,7 @@ from middleware import (
     normalizer_updater,
 )
 from policies import A3CPolicy, NetworkedPGPolicy, PolicyGroup
+from policies.seats import models_others
 from treadle.recipes.gradients import gradient_stages
 from treadle.recipes.off_policy import off_policy_stages
 from treadle.recipes.on_policy import on_policy_stages
@@ -26,7 +27,7 @@ def use_multi_agent(cfg: Any, policies: PolicyGroup, envs: Any) -> None:
     if steepness := cfg.policy.get("epsilon_ladder"):
         task.use(epsilon_ladder(policies, steepness))
     task.use(StepCollector(cfg, policies, envs))
-    if any(hasattr(policy.cfg, "influence") for policy in policies.values()):
+    if any(map(models_others, policies.values())):
         task.use(influence_estimator(policies))
     for name, policy in policies.items():
         if isinstance(policy, (A3CPolicy, NetworkedPGPolicy)):

@@ -128,6 +128,15 @@ def test_each_single_agent_algorithm_resumes_exactly(settings, game):
     assert_stops_change_nothing(preset, *usual, *own, env=comings_and_goings if game == "parallel" else Turns)
 
 
+@pytest.mark.learning
+@pytest.mark.parametrize("preset", ["ca2c", "mappo", "networked-pg", "moa-a3c", "moa-ppo", "moa-impala"])
+def test_each_multi_agent_method_resumes_exactly_and_trains_from_two_collectors(preset, workers):
+    own = ["policy.learn.batch_size=8"] * (preset in ("mappo", "moa-ppo", "moa-impala"))
+    own += ["policy.learn.epochs=2"] * preset.endswith("ppo")
+    assert_stops_change_nothing(preset, *SHORT, *own, env=comings_and_goings, stops=(2, 5))
+    assert train(preset, comings_and_goings, *own, "run.collectors=2", "run.env_steps=120").updates > 0
+
+
 def test_a_run_starts_from_the_policies_of_another():
     source = train("a2c", Visits).run_dir
     again = train("a2c", Visits, f"run.init_from={source}", "policy.learn.learning_rate=0", seed=1).run_dir

@@ -28,7 +28,10 @@ def checked_with_agents(
         if settings.get(name) is not None:
             raise ConfigError(f"{name} does not work with env.type=pettingzoo: it describes one agent. Unset it.")
     variants = {name: {**whole, "policy": policy_settings(whole, name)} for name in (None, *agents["policies"])}
-    replays = {name: _naming(name, trains_on, each) == "replay" for name, each in variants.items()}
+    kinds = {name: _naming(name, trains_on, each) for name, each in variants.items()}
+    for name in (name for name in agents["policies"] if kinds[name] == "dataset" != kinds[None]):
+        raise ConfigError(f"agents.policies.{name}.type learns from one agent's recorded data. Use one that collects.")
+    replays = {name: kind == "replay" for name, kind in kinds.items()}
     checked = {}
     for name, each in variants.items():
         is_anothers = any(replays.values()) and not replays[name]

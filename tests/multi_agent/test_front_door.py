@@ -167,6 +167,7 @@ def test_a_run_starts_from_the_policies_of_another():
         ("ppo", Visits, ["agents.policies.c.type=dqn"], "no policy is named 'c'"),
         ("ppo", Visits, ["agents.policies.a.learn.epoch=1"], "In agents.policies.a: .*epochs"),
         ("ppo", Visits, ["agents.policies.a.collect.steps_per_env=1"], "all policies collect together"),
+        ("ppo", Visits, ["agents.policies.a.type=bc"], "a.type learns from one agent's recorded data"),
         ("ca2c", Turns, [], "take turns"),
         ("mappo", Visits, ["policy.bonus_head.env_weight=1"], "bonus_head"),
         ("mappo", Unlike, ["policy.normalize.observations=true"], "normalize.observations.*mover.0"),

@@ -4,12 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 import treadle
 from engine import ConfigError, Task, TreadleError
 from tests.learning.checks import logged
-from tests.multi_agent.games import Turns, Unlike, Visits, comings_and_goings
+from tests.multi_agent.games import NUMBER, Turns, Unlike, Visits, comings_and_goings
 from tests.multi_agent.parts import PLAIN, config
 from tests.resume.stopping import assert_stops_change_nothing
 from treadle.collecting import collect
@@ -20,6 +21,7 @@ from treadle.training import use_recipe
 SHORT = [*PLAIN, "run.env_steps=60", "policy.collect.steps_per_env=4", "eval.episodes=2", "env.num_envs=2"]
 SHORT += ["policy.model.hidden_sizes=[4]", "run.log_every=20"]
 REPLAY = ["policy.learn.warmup_steps=10", "policy.learn.batch_size=4", "policy.learn.updates_per_step=0.2"]
+STAY = (0, 2, "truncated")
 MIXED = {
     "a": {"type": "dqn", "nstep": 2, "learn": {"warmup_steps": 10, "batch_size": 4, "updates_per_step": 0.2}},
     "b": {"type": "moa-a3c", "influence": {"memory_size": 2}, "learn": {"learning_rate": [[0, 0.1], ["100%", 0]]}},
@@ -50,6 +52,26 @@ def test_unlike_agents_train_load_and_evaluate():
         evaluate_run(folder, None, None, env="tests.multi_agent.games:Visits")
     with pytest.raises(ConfigError, match="several agents"):
         collect([folder], 1)
+
+
+def test_an_evaluation_that_is_cut_off_has_each_agents_return():
+    figures = evaluate_run(Path(train("a2c", Visits, "eval.max_episode_steps=3").run_dir), None, None)
+    assert [figures[f"eval_return{name}"] for name in ("/a", "/b", "")] == [6, 7, 6.5]
+
+
+def test_a_critic_sees_agents_that_its_own_networks_settings_do_not_fit():
+    class Watched(Unlike):
+        def observation_space(self, agent):
+            return spaces.Box(0, 255, (42, 42), np.uint8) if agent == "picker" else NUMBER
+
+        def observe(self):
+            return {agent: self.observation_space(agent).low for agent in self.agents}, {}
+
+    with Task().start(cfg := config("ca2c", Watched, "agents.policies.picker.model.encoder=a3c")):
+        policies = use_recipe(cfg, progress=False)
+    seen = {name: [type(each).__name__ for each in policies[name].model.central_critic.encoders] for name in policies}
+    assert seen["picker"] == ["A3CEncoder", "FlatEncoder", "FlatEncoder"]
+    assert seen["mover_0"] == ["FlatEncoder", "A3CEncoder", "FlatEncoder"]
 
 
 def test_loaded_agents_that_share_a_policy_each_have_a_memory():
@@ -106,6 +128,15 @@ def test_each_single_agent_algorithm_resumes_exactly(settings, game):
     assert_stops_change_nothing(preset, *usual, *own, env=comings_and_goings if game == "parallel" else Turns)
 
 
+@pytest.mark.learning
+@pytest.mark.parametrize("preset", ["ca2c", "mappo", "networked-pg", "moa-a3c", "moa-ppo", "moa-impala"])
+def test_each_multi_agent_method_resumes_exactly_and_trains_from_two_collectors(preset, workers):
+    own = ["policy.learn.batch_size=8"] * (preset in ("mappo", "moa-ppo", "moa-impala"))
+    own += ["policy.learn.epochs=2"] * preset.endswith("ppo")
+    assert_stops_change_nothing(preset, *SHORT, *own, env=comings_and_goings, stops=(2, 5))
+    assert train(preset, comings_and_goings, *own, "run.collectors=2", "run.env_steps=120").updates > 0
+
+
 def test_a_run_starts_from_the_policies_of_another():
     source = train("a2c", Visits).run_dir
     again = train("a2c", Visits, f"run.init_from={source}", "policy.learn.learning_rate=0", seed=1).run_dir
@@ -127,6 +158,8 @@ def test_a_run_starts_from_the_policies_of_another():
         ("dqn", Visits, ["her.copies=2"], "her does not work"),
         ("ppo", Visits, ["reward_model.type=gail"], "recorded data"),
         ("ppo", Visits, ["replay.size=9"], "ppo trains on fresh data"),
+        ("ppo", partial(Visits, dict.fromkeys([1, "1"], STAY)), [], "names that differ"),
+        ("ppo", partial(Visits, dict.fromkeys(["a.b", "a_b"], STAY)), [], "would both be named a_b"),
         ("ppo", Visits, ["agents.mapping={one: a}"], "gives b no policy"),
         ("ppo", Visits, ["agents.mapping={one: '*', two: b}"], "two: 'b' matches no agent"),
         ("ppo", Visits, ["agents.mapping={items: '*'}"], "cannot name a policy 'items'"),
@@ -134,6 +167,7 @@ def test_a_run_starts_from_the_policies_of_another():
         ("ppo", Visits, ["agents.policies.c.type=dqn"], "no policy is named 'c'"),
         ("ppo", Visits, ["agents.policies.a.learn.epoch=1"], "In agents.policies.a: .*epochs"),
         ("ppo", Visits, ["agents.policies.a.collect.steps_per_env=1"], "all policies collect together"),
+        ("ppo", Visits, ["agents.policies.a.type=bc"], "a.type learns from one agent's recorded data"),
         ("ca2c", Turns, [], "take turns"),
         ("mappo", Visits, ["policy.bonus_head.env_weight=1"], "bonus_head"),
         ("mappo", Unlike, ["policy.normalize.observations=true"], "normalize.observations.*mover.0"),
@@ -156,9 +190,10 @@ def test_what_cannot_work_is_refused_by_name(algorithm, env, settings, words):
         build()
 
 
-def test_an_offline_algorithm_is_refused():
-    with pytest.raises(ConfigError, match="bc learns from one agent's recorded data"):
-        treadle.load_config("bc", "env.type=pettingzoo", "env.id=treadle.games.arms")
+@pytest.mark.parametrize("algorithm", ["bc", "maml", "mb-mpo"])
+def test_an_offline_algorithm_or_a_meta_learner_is_refused(algorithm):
+    with pytest.raises(ConfigError, match=f"{algorithm} (learns from one agent's recorded data|adapts one agent)"):
+        treadle.load_config(algorithm, "env.type=pettingzoo", "env.id=treadle.games.arms")
 
 
 @pytest.mark.parametrize("make", [arms.parallel_env, partial(commons.parallel_env, steps=9)])

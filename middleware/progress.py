@@ -83,7 +83,10 @@ class _ProgressBar:
     def _status(self, ctx: Context) -> str:
         (then, steps_then), now = self._marks[0], perf_counter()
         self._marks.append((now, ctx.env_step))
-        parts = [f"{ctx.env_step:,} {self._unit}", f"{(ctx.env_step - steps_then) / (now - then):,.0f}/s"]
+        parts = [f"{ctx.env_step:,} {self._unit}"]
+        if ctx.env_step > steps_then:  # the first mark comes after the first iteration's steps
+            rate = (ctx.env_step - steps_then) / (now - then)
+            parts.append(f"{rate:,.0f}/s" if rate >= 1 else f"{rate:.2g}/s")
         if self._returns:
             parts.append(f"return {fmean(self._returns):.4g}")
         if self._eval_value is not None:

@@ -74,6 +74,11 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere(terminal, cap
     assert terminal or len(err.splitlines()) == 10
 
 
+def test_progress_gives_no_rate_before_it_has_measured_one(capsys):
+    run(advance, progress_bar(config("dqn", "run.env_steps=20")), steps=2)
+    assert ["/s" in line for line in capsys.readouterr().err.splitlines()] == [False, True]
+
+
 def test_cutting_one_episode_off_loses_no_other():
     class Alternating(Counter):
         """Its episodes are endless and 3 steps long by turns, so one that is thrown away changes the mean."""

@@ -54,6 +54,7 @@ setup(
         "box2d": BOX2D,
         "envpool": ENVPOOL,
         "minari": MINARI,
+        "mujoco": ["gymnasium[mujoco]"],
         "pettingzoo": PETTINGZOO,
         "ray": ["ray>=2.52"],
         "robotics": ROBOTICS,

@@ -6,10 +6,13 @@ from types import ModuleType
 from engine.errors import ConfigError
 
 _PACKAGES = {
+    "box2d": "'box2d>=2.3.10' pygame-ce",
     "envpool": "'envpool>=1.2'",
     "minari": "'minari[hdf5]>=0.5.4' pillow",
+    "mujoco": "'gymnasium[mujoco]'",
     "onnx": "onnx onnxscript",
     "pettingzoo": "'pettingzoo>=1.25' 'mpe2>=1.2'",
+    "ray": "'ray>=2.52'",
     "robotics": "'gymnasium-robotics>=1.4' 'mujoco<3.12'",
     "sweep": "'optuna>=4'",
     "video": "imageio imageio-ffmpeg pygame-ce",

@@ -14,6 +14,7 @@ from engine.extras import import_extra, install_command
 
 EnvFactory = Callable[[], gym.Env | VectorEnv]
 
+_SIMULATORS = {"gymnasium.envs.box2d.": "box2d", "gymnasium.envs.mujoco.": "mujoco"}
 _ROBOTICS = "gymnasium_robotics"
 _ROBOTICS_FAMILIES = ("Fetch", "HandReach", "HandManipulate", "PointMaze_", "AntMaze_", "AdroitHand", "FrankaKitchen")
 
@@ -29,7 +30,7 @@ def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactor
         if not callable(found) or spec_id in gym.registry:
             # A subprocess gets the whole spec, since the module that registered the id may be unknown there.
             spec = _spec(name, spec_id)
-            make = _make_robot if str(spec.entry_point).startswith(_ROBOTICS) else gym.make
+            make = _make_robot if str(spec.entry_point).startswith(_ROBOTICS) else _make
             return partial(_build, name, partial(make, spec, **kwargs))
         source = found
     else:
@@ -61,6 +62,19 @@ def _spec(name: str, spec_id: str) -> gym.envs.registration.EnvSpec:
             f"env.id: unknown environment '{name}'. {error} Give a registered Gymnasium id, or module:Id-v0 "
             "for one that your own module registers."
         ) from None
+
+
+def _make(spec: gym.envs.registration.EnvSpec, /, **kwargs: Any) -> gym.Env:
+    try:
+        return gym.make(spec, **kwargs)
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        for package, extra in _SIMULATORS.items():
+            if str(spec.entry_point).startswith(package):
+                raise ConfigError(
+                    f"env.id={spec.id} needs the extra {extra} ({error.__cause__ or error}). "
+                    f"Run: {install_command(extra)}"
+                ) from None
+        raise
 
 
 def _make_robot(spec: gym.envs.registration.EnvSpec, /, **kwargs: Any) -> gym.Env:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.config.schema import RunSettings
 from engine.errors import ConfigError
+from engine.extras import install_command
 from engine.launch.activity import Activity
 from engine.launch.assignment import Assignment, places, resumed
 from engine.launch.crew import Crew, add_metrics, counters_of, fields_of
@@ -196,7 +197,7 @@ class Team(Crew):
         try:
             from engine.launch.ray_cluster import RayCluster
         except ModuleNotFoundError as error:
-            raise ConfigError(f"run.cluster needs Ray ({error}). Run: pip install 'ray>=2.52'") from None
+            raise ConfigError(f"run.cluster needs Ray ({error}). Run: {install_command('ray')}") from None
         return RayCluster(self.run, self._launch.script)
 
     def _members(self, role: Role) -> list[Member]:

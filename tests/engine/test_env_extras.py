@@ -78,11 +78,18 @@ def test_what_envpool_cannot_do_is_refused(assignment, message):
     [
         ("env.type=envpool", "pip install 'envpool>=1.2'"),
         ("env.id=FetchPush-v4", "pip install 'gymnasium-robotics>=1.4' 'mujoco<"),
+        ("env.id=LunarLander-v3", "pip install 'box2d>=2.3.10' pygame-ce"),
+        ("env.id=Hopper-v5", r"pip install 'gymnasium\[mujoco\]'"),
         ("env.id=gymnasium_robotics:FetchPush-v4", "pip install 'gymnasium-robotics"),
     ],
 )
 def test_a_missing_extra_gives_the_install_command(assignment, command, monkeypatch):
-    for module in ("envpool", "gymnasium_robotics"):
+    for module in (
+        "envpool",
+        "gymnasium_robotics",
+        "gymnasium.envs.box2d.lunar_lander",
+        "gymnasium.envs.mujoco.hopper_v5",
+    ):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(gym.registry, "FetchPush-v4", raising=False)
     with pytest.raises(ConfigError, match=command):

@@ -238,7 +238,7 @@ def record(
 @app.command()
 def export(
     run_dir: RunDir,
-    out: Annotated[Path | None, typer.Option(help="A .onnx. By default, agent.onnx in the run folder.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A .onnx. By default, one in the run folder.")] = None,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Which one, in a run of several.")] = None,
     best: Best = False,
     trust: Trust = False,

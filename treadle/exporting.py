@@ -3,8 +3,11 @@
 import logging
 import warnings
 from collections.abc import Mapping
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from gymnasium import spaces
@@ -74,14 +77,17 @@ class _Acting(nn.Module):
 
 def export(run_dir: Path, out: Path | None, name: str | None, best: bool, trust: bool) -> dict[str, Any]:
     import_extra("onnxscript", "treadle export", "onnx")
-    acting = _Acting(_chosen(load(run_dir, best=best, trust=trust), name)).eval()
+    agent = _chosen(load(run_dir, best=best, trust=trust), name)
+    if not hasattr(agent.policy, "act_on_tensors"):
+        raise ConfigError(f"Only a policy from build_policy can be exported, and {type(agent.policy).__name__} is not.")
+    acting = _Acting(agent).eval()
     with torch.no_grad():
         inputs, outputs = _named(acting.example), _named(acting.step(acting.example))
     model = _traced(acting, inputs, outputs)
     if any(each.type.tensor_type.shape.dim[0].dim_value for each in model.graph.input):
         log.warning("The network fixes its batch size, as len() of a tensor does, so the model takes one observation.")
         model = _traced(acting, select(inputs, slice(1)), outputs)
-    out = out or locate(run_dir)[0] / "agent.onnx"
+    out = out or locate(run_dir)[0] / f"{quote(name or 'agent', safe='')}.onnx"
     save(out, model.SerializeToString())
     return {"model": str(out), "inputs": list(inputs), "outputs": list(outputs)}
 
@@ -101,7 +107,7 @@ def _traced(acting: _Acting, inputs: Mapping[str, Tensor], outputs: Mapping[str,
     level, rows = logging.root.manager.disable, torch.export.Dim("batch")
     logging.disable(logging.WARNING)  # the exporter remarks on its own internals
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             program: Any = torch.onnx.export(
                 acting,
                 tuple(inputs.values()),
@@ -112,6 +118,8 @@ def _traced(acting: _Acting, inputs: Mapping[str, Tensor], outputs: Mapping[str,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
+        if "data-dependent" in cause:
+            cause = "it branches on a tensor's value. Use torch.where in place of that `if`."
         raise ConfigError(f"ONNX cannot express how this agent acts: {cause}") from error
     finally:
         logging.disable(level)

@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
+from ctypes.util import find_library
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -23,6 +25,8 @@ from treadle.saved import playing
 
 _FASTEST_GIF = 50  # frames a second; viewers slow down a faster one
 _USUAL_FPS = 30
+_TO_DRAW = 'With render_mode="rgb_array", its render() should give [height, width, 3] uint8 arrays of one size.'
+_MUJOCO_LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}
 
 
 def record(
@@ -38,7 +42,13 @@ def record(
     changes = {"seed": seed, "env.id": env, "env.kwargs.render_mode": "rgb_array"}
     changes |= {"eval.num_envs": 1, "env.subprocess": False}
     video = import_extra("imageio.v2", "treadle record", "video")
-    with changed_environment(_without_display()), playing(run_dir, best, trust, changes) as opened:
+    with changed_environment(_without_display()), ExitStack() as stack:
+        try:
+            opened = stack.enter_context(playing(run_dir, best, trust, changes))
+        except ConfigError as error:
+            if "argument 'render_mode'" not in str(error):
+                raise
+            raise ConfigError(f"The environment takes no render_mode, so it cannot be filmed. {_TO_DRAW}") from error
         if EngineSettings.of(opened.cfg).env.type == "envpool":
             raise ConfigError("EnvPool draws no pictures. Name the same task's Gymnasium id with --env.")
         out, rollout = out or opened.folder / "agent.gif", rollout_of(opened.policy, opened.envs)
@@ -62,9 +72,14 @@ def record(
 def _frames(rollout: Any, envs: Any, episodes: int) -> Iterator[np.ndarray]:
     """What the agent sees before each step."""
     rollout.begin()
+    shapes = set()
     while len(rollout.finished) < episodes:
-        yield _picture(envs)
-        rollout.step(False, {})
+        picture = _picture(envs)
+        shapes.add(picture.shape)
+        if len(shapes) > 1:
+            raise ConfigError(f"The environment's pictures change their size. {_TO_DRAW}")
+        rollout.step(False, {})  # before the yield, or the last picture's step would not be taken
+        yield picture
 
 
 def _picture(envs: Any) -> np.ndarray:
@@ -75,10 +90,10 @@ def _picture(envs: Any) -> np.ndarray:
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"The environment cannot draw itself: {error}. Try: {install_command('video')}") from None
     except Exception as error:
-        hint = " MuJoCo needs EGL, or OSMesa with MUJOCO_GL=osmesa." if "mujoco" in sys.modules else ""
+        hint = " MuJoCo needs EGL or OSMesa. On Debian, run: apt install libosmesa6" if "mujoco" in sys.modules else ""
         raise ConfigError(f"The environment could not draw itself: {error!r}.{hint}") from error
-    if not (isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.dtype == np.uint8):
-        raise ConfigError("The environment's render() should give a [height, width, 3] uint8 array in rgb_array mode.")
+    if not (isinstance(picture, np.ndarray) and picture.shape[2:] in ((3,), (4,)) and picture.dtype == np.uint8):
+        raise ConfigError(f"The environment drew no colour picture. {_TO_DRAW}")
     return picture[..., :3].copy()
 
 
@@ -89,4 +104,7 @@ def _in_whole_blocks(frame: np.ndarray) -> np.ndarray:
 
 def _without_display() -> dict[str, str]:
     drivers = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):  # left to itself, MuJoCo would ask for a window
+        found = [backend for backend, library in _MUJOCO_LIBRARIES.items() if find_library(library)]
+        drivers |= {"MUJOCO_GL": found[0]} if found else {}
     return {name: os.environ.get(name, value) for name, value in drivers.items()}

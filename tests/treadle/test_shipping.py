@@ -2,7 +2,9 @@
 
 import runpy
 import sys
+from ctypes.util import find_library
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import imageio.v3 as iio
@@ -16,7 +18,9 @@ import treadle
 from engine import ConfigError
 from engine.data.columns import leaves, select
 from engine.envs.spaces import SpaceReader
+from tests.helpers import Spy
 from tests.policies.recipes import Strict, brief
+from tests.treadle.test_cli import treadle as command
 from treadle import exporting, filming
 from treadle.starter import write_project
 from treadle.training import run
@@ -118,6 +122,64 @@ def test_cartpole_is_filmed_with_no_display_and_a_cut_is_mentioned(monkeypatch, 
     assert frames.shape[1:3] == (400, 600)
     assert frames.std() > 0
     assert any(said("Raise --steps"))
+
+
+def test_an_episode_that_just_fits_is_not_cut(said):
+    assert filmed(trained("dqn", f"env.id={__name__}:Brightening"), steps=4)["mean_return"] == 4
+    assert not any(said("Raise --steps"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [(lambda step: (8, 8, 1), "no colour picture"), (lambda step: (8 + step, 8, 3), "their size")]
+)
+def test_pictures_that_make_no_film_are_refused(shape, message, monkeypatch):
+    monkeypatch.setattr(Brightening, "render", lambda self: np.zeros(shape(self.steps), np.uint8))
+    with pytest.raises(ConfigError, match=message):
+        filmed(trained("dqn", f"env.id={__name__}:Brightening"))
+
+
+def test_an_environment_that_cannot_draw_says_so():
+    with pytest.raises(ConfigError, match="takes no render_mode"):
+        filmed(trained("dqn", "env.id=treadle.envs:Lock"))
+
+
+@slow
+@pytest.mark.skipif(not (find_library("EGL") or find_library("OSMesa")), reason="needs EGL or OSMesa")
+def test_mujoco_is_filmed_with_no_display(monkeypatch):
+    for name in ("DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    done = command("record", str(trained("ppo", "env.id=InvertedPendulum-v5")), "--out", "pole.gif")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert iio.imread("pole.gif").std() > 0
+
+
+@slow
+def test_each_of_several_agents_has_a_file_of_its_own():
+    folder = Path(treadle.train("networked-pg", "run.env_steps=16", "eval.episodes=1", progress=False).run_dir)
+    for name in ("agent_0", "agent_1"):
+        exporting.export(folder, None, name, False, False)
+    assert sorted(path.name for path in folder.glob("*.onnx")) == ["agent_0.onnx", "agent_1.onnx"]
+
+
+class Branching(torch.nn.Linear):
+    def __init__(self, observation_space, action_space):
+        super().__init__(4, 2)
+
+    def forward(self, obs):
+        return super().forward(obs if obs.sum() > 0 else -obs)
+
+
+@slow
+def test_a_network_that_cannot_be_exported_gets_one_message(capsys):
+    with pytest.raises(ConfigError, match="torch.where"):
+        exporting.export(trained("dqn", f"policy.model.type={__name__}:Branching"), None, None, False, False)
+    assert "def forward" not in capsys.readouterr().err
+
+
+def test_a_policy_that_cannot_be_traced_is_refused(monkeypatch):
+    monkeypatch.setattr(exporting, "load", lambda *_, **__: SimpleNamespace(policy=Spy()))
+    with pytest.raises(ConfigError, match="build_policy"):
+        exporting.export(Path("anywhere"), None, None, False, False)
 
 
 def test_a_missing_extra_gives_the_command(monkeypatch):

@@ -1,6 +1,8 @@
 """Learning curves from run folders: which runs belong together, and what their seeds say as a group. No torch."""
 
 import json
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,10 +50,13 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
 def grouped(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
     """Runs that differ only by seed, under a label with the fewest settings that tell the groups apart."""
     groups: dict[tuple[tuple[str, str], ...], list[Path]] = {}
-    names = {}
-    for run_dir in run_dirs:
-        settings = _settings(run_dir)
-        key = tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(_INCIDENTAL)))
+    names, every = {}, {run_dir: _settings(run_dir) for run_dir in run_dirs}
+    # Two names on one seed are not repeats: they differ in what no config holds, such as a script's stages.
+    named = {(_decisive(each), each.get("seed"), each.get("run.name")) for each in every.values()}
+    renamed = {key for (key, _), count in Counter(each[:2] for each in named).items() if count > 1}
+    for run_dir, settings in every.items():
+        if (key := _decisive(settings)) in renamed:
+            key += (("run.name", settings.get("run.name", "null")),)
         groups.setdefault(key, []).append(run_dir)
         names[key] = settings.get("run.name", run_dir.name)
     if len(set(names.values())) == len(groups):
@@ -74,7 +79,7 @@ def curve(run_dirs: Sequence[Path], metric: str = RETURN) -> Curve | None:
     """None if no run logged it. A run that stopped early keeps its last value."""
     names = (RETURN, "final/return") if metric == RETURN else (metric,)
     series = [
-        {row["env_step"]: row[name] for row in _rows(run_dir) for name in names if row.get(name) is not None}
+        {row["env_step"]: row[name] for row in _rows(run_dir) for name in names if _is_number(row.get(name))}
         for run_dir in run_dirs
     ]
     if not (series := [each for each in series if each]):
@@ -98,6 +103,14 @@ def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:
     return ConfigError(f"No run has logged '{metric}'.{did_you_mean(metric, logged)}{choices}")
 
 
+def _decisive(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(_INCIDENTAL)))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
 def _settings(run_dir: Path) -> dict[str, str]:
     """A run with no config is a group of its own."""
     if not (run_dir / CONFIG_FILE).is_file():
@@ -113,6 +126,9 @@ def _rows(run_dir: Path) -> list[dict[str, Any]]:
         lines = path.read_bytes().splitlines()
         if lines and not lines[-1].rstrip().endswith(b"}"):  # a run that is going on may have written half a line
             lines.pop()
-        return [json.loads(line) for line in lines if line.strip()]
+        rows = [json.loads(line) for line in lines if line.strip()]
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
+    if not all(isinstance(row, dict) and _is_number(row.get("env_step")) for row in rows):
+        raise ConfigError(f"{path} is not a run's: each of its lines should have an env_step.")
+    return rows

@@ -1,19 +1,23 @@
 """Drawing learning curves, into a file or as text."""
 
+import warnings
 from collections.abc import Mapping
 from io import BytesIO
 from itertools import pairwise
 from pathlib import Path
+from textwrap import fill
 
 import numpy as np
 import plotille
 
+from engine.notices import log
 from treadle.curves import RETURN, Curve
 from treadle.outputs import save
 
 FORMATS = (".png", ".svg")
 _DASHES = ("-", "--", ":", "-.")
 _TEXT_HEIGHT = 10
+_CAPTION_LETTERS, _INCHES_A_LINE = 70, 0.21
 
 
 def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -> None:
@@ -22,9 +26,11 @@ def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -
     from matplotlib.ticker import EngFormatter
 
     colours = matplotlib.rcParamsDefault["axes.prop_cycle"].by_key()["color"]
+    captions = [fill(_caption(label, curve), _CAPTION_LETTERS) for label, curve in curves.items()]
+    height = 4 + _INCHES_A_LINE * len("\n".join(captions).splitlines())
     # Labels are the user's text.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
+        figure = Figure(figsize=(7, height), dpi=120, layout="constrained")
         axes, lines = figure.subplots(), []
         for index, curve in enumerate(curves.values()):
             colour, dashes = colours[index % len(colours)], _DASHES[index // len(colours) % len(_DASHES)]
@@ -36,10 +42,13 @@ def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -
         axes.set_title("Interquartile mean over seeds, with its 95% bootstrap interval", fontsize=9, loc="left")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-        legend = axes.legend(lines, ["run"] * len(lines), frameon=False)
-        for text, (label, curve) in zip(legend.get_texts(), curves.items(), strict=True):
-            text.set_text(_caption(label, curve))  # given as a label, a name that starts with _ would be dropped
-        figure.savefig(picture := BytesIO(), format=path.suffix.lower()[1:])
+        legend = figure.legend(lines, ["run"] * len(lines), frameon=False, loc="outside lower left")
+        for text, caption in zip(legend.get_texts(), captions, strict=True):
+            text.set_text(caption)  # given as a label, a name that starts with _ would be dropped
+        with warnings.catch_warnings(record=True, action="always") as remarks:
+            figure.savefig(picture := BytesIO(), format=path.suffix.lower()[1:])
+    if path.suffix.lower() == ".png" and any("missing from" in str(remark.message) for remark in remarks):
+        log.warning("The font lacks some letters of the labels. An .svg keeps them as text.")
     save(path, picture.getvalue())
 
 

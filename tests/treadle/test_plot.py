@@ -65,6 +65,32 @@ def test_a_runs_name_stays_text(name):
     assert f"{shown}, 1 run" in Path("new/curves.svg").read_text()
 
 
+@pytest.mark.filterwarnings("error")
+def test_many_long_and_foreign_labels_draw_without_warnings(said):
+    for index in range(25):
+        made_run(f"all/{index}", config=json.dumps({"run": {"name": f"{index} 日本語 {'long ' * 30}"}}))
+    plot("all")
+    assert any(said("An .svg keeps them"))
+
+
+@pytest.mark.parametrize(("seeds", "expected"), [((0, 0), {"a": 1, "b": 1}), ((0, 1), {"b": 2})])
+def test_two_names_on_one_seed_are_not_repeats(seeds, expected):
+    runs = [
+        made_run(name, config=f"seed: {seed}\nrun: {{name: {name}}}") for name, seed in zip("ab", seeds, strict=True)
+    ]
+    assert {label: len(members) for label, members in grouped(runs).items()} == expected
+
+
+def test_values_that_are_not_finite_are_passed_over():
+    assert curve([made_run("run", [(10, 1), (20, float("nan")), (30, "n/a")])]).steps.tolist() == [10]
+
+
+def test_another_programs_metrics_are_refused():
+    (made_run("run") / "metrics.jsonl").write_text('{"step": 1, "eval/return": 2}\n')
+    with pytest.raises(ConfigError, match="env_step"):
+        plot("run")
+
+
 def test_the_picture_goes_into_the_run_folder():
     plot(run := made_run("run"))
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")

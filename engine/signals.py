@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -22,9 +22,9 @@ def blocked_in_children() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def leave_to_parent() -> None:
+def leave_to_parent(numbers: Sequence[int] = STOP_SIGNALS) -> None:
     """A handler, since SIG_IGN would pass on to the programs that this process starts."""
-    for number in STOP_SIGNALS:
+    for number in numbers:
         signal.signal(number, lambda *_: None)
     if _CAN_BLOCK:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from engine.errors import ConfigError
 from treadle.config import load_config
-from treadle.variants import choices_in, seeded_configs
+from treadle.variants import choices_in, seeded_configs, variant_config
 
 _NUMBER = r"[-+]?(?:\d[\d_]*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"\s*({_NUMBER})\s*\.\.\s*({_NUMBER})\s*(:\s*log)?\s*")
@@ -29,6 +29,9 @@ class SearchSpace:
 
     def assignments(self, chosen: Mapping[str, Any]) -> list[str]:
         return [*self.fixed, *(f"{key}={chosen[key]}" for key in self.open)]
+
+    def config(self, chosen: Mapping[str, Any]) -> Any:
+        return variant_config(self.preset, self.assignments(chosen))
 
     def configs(self, chosen: Mapping[str, Any], seeds: int) -> list[Any]:
         return seeded_configs(self.preset, self.assignments(chosen), seeds)
@@ -52,14 +55,17 @@ def search_space(preset: str, assignments: Sequence[str]) -> SearchSpace:
             space.fixed.append(assignment)
     if not space.open:
         raise ConfigError("Give a key a range or choices, as in policy.learn.learning_rate=1e-4..1e-2:log.")
+    reads_data = False
     for key, among in space.open.items():
         for value in among[:2] if isinstance(among, Range) else among:
             try:
-                space.configs({**space.first(), key: value}, 1)
+                reads_data |= "data" in space.configs({**space.first(), key: value}, 1)[0]
             except ConfigError as error:
                 raise ConfigError(f"With {key}={value}: {error}") from None
         if isinstance(among, Range):
             space.open[key] = among._replace(whole=_is_whole(space, key, among))
+    if not reads_data:
+        load_config(preset, *space.assignments(space.first()))  # which refuses data that no trial reads
     return space
 
 
@@ -82,7 +88,7 @@ def _is_whole(space: SearchSpace, key: str, among: Range) -> bool:
         return among.whole
     fraction = among.low + min(among.high - among.low, 1) / math.pi
     try:
-        load_config(space.preset, *space.assignments({**space.first(), key: fraction}))
+        space.config({**space.first(), key: fraction})
     except ConfigError:
         return True
     return False

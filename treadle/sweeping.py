@@ -3,9 +3,12 @@
 import json
 import logging
 import multiprocessing
+import os
+import signal
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import fmean
@@ -24,11 +27,10 @@ from engine.files import write_whole
 from engine.notices import log
 from engine.runner.run_folder import lock_run_folder
 from engine.seeding import derive_seed
-from engine.signals import end_with_parent
-from treadle.config import load_config
+from engine.signals import blocked_in_children, end_with_parent, leave_to_parent
 from treadle.curves import RETURN
 from treadle.search_space import Range, SearchSpace
-from treadle.trials import open_folder, result_of
+from treadle.trials import how_to_go_on, open_folder, result_of
 
 _SUMMARY_FILE, _BEST_FILE, _STUDY_FILE = "sweep.json", "best.yaml", "study.log"
 _TRIALS_BEFORE_PRUNING = 5
@@ -98,7 +100,13 @@ class _Search:
             trial.set_user_attr("error", str(error))
         for cfg in configs:
             sinks = [_Pruner(trial, cfg.run.env_steps)] if self.prune and cfg is configs[0] else []
-            result = result_of(cfg, self.folder / name / f"seed-{cfg.seed}", False, sinks)
+            try:
+                result = result_of(cfg, self.folder / name / f"seed-{cfg.seed}", False, sinks)
+            except ConfigError as error:  # such as an algorithm that does not fit the environment
+                if not trial.study.get_trials(states=[TrialState.COMPLETE]):  # the fault may be every trial's
+                    trial.study.tell(trial, state=TrialState.FAIL)  # so it is neither counted nor tried again
+                    raise ConfigError(f"With {_row(trial.study.trials[trial.number])['label']}: {error}") from error
+                result = {"error": str(error)}
             if "error" in result:
                 trial.set_user_attr("error", result["error"])
             if trial.user_attrs.keys() & {"error", "pruned"}:
@@ -137,21 +145,25 @@ def sweep(space: SearchSpace, out: Path | None, trials: int, seeds: int, jobs: i
         search.take_up()
         stack.callback(_summarise, search)  # so that a search that is stopped still leaves its best
         spawn, others = multiprocessing.get_context("spawn"), list[BaseProcess]()
+        if jobs > 1 and os.name == "posix":
+            resource_tracker.ensure_running()  # which the first spawn would do, unblocking the signals
         for _ in range(min(jobs, trials) - 1):
             others.append(spawn.Process(target=_work_beside, args=(search,)))
-            others[-1].start()
+            with blocked_in_children():
+                others[-1].start()
             stack.callback(others[-1].join)
             stack.callback(others[-1].terminate)
         search.work()
         for other in others:
             other.join()
         if any(other.exitcode for other in others):
-            raise WorkerError(f"A process of the sweep failed. Give the same command with --out {folder} to go on.")
+            raise WorkerError(f"A process of the sweep failed: {how_to_go_on(folder)}.")
     return json.loads((folder / _SUMMARY_FILE).read_bytes())
 
 
 def _work_beside(search: _Search) -> None:
     end_with_parent()
+    leave_to_parent([signal.SIGINT])  # which passes it on as SIGTERM
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
@@ -183,7 +195,7 @@ def _summarise(search: _Search) -> None:
     rows.sort(key=lambda row: (row["mean_return"] is None, -(row["mean_return"] or 0)))
     best = None
     if rows and rows[0]["mean_return"] is not None:
-        cfg = load_config(search.space.preset, *search.space.assignments(rows[0]["settings"]))
+        cfg = search.space.config(rows[0]["settings"])
         write_whole(best := search.folder / _BEST_FILE, to_yaml(cfg).encode())
     summary = {"trials": rows, "best_config": best and str(best), "folder": str(search.folder)}
     write_whole(search.folder / _SUMMARY_FILE, json.dumps(summary, indent=1).encode())

@@ -1,6 +1,7 @@
 """Many runs in one folder, where the work can be taken up again: what `compare` and `sweep` share."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -27,8 +28,12 @@ def open_folder(out: Path | None, name: str, kind: str, summary_file: str) -> Pa
             write_whole(folder / summary_file, b"{}")
     except OSError as error:
         raise ConfigError(f"Cannot make the {kind}'s folder: {error}. Choose another.") from None
-    log.info(f"If this is stopped, give the same command with --out {folder} to go on.")
+    log.info(f"If this is stopped, {how_to_go_on(folder)}.")
     return folder
+
+
+def how_to_go_on(folder: Path) -> str:
+    return f"give the same command with --out {shlex.quote(str(folder))} to go on"
 
 
 def check_is_same_run(cfg: Any, run_dir: Path) -> None:

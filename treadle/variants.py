@@ -60,20 +60,22 @@ def choices_in(assignment: str) -> list[str]:
     return [f"{key}={value}" for value in values]
 
 
-def seeded_configs(preset: str, assignments: Sequence[str], seeds: int) -> list[Any]:
-    changes: dict[str, Any] = {}
+def variant_config(preset: str, assignments: Sequence[str], **changes: Any) -> Any:
     try:
-        first = load_config(preset, *assignments)
+        return load_config(preset, *assignments, **changes)
     except UnusedDataError:  # the demonstrations are for another of the values
-        changes["data"] = None
-        first = load_config(preset, *assignments, **changes)
+        return load_config(preset, *assignments, data=None, **changes)
+
+
+def seeded_configs(preset: str, assignments: Sequence[str], seeds: int) -> list[Any]:
+    first, changes = variant_config(preset, assignments), {}
     check_has_data(first)
     if first.env.id is None:
         raise ConfigError("without env.id there is no return to compare.")
     is_given = any(assignment.strip().startswith("eval.every") for assignment in assignments)
     if first.eval.every == EvalSettings().every and not is_given:
         changes["eval.every"] = max(first.run.env_steps // _CURVE_POINTS, 1)
-    return [load_config(preset, *assignments, seed=first.seed + index, **changes) for index in range(seeds)]
+    return [variant_config(preset, assignments, seed=first.seed + index, **changes) for index in range(seeds)]
 
 
 def _check_apart(variants: Sequence[Variant]) -> None:

@@ -1,4 +1,10 @@
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium as gym
@@ -8,6 +14,7 @@ from gymnasium import spaces
 
 import treadle
 from engine import ConfigError
+from tests.recordings import played, saved
 from treadle import sweeping
 from treadle.search_space import Range, search_space
 
@@ -99,6 +106,45 @@ def test_a_trial_that_diverges_is_a_finding():
         ("env.kwargs.wage=1", "complete"),
         ("env.kwargs.wage=.nan", "failed"),
     }
+
+
+def test_a_value_that_the_run_refuses_does_not_block_the_search():
+    searched = f"env.id={__name__}:Paying,Nowhere-v0"
+    with pytest.raises(ConfigError, match="With env.id=Nowhere-v"):
+        swept("env.id=Nowhere-v0,Nowhere-v1", out="hopeless")
+    for _ in range(6):  # it ends the command until a trial has finished
+        with suppress(ConfigError):
+            rows = swept(searched, trials=8)["trials"]
+    assert {(row["settings"]["env.id"] == "Nowhere-v0", row["state"]) for row in rows} == {
+        (False, "complete"),
+        (True, "failed"),
+    }
+
+
+def test_demonstrations_go_to_the_trials_that_read_them():
+    source = f"data.source={saved(played(gym.make('CartPole-v1'), 1))}"
+    space = search_space("ppo", ["reward_model.type=none,gail", "policy.gae_lambda=0..1", source])
+    assert not space.open["policy.gae_lambda"].whole
+    assert "data" not in space.config(space.first())
+    with pytest.raises(ConfigError, match="data.source would have no effect"):
+        search_space("ppo", ["policy.gae_lambda=0..1", source])
+
+
+def test_the_folder_is_quoted_for_the_shell(said, caplog):
+    caplog.set_level("INFO", "treadle")
+    swept(out="my $weep", trials=1)
+    assert any(said(f"--out '{Path('my $weep').resolve()}' to go on"))
+
+
+@pytest.mark.learning
+def test_ctrl_c_while_the_processes_start_is_quiet():
+    command = [sys.executable, "-m", "treadle", "sweep", "a2c", "policy.gae_lambda=0..1", "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert "If this is stopped" in process.stderr.readline()
+        time.sleep(0.7)
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
 
 
 @pytest.mark.learning

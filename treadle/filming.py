@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from ctypes.util import find_library
 from itertools import islice
 from pathlib import Path
@@ -51,6 +51,7 @@ def record(
             raise ConfigError(f"The environment takes no render_mode, so it cannot be filmed. {_TO_DRAW}") from error
         if EngineSettings.of(opened.cfg).env.type == "envpool":
             raise ConfigError("EnvPool draws no pictures. Name the same task's Gymnasium id with --env.")
+        stack.callback(_release_mujoco, opened.envs.example)
         out, rollout = out or opened.folder / "agent.gif", rollout_of(opened.policy, opened.envs)
         fps = opened.envs.example.metadata.get("render_fps") or _USUAL_FPS
         is_gif = out.suffix.lower() == ".gif"
@@ -59,7 +60,8 @@ def record(
             import_extra("imageio_ffmpeg", "An MP4", "video")
         how = {"duration": 1000 * stride / fps, "loop": 0} if is_gif else {"fps": fps, "ffmpeg_log_level": "error"}
         with TemporaryDirectory() as scratch:
-            with video.get_writer(made := Path(scratch, f"video{out.suffix.lower()}"), mode="I", **how) as writer:
+            made = Path(scratch, f"video{out.suffix.lower()}")
+            with closing(video.get_writer(made, mode="I", **how)) as writer:  # on an error too, or ffmpeg goes on
                 for frame in islice(_frames(rollout, opened.envs, episodes), 0, steps, int(stride)):
                     writer.append_data(frame if is_gif else _in_whole_blocks(frame))
             save(out, made.read_bytes())
@@ -95,6 +97,14 @@ def _picture(envs: Any) -> np.ndarray:
     if not (isinstance(picture, np.ndarray) and picture.shape[2:] in ((3,), (4,)) and picture.dtype == np.uint8):
         raise ConfigError(f"The environment drew no colour picture. {_TO_DRAW}")
     return picture[..., :3].copy()
+
+
+def _release_mujoco(env: Any) -> None:
+    """Gymnasium frees its viewer again as Python exits, which OSMesa answers with tracebacks."""
+    renderer = getattr(getattr(env, "unwrapped", env), "mujoco_renderer", None)
+    if renderer is not None:
+        renderer.close()
+        renderer.viewer, renderer._viewers = None, {}
 
 
 def _in_whole_blocks(frame: np.ndarray) -> np.ndarray:

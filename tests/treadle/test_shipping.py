@@ -144,10 +144,14 @@ def test_an_environment_that_cannot_draw_says_so():
 
 
 @slow
-@pytest.mark.skipif(not (find_library("EGL") or find_library("OSMesa")), reason="needs EGL or OSMesa")
-def test_mujoco_is_filmed_with_no_display(monkeypatch):
-    for name in ("DISPLAY", "MUJOCO_GL"):
+@pytest.mark.parametrize("library", ["EGL", "OSMesa"])
+def test_mujoco_is_filmed_with_no_display(library, monkeypatch):
+    if not find_library(library):
+        pytest.skip(f"needs {library}")
+    for name in ("DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM"):
         monkeypatch.delenv(name, raising=False)
+    if library == "OSMesa":
+        monkeypatch.setenv("MUJOCO_GL", "osmesa")
     done = command("record", str(trained("ppo", "env.id=InvertedPendulum-v5")), "--out", "pole.gif")
     assert (done.returncode, done.stderr) == (0, "")
     assert iio.imread("pole.gif").std() > 0

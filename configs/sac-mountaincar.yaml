@@ -1,4 +1,4 @@
-# SAC on MountainCarContinuous, with a fading RND bonus to find the flag
+# SAC on MountainCarContinuous, where only noise that is correlated in time finds the flag
 extends: sac
 env:
   id: MountainCarContinuous-v0
@@ -6,7 +6,7 @@ run:
   env_steps: 50_000
 policy:
   discount_factor: 0.999
-  nstep: 10
+  nstep: 5
   auto_temperature: false
   model:
     hidden_sizes: [64, 64]
@@ -14,9 +14,9 @@ policy:
     observations: true
   collect:
     steps_per_env: 32
+  explore:
+    correlation: 0.95
+    random_steps: 0
   learn:
-    temperature: [[0, 0.05], [100%, 0.005]]
+    temperature: [[0, 0.2], [100%, 0.01]]
     learning_rate: [[0, 1e-3], [100%, 1e-4]]
-reward_model:
-  type: rnd
-  weight: [[0, 20], [40%, 0]]

@@ -128,6 +128,6 @@ def mbpo_data_enhancer(cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: An
     if policy.get_initial_state() is not None:
         raise ConfigError(
             f"mbpo starts its rollouts in mid-episode, but {type(policy).__name__} remembers its episode. "
-            "Use a model with no memory, and policy.action_noise=gaussian."
+            "Use a model with no memory, and neither policy.action_noise nor policy.explore.correlation."
         )
     return _ImaginingSampler(cfg, buffer_, policy)

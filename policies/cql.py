@@ -96,6 +96,7 @@ CQLPolicy = sac.SACPolicy.with_updates(
     before_loss_init=lambda policy: sac.add_log_scales(policy, "temperature", "conservative_weight"),
     optimizer_fn=phases,
     exploration_fn=None,
+    initial_state_fn=None,
     noise_fn=draws,
     compile=True,
 )

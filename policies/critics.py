@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -83,6 +84,10 @@ def random_action_share(policy: Any, env_step: int) -> dict[str, float]:
 def normal_draws(policy: Any, *shape: int) -> Any:
     """One for each component of each of `shape` actions."""
     return policy.rng.standard_normal((*shape, len(policy.action_scale.centre)), "float32")
+
+
+def no_noise(policy: Any) -> np.ndarray:
+    return np.zeros(len(policy.action_scale.centre), np.float32)
 
 
 def lowest(values: Iterable[Tensor]) -> Tensor:

@@ -53,7 +53,7 @@ def exploration(policy: Any, env_step: int) -> dict[str, float]:
 
 
 def initial_noise(policy: Any) -> np.ndarray | None:
-    return None if policy.cfg.action_noise == "gaussian" else np.zeros(len(policy.action_scale.centre), np.float32)
+    return None if policy.cfg.action_noise == "gaussian" else critics.no_noise(policy)
 
 
 def finish(policy: Any) -> None:

@@ -1,7 +1,9 @@
 """Soft actor-critic (Haarnoja 2018), with exact sums in place of samples for Discrete actions (Christodoulou 2019)."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -89,8 +91,18 @@ def phases(policy: Any, for_critics: Hook = critic_loss, for_actor: Hook = actor
 
 
 def act(policy: Any, step: Columns) -> dict[str, Any]:
+    """Correlated draws tend to unit variance, so each action still follows the policy. The last one is the state."""
+    if "state" in step and step.explore:
+        kept = policy.cfg.explore.correlation
+        step["state"] = kept * step.state + math.sqrt(1 - kept**2) * step.noise["normal"]
+        step["noise"] = {**step.noise, "normal": step.state}
     action = sample_action(policy, step)["action"]
-    return {"action": action if critics.is_discrete(policy) else policy.action_scale.to_env(action)}
+    action = action if critics.is_discrete(policy) else policy.action_scale.to_env(action)
+    return {"action": action, **({"state": step.state} if "state" in step else {})}
+
+
+def initial_noise(policy: Any) -> np.ndarray | None:
+    return critics.no_noise(policy) if policy.cfg.explore.correlation else None
 
 
 def exploration(policy: Any, env_step: int) -> dict[str, float]:
@@ -106,7 +118,8 @@ def check_actions(policy: Any) -> None:
     if not critics.is_discrete(policy):
         critics.bounded_actions(policy)
     elif policy.hooks.exploration_fn is exploration:
-        refuse_changed(policy, ["explore.random_steps", "explore.epsilon"], "starts out uniform over Discrete actions")
+        keys = ["explore.random_steps", "explore.epsilon", "explore.correlation"]
+        refuse_changed(policy, keys, "explores Discrete actions by sampling them, and starts out uniform")
 
 
 def make_model(policy: Any) -> tuple[nn.Module, Any]:
@@ -122,6 +135,7 @@ SACPolicy = build_policy(
     optimizer_fn=phases,
     after_init=lambda policy: policy.add_target(policy.model.critics),
     exploration_fn=exploration,
+    initial_state_fn=initial_noise,
     action_sampler_fn=act,
     noise_fn=draws,
     compile=True,

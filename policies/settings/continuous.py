@@ -118,8 +118,11 @@ class SACSettings(SoftSettings, ReplayPolicySettings):
     class Learn(SoftLearnSettings, OnlineLearnSettings):
         pass
 
+    class Explore(RandomActionSettings):
+        correlation: Annotated[Fraction, Field(lt=1)] = 0.0
+
     model: CriticModelSettings = CriticModelSettings()
-    explore: RandomActionSettings = RandomActionSettings()
+    explore: Explore = Explore()
     learn: Learn = Learn()
 
 

@@ -109,6 +109,16 @@ def test_ornstein_uhlenbeck_noise_decays_by_theta_and_starts_each_episode_at_zer
     assert torch.equal((fragments[0].state_in[1:] == 0).all(-1), ended)
 
 
+def test_sacs_correlated_noise_keeps_a_share_of_the_last_and_moves_the_action():
+    cfg = {"explore": {"correlation": 0.8, "random_steps": 0}}
+    policy = SACPolicy(VECTOR, LINE, cfg, model=Known([0, 0], Line(0, 1)))
+    obs, last = observations(VECTOR, 4000), np.full((4000, 1), 0.5, np.float32)
+    action, state, _ = policy.compute_actions(obs, last)
+    assert (state.mean(), state.std()) == pytest.approx((0.4, 0.6), abs=0.03)
+    assert action == pytest.approx(np.tanh(state), abs=1e-6)
+    assert policy.compute_actions(obs, last, explore=False)[0].max() == 0
+
+
 @pytest.mark.parametrize("policy_class", POLICIES)
 def test_actions_are_uniform_until_the_warm_up_ends(policy_class):
     policy = policy_class(VECTOR, ARM, {**SMALL, "learn": {"warmup_steps": 7}, "explore": {"epsilon": 0.25}})

@@ -93,6 +93,7 @@ CHANGES = {
     "backup_entropy": operator.not_,
     "action_noise": "ornstein-uhlenbeck",
     "explore.random_steps": 15,
+    "explore.correlation": 0.9,
     "explore.sigma": 0.5,
     "explore.theta": 0.9,
     "learn.actor_learning_rate": 0.01,

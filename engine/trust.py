@@ -52,7 +52,7 @@ class Caution:
         parts = module.split(".")
         if not self.trusted and (parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]):
             raise ConfigError(f"{setting}: the run's config names '{module}', which is no place for it. {_IF_TRUSTED}")
-        if module not in sys.modules:
+        if module not in sys.modules and parts[0] not in PACKAGES:
             log.warning(f"Importing the module '{module}', which {setting} names in the config of {self.run_dir}.")
         for count in range(1, len(parts) + 1):  # looking for a submodule imports its parent, so outermost first
             name = ".".join(parts[:count])

@@ -8,6 +8,7 @@ import pytest
 import treadle
 from engine import ConfigError
 from engine.config import documents
+from engine.trust import Caution
 from tests.resume.stopping import resume, small
 from treadle.saved import evaluate_run
 
@@ -69,6 +70,12 @@ def test_a_module_is_announced_before_it_is_imported(open_run, caplog, monkeypat
     announcement, imported, text, *_ = caplog.messages
     assert "Importing the module 'my_pole', which env.id names" in announcement
     assert (imported, text) == ("imported", "${oc.env:HOME} ${seed}")
+
+
+def test_treadles_own_module_is_not_announced(said, monkeypatch):
+    monkeypatch.delitem(sys.modules, "treadle.envs", raising=False)
+    Caution(Path("theirs")).before_import("treadle.envs", "env.id")
+    assert not any(said("Importing"))
 
 
 def test_trust_allows_a_librarys_function(open_run):

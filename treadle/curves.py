@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ _RESAMPLES = 2_000
 # These do not change what is learned.
 _INCIDENTAL = ("seed", "run.name", "run.log_every", "run.checkpoint", "run.keep_checkpoints", "run.threads", "eval.")
 _TELLING = ("env.id", "policy.type", "reward_model.type")
+_LONG_FLOAT = re.compile(r"(?<![^\[ ])-?\d+\.\d{7,}(e[-+]\d+)?(?![^\],])")  # a whole value, or an item of a list
 
 
 class Curve(NamedTuple):
@@ -63,16 +65,17 @@ def grouped(run_dirs: Sequence[Path]) -> dict[str, list[Path]]:
         return {names[key]: members for key, members in groups.items()}
     configs, shown = [dict(key) for key in groups], list[str]()
 
-    def label(config: Mapping[str, str], keys: Sequence[str]) -> str:
-        return " ".join(f"{key}={config.get(key, 'null')}" for key in keys)
+    def label(config: Mapping[str, str], keys: Sequence[str], digits: int | None = None) -> str:
+        return " ".join(f"{key}={_rounded(config.get(key, 'null'), digits)}" for key in keys)
 
-    def kinds(keys: Sequence[str]) -> int:
-        return len({label(config, keys) for config in configs})
+    def kinds(keys: Sequence[str], digits: int | None = None) -> int:
+        return len({label(config, keys, digits) for config in configs})
 
     candidates = [*_TELLING, *sorted({key for config in configs for key in config})]
     while kinds(shown) < len(configs):
         shown.append(max(candidates, key=lambda key: kinds([*shown, key])))
-    return {label(config, shown): members for config, members in zip(configs, groups.values(), strict=True)}
+    digits = next((count for count in range(4, 17) if kinds(shown, count) == len(configs)), None)
+    return {label(config, shown, digits): members for config, members in zip(configs, groups.values(), strict=True)}
 
 
 def curve(run_dirs: Sequence[Path], metric: str = RETURN) -> Curve | None:
@@ -105,6 +108,10 @@ def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:
 
 def _decisive(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     return tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(_INCIDENTAL)))
+
+
+def _rounded(text: str, digits: int | None) -> str:
+    return text if digits is None else _LONG_FLOAT.sub(lambda found: f"{float(found[0]):.{digits}g}", text)
 
 
 def _is_number(value: Any) -> bool:

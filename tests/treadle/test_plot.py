@@ -57,6 +57,20 @@ def test_runs_are_grouped_and_named_by_what_differs():
     }
 
 
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([0.00123456789, 0.99999], ["0.001235", "0.99999"]),
+        ([0.123411111, 0.123422222], ["0.12341", "0.12342"]),
+        ([[0, 1.23456789e-05], "v1.23456789"], ["[0, 1.235e-05]", "v1.23456789"]),
+    ],
+)
+def test_labels_round_long_floats_as_far_as_they_stay_apart(values, labels):
+    configs = [json.dumps({"run": {"name": "x"}, "rate": value}) for value in values]
+    runs = [made_run(str(index), config=config) for index, config in enumerate(configs)]
+    assert list(grouped(runs)) == [f"rate={label}" for label in labels]
+
+
 @pytest.mark.parametrize("name", [r"$\nonsense$", "_hidden", "[red]x", "a\x1b[2Jb"])
 def test_a_runs_name_stays_text(name):
     run = made_run("run", config=json.dumps({"run": {"name": name}}))

@@ -260,7 +260,8 @@ def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project
     from treadle.starter import write_project
 
     script, config = write_project(folder)
-    print(f"Wrote {script} and {config}. To train, run: python {quote(str(script))}")
+    argument = f"./{script}" if str(script).startswith("-") else str(script)  # or Python would read it as an option
+    print(f"Wrote {script} and {config}. To train, run: python {quote(argument)}")
 
 
 @app.command("list")

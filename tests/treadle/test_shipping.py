@@ -21,7 +21,7 @@ from engine.envs.spaces import SpaceReader
 from tests.helpers import Spy
 from tests.policies.recipes import Strict, brief
 from tests.treadle.test_cli import treadle as command
-from treadle import exporting, filming
+from treadle import cli, exporting, filming
 from treadle.starter import write_project
 from treadle.training import run
 
@@ -201,3 +201,8 @@ def test_a_new_project_trains_and_is_never_written_over(monkeypatch):
     with pytest.raises(ConfigError, match="there already"):
         write_project(config.parent)
     assert not script.exists()
+
+
+def test_the_suggested_command_does_not_read_a_projects_name_as_an_option(capsys):
+    cli.new(Path("-x"))
+    assert capsys.readouterr().out.endswith("run: python ./-x/train.py\n")

@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from multiprocessing import resource_tracker
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
@@ -20,6 +21,13 @@ def blocked_in_children() -> Iterator[None]:
     finally:
         if _CAN_BLOCK:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def blocked_in_spawned_children() -> AbstractContextManager[None]:
+    """The same, for processes that `multiprocessing` spawns."""
+    if os.name == "posix":
+        resource_tracker.ensure_running()  # which the first spawn would do, unblocking the signals
+    return blocked_in_children()
 
 
 def leave_to_parent(numbers: Sequence[int] = STOP_SIGNALS) -> None:

@@ -11,7 +11,7 @@ from engine.files import write_whole
 from engine.notices import log
 from treadle.curves import curves
 from treadle.plots import draw
-from treadle.trials import check_is_same_run, open_folder, result_of
+from treadle.trials import check_is_same_run, open_folder, result_of, runs_belong_to
 from treadle.variants import Variant
 
 _SUMMARY_FILE, _PLOT_FILE = "comparison.json", "returns.png"
@@ -31,7 +31,8 @@ def compare(variants: Sequence[Variant], out: Path | None) -> dict[str, Any]:
     for turn in range(len(places[0])):  # a seed at a time, so that a value that cannot run shows early
         for variant, run_dirs, own in zip(variants, places, results, strict=True):
             log.info(f"{variant.label}, seed {variant.configs[turn].seed}")
-            own.append(result_of(variant.configs[turn], run_dirs[turn]))
+            with runs_belong_to(folder):
+                own.append(result_of(variant.configs[turn], run_dirs[turn]))
     draw(curves({each.label: dirs for each, dirs in zip(variants, places, strict=True)}), folder / _PLOT_FILE)
     rows = [_summary(variant.label, own) for variant, own in zip(variants, results, strict=True)]
     summary = {"variants": rows, "plot": str(folder / _PLOT_FILE), "folder": str(folder)}

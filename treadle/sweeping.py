@@ -3,12 +3,10 @@
 import json
 import logging
 import multiprocessing
-import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import fmean
@@ -27,10 +25,10 @@ from engine.files import write_whole
 from engine.notices import log
 from engine.runner.run_folder import lock_run_folder
 from engine.seeding import derive_seed
-from engine.signals import blocked_in_children, end_with_parent, leave_to_parent
+from engine.signals import blocked_in_spawned_children, end_with_parent, leave_to_parent
 from treadle.curves import RETURN
 from treadle.search_space import Range, SearchSpace
-from treadle.trials import how_to_go_on, open_folder, result_of
+from treadle.trials import how_to_go_on, open_folder, result_of, runs_belong_to
 
 _SUMMARY_FILE, _BEST_FILE, _STUDY_FILE = "sweep.json", "best.yaml", "study.log"
 _TRIALS_BEFORE_PRUNING = 5
@@ -46,8 +44,9 @@ class _Search:
     prune: bool
 
     def work(self) -> None:
-        while trial := self._next_trial():
-            self._run(trial)
+        with runs_belong_to(self.folder):
+            while trial := self._next_trial():
+                self._run(trial)
 
     def study(self, sampler: Any = None) -> optuna.Study:
         optuna.logging.set_verbosity(logging.ERROR)
@@ -145,11 +144,9 @@ def sweep(space: SearchSpace, out: Path | None, trials: int, seeds: int, jobs: i
         search.take_up()
         stack.callback(_summarise, search)  # so that a search that is stopped still leaves its best
         spawn, others = multiprocessing.get_context("spawn"), list[BaseProcess]()
-        if jobs > 1 and os.name == "posix":
-            resource_tracker.ensure_running()  # which the first spawn would do, unblocking the signals
         for _ in range(min(jobs, trials) - 1):
             others.append(spawn.Process(target=_work_beside, args=(search,)))
-            with blocked_in_children():
+            with blocked_in_spawned_children():
                 others[-1].start()
             stack.callback(others[-1].join)
             stack.callback(others[-1].terminate)

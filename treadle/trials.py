@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from engine.config.documents import to_yaml
 from engine.errors import ConfigError, NonFiniteError
 from engine.files import write_whole
+from engine.launch.launch import Launch
 from engine.notices import log
 from engine.runner.run_folder import CONFIG_FILE, new_folder
 from treadle import training
@@ -34,6 +36,11 @@ def open_folder(out: Path | None, name: str, kind: str, summary_file: str) -> Pa
 
 def how_to_go_on(folder: Path) -> str:
     return f"give the same command with --out {shlex.quote(str(folder))} to go on"
+
+
+def runs_belong_to(folder: Path) -> AbstractContextManager[Launch]:
+    """A run that is stopped inside says how to go on with all of them."""
+    return Launch(how_to_go_on=f"Later, {how_to_go_on(folder)}.").active()
 
 
 def check_is_same_run(cfg: Any, run_dir: Path) -> None:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
-from multiprocessing import resource_tracker
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -19,7 +18,7 @@ from engine.envs.members import WHOLE_INFO, Member, build_in_worker
 from engine.envs.replaying import ReplayableMember
 from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
 from engine.errors import TreadleError
-from engine.signals import blocked_in_children
+from engine.signals import blocked_in_spawned_children
 
 NOT_REPLAYABLE = "it is of a kind whose episodes cannot be played again"
 
@@ -209,9 +208,7 @@ class SubprocessStepper(VectorStepper):
     def __init__(self, factory: Callable[[], Any], count: int, seed: int, infos: InfoReader, replayable: bool) -> None:
         build = partial(build_in_worker, factory, ReplayableMember if replayable else Member)
         members: list[Any] = [partial(build, seed + index, os.getpid()) for index in range(count)]
-        if os.name == "posix":
-            resource_tracker.ensure_running()  # which the first spawn would do, unblocking the signals
-        with blocked_in_children():
+        with blocked_in_spawned_children():
             self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
         self._waiting = False
         atexit.register(self._kill)  # multiprocessing would send them SIGTERM, and wait for ever

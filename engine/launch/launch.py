@@ -1,4 +1,4 @@
-"""What a task needs from whoever started the program, to run in roles."""
+"""What a task needs from whoever started the program: its roles, its folder, and how it is taken up again."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ class Launch:
     importing: Path | None = None  # the script, while it is being imported and its main() is not yet called
     worker: Any = None  # in a worker, the Worker
     is_recipe: bool = False  # the pipeline is the one that `treadle train` builds
+    how_to_go_on: str | None = None  # after a stop, if that is not by resuming this one run
     used: bool = False  # a task has run
     taken: bool = False  # a task is open
 

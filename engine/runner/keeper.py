@@ -70,7 +70,7 @@ class Keeper:
         return state
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self, how_to_go_on: str) -> Iterator[None]:
         """Say what is left of a run that a NaN or a full disk stops."""
         try:
             yield
@@ -79,7 +79,7 @@ class Keeper:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
-            advice = "Make room, and go on with --resume."
+            advice = f"Make room. {how_to_go_on}"
             raise TreadleError(f"Cannot write ({error.strerror}). {self._what_is_left()} {advice}") from error
 
     def _read_best(self) -> dict[str, Any] | None:

@@ -60,7 +60,7 @@ class Saving:
         return iterations - done
 
     def explaining(self) -> AbstractContextManager[None]:
-        return self._keeper.explaining() if self._keeper else nullcontext()
+        return self._keeper.explaining(self._how_to_go_on()) if self._keeper else nullcontext()
 
     @contextmanager
     def at_the_end(self) -> Iterator[None]:
@@ -71,9 +71,7 @@ class Saving:
                 yield
             self._save()
         if task.stopping:
-            command = "train" if self._launch.is_recipe else f"run {quote(str(self._launch.script or 'SCRIPT'))}"
-            how = f"treadle {command} --resume {quote(str(task.run_dir))}"
-            log.warning(f"Saved at step {task.ctx.env_step:,}. To go on: {how}")
+            log.warning(f"Saved at step {task.ctx.env_step:,}. {self._how_to_go_on()}")
             self.interrupts.stop()
 
     def save_if_due(self, steps_before: int) -> None:
@@ -94,6 +92,11 @@ class Saving:
         if self._keeper is not None and state["parts"]:
             task = self._task
             self._keeper.keep_if_best({**state, "train_seconds": task.train_seconds, "config": plain(task.cfg)})
+
+    def _how_to_go_on(self) -> str:
+        launch = self._launch
+        command = "train" if launch.is_recipe else f"run {quote(str(launch.script or 'SCRIPT'))}"
+        return launch.how_to_go_on or f"To go on: treadle {command} --resume {quote(str(self._task.run_dir))}"
 
     def _begin_new_run(self) -> None:
         task = self._task

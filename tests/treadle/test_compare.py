@@ -69,13 +69,15 @@ def test_mistakes_show_before_any_run(settings, message):
         variants_of("ppo", settings.split(), 3)
 
 
-def test_a_stopped_comparison_goes_on_and_a_run_that_diverges_is_shown_as_failed(capsys):
+def test_a_stopped_comparison_goes_on_and_a_run_that_diverges_is_shown_as_failed(capsys, said):
     def run(out, *more):
         return compare(variants_of("a2c", ["policy.learn.learning_rate=1e-3,1e30", *SHORT, *more], 1), Path(out))
 
     straight = run("straight")["variants"]
     with ctrl_c_in(2):
         run("stopped")
+    assert any(said(f"Saved at step 40. Later, give the same command with --out {Path('stopped').resolve()} to go on"))
+    assert not any(said("--resume"))
     assert run("stopped")["variants"][0]["runs"][0]["weights_sha256"] == straight[0]["runs"][0]["weights_sha256"]
     assert run("straight")["variants"] == straight
     plain_console().print(comparison_table(straight))

@@ -15,6 +15,7 @@ from gymnasium import spaces
 import treadle
 from engine import ConfigError
 from tests.recordings import played, saved
+from tests.resume.stopping import ctrl_c_in
 from treadle import sweeping
 from treadle.search_space import Range, search_space
 
@@ -98,6 +99,13 @@ def test_a_stopped_search_goes_on_with_the_trial_that_it_was_in(monkeypatch):
     assert calls[4:6] == calls[2:4]
     with pytest.raises(ConfigError, match="another search"):
         swept("env.kwargs.wage=0.0..2.0", seeds=2)
+
+
+def test_ctrl_c_in_a_trial_names_the_command_that_goes_on_with_the_search(said):
+    with ctrl_c_in(1):
+        swept()
+    assert any(said("Later, give the same command with --out"))
+    assert not any(said("--resume"))
 
 
 def test_a_trial_that_diverges_is_a_finding():

@@ -9,7 +9,7 @@ import numpy as np
 from engine import Envs
 from engine.config.env_settings import EnvSettings
 from engine.config.types import Count, Natural, NonNegative, Settings
-from engine.envs.spaces import is_saved_space, space_to_state
+from engine.envs.spaces import are_same
 from engine.errors import ConfigError
 from middleware.tasks import adapt_in, exploring_by
 from policies.settings.meta import TaskCollectSettings
@@ -72,7 +72,7 @@ class AdaptingAgent(Agent):
             raise ConfigError(f"adapt takes one Gymnasium environment, set to its task (got {env!r}).")
         envs = Envs(lambda: env, 1, seed, self._env_settings, evaluation=True)
         for name in ("observation_space", "action_space"):
-            if not is_saved_space(getattr(envs, name), space_to_state(getattr(self.policy, name))):
+            if not are_same(getattr(envs, name), getattr(self.policy, name)):
                 raise ConfigError(
                     f"The environment's {name} is {getattr(envs, name)}, but the agent was trained on "
                     f"{getattr(self.policy, name)}. Give it the wrappers that it had in training."

@@ -10,7 +10,7 @@ from typing import Any
 from engine import Envs
 from engine.config.schema import EngineSettings
 from engine.datasets.writing import add_episodes, destination, new_storage
-from engine.envs.spaces import is_saved_space, space_to_state
+from engine.envs.spaces import are_same
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.runner.run_folder import locate, saved_config
@@ -72,5 +72,5 @@ def collect(
 def _check_same_spaces(storage: Any, envs: Envs, run: Path) -> None:
     for name in ("observation_space", "action_space"):
         own, first = getattr(envs, name), getattr(storage, name)
-        if not is_saved_space(own, space_to_state(first)):
+        if not are_same(own, first):
             raise ConfigError(f"{run} has the {name} {own}, and the first run has {first}. Collect them apart.")

@@ -1,4 +1,4 @@
-"""What the command line draws: a pipeline, its timings and a learning curve. Users' text is never read as markup."""
+"""What the command line draws: pipelines, tables and learning curves. Users' text is never read as markup."""
 
 from collections import defaultdict
 from pathlib import Path

@@ -16,7 +16,7 @@ from engine.config import documents
 from engine.config.changes import refuse_changes
 from engine.config.schema import EngineSettings, setting
 from engine.datasets.spaces import check_alike
-from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
+from engine.envs.spaces import are_same, is_saved_space, space_from_state
 from engine.errors import ConfigError, TreadleError
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
@@ -115,7 +115,7 @@ def _fitting_agent_envs(cfg: Mapping[str, Any], policies: PolicyGroup) -> Any:
     envs = make_agent_envs(cfg, evaluation=True)
     for agent in dict.fromkeys([*envs.spaces, *policies.spaces]):
         now, then = envs.spaces.get(agent), policies.spaces.get(agent)
-        if not (now and then and all(map(is_saved_space, now, map(space_to_state, then)))):
+        if not (now and then and all(map(are_same, now, then))):
             raise ConfigError(
                 f"The environment has {now or 'nothing'} for {agent}, but the run had {then or 'no such agent'}. "
                 f"Put env.id and env.kwargs in {CONFIG_FILE} back as they were."

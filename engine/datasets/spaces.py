@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from engine.config.data_settings import SpaceSettings
-from engine.envs.spaces import is_saved_space, leaf_spaces, space_to_state
+from engine.envs.spaces import are_same, leaf_spaces
 from engine.errors import ConfigError
 from engine.notices import log
 
@@ -66,7 +66,7 @@ def are_alike(one: Space, other: Space) -> bool:
 def _leaves_are_alike(one: Space, other: Space) -> bool:
     if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
         return one.shape == other.shape and (one.dtype == np.uint8) == (other.dtype == np.uint8)
-    return is_saved_space(one, space_to_state(other))
+    return are_same(one, other)
 
 
 def check_alike(name: str, own: Space, environments: Space, whose: str) -> None:

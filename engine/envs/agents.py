@@ -8,9 +8,9 @@ from engine import imports
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
 from engine.envs.games import AgentSpaces, Game, Observer, ParallelGame, TurnBasedGame
-from engine.envs.make import first_seed
+from engine.envs.make import first_seed, with_copies
 from engine.envs.masks import MASK
-from engine.envs.replaying import global_generators, set_global_generators
+from engine.envs.replaying import global_draws_undone
 from engine.errors import ConfigError
 from engine.extras import import_extra
 from engine.notices import Notices, log
@@ -75,17 +75,14 @@ class AgentEnvs:
 
     def _built(self) -> list[Game]:
         if not self.games:
-            envs = [self.example, *(self._factory() for _ in range(self.num_envs - 1))]
-            if len({id(env.unwrapped) for env in envs}) < len(envs):
-                raise ConfigError("The environment function gave the same object twice. Have it build a new one.")
+            envs = with_copies(self.example, self._factory, self.num_envs)
             self.games = [self._kind(env, self._observers) for env in envs]
         return self.games
 
     def _gives_masks(self, spaces: Mapping[str, AgentSpaces]) -> bool:
-        generators = global_generators()
         game = self._kind(self.example, {name: Observer(name, own) for name, own in spaces.items()})
-        game.reset(0)
-        set_global_generators(generators)
+        with global_draws_undone():
+            game.reset(0)
         infos = self.example.infos.values() if self.turn_based else [turn.info for turn in game.turns.values()]
         return any(MASK in (info or {}) for info in infos)
 

@@ -10,7 +10,7 @@ from engine.envs.steppers import Step
 from engine.errors import NonFiniteError
 from engine.runner.task import task
 
-_LARGEST_REWARD = float(np.finfo(np.float32).max)  # rewards are stored in single precision
+LARGEST_REWARD = float(np.finfo(np.float32).max)  # rewards are stored in single precision
 
 
 class FiniteCheck:
@@ -44,9 +44,9 @@ class FiniteCheck:
             ]
         if self._has_floats and not is_finite(step.next_obs):
             self._refuse_observation(step.next_obs, actions)
-        if not hypot(*step.reward) <= _LARGEST_REWARD:  # written so that it holds for a NaN
+        if not hypot(*step.reward) <= LARGEST_REWARD:  # written so that it holds for a NaN
             for index, reward in enumerate(step.reward):
-                if not abs(reward) <= _LARGEST_REWARD:
+                if not abs(reward) <= LARGEST_REWARD:
                     self._refuse(index, f"a reward of {reward}", actions)
         if step.ended:
             for index in step.ended:

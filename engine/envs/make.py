@@ -1,6 +1,6 @@
 """`make_envs`: the environments of one collector or evaluator."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -170,10 +170,15 @@ class Envs:
             return VectorStepper(self.example, infos, replayable)
         if self._settings.subprocess:
             return SubprocessStepper(self._factory, self.num_envs, self._first_seed, infos, replayable)
-        envs: list[Any] = [self.example, *(self._factory() for _ in range(self.num_envs - 1))]
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError("The environment function gave the same object twice. Have it build a new one each time.")
-        return SerialStepper(envs, infos, replayable)
+        return SerialStepper(with_copies(self.example, self._factory, self.num_envs), infos, replayable)
+
+
+def with_copies(example: Any, factory: Callable[[], Any], count: int) -> list[Any]:
+    """`example`, and as many more from `factory` as make `count`."""
+    envs = [example, *(factory() for _ in range(count - 1))]
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise ConfigError("The environment function gave the same object twice. Have it build a new one each time.")
+    return envs
 
 
 def _attribute(env: gym.Env | VectorEnv, name: str) -> Any | None:

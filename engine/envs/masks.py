@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from engine.data.columns import Columns
 from engine.envs.members import Member
-from engine.envs.replaying import global_generators, set_global_generators
+from engine.envs.replaying import global_draws_undone
 from engine.errors import ConfigError
 
 MASK = "action_mask"
@@ -27,11 +27,8 @@ def has_mask(space: spaces.Space) -> bool:
 
 def gives_mask(env: gym.Env | VectorEnv) -> bool:
     """Whether a reset's info has a mask. The real first reset has a seed, which undoes this one's draws."""
-    generators = global_generators()
-    try:
+    with global_draws_undone():
         return MASK in (env if isinstance(env, VectorEnv) else Member(env)).reset(seed=0)[1]
-    finally:
-        set_global_generators(generators)
 
 
 def mask_size(action_space: spaces.Space) -> int | None:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -27,6 +28,15 @@ def global_generators() -> tuple[Any, Any]:
 def set_global_generators(states: tuple[Any, Any]) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
+
+
+@contextmanager
+def global_draws_undone() -> Iterator[None]:
+    before = global_generators()
+    try:
+        yield
+    finally:
+        set_global_generators(before)
 
 
 class ReplayableMember(Member):

@@ -167,3 +167,8 @@ def space_from_state(state: Mapping[str, Any]) -> spaces.Space:
 
 def is_saved_space(space: spaces.Space, state: Mapping[str, Any]) -> bool:
     return space_from_state(space_to_state(space)) == space_from_state(state)
+
+
+def are_same(one: spaces.Space, other: spaces.Space) -> bool:
+    """Whether they are equal in all that is saved of a space."""
+    return is_saved_space(one, space_to_state(other))

@@ -1,1 +1,1 @@
-"""The task runner: context, stage declarations, roles and wiring."""
+"""The task runner: context, stage declarations, roles, wiring and the run folder."""

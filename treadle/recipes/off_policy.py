@@ -1,4 +1,4 @@
-"""Collect into replay, and train on draws from it: SimpleQ and DQN."""
+"""Collect into replay, and train on draws from it: DQN, SAC, TD3 and their kin."""
 
 from typing import Any
 

@@ -8,36 +8,35 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 
 from engine.data.batch import make_batch, to_arrays, to_tensors
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.returns import trace_continues
 from engine.envs.masks import has_mask
-from engine.envs.spaces import SpaceReader, is_saved_space, space_from_state, space_to_state
+from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError, did_you_mean
 from engine.runner.task import task
 from engine.schedules import value_at
 from engine.seeding import seeded_weights
 from policies import defaults as default_hooks
 from policies.adaptation import Params, inner_step, trainable
+from policies.batch_layout import check_layout
 from policies.coefficients import Coefficients
 from policies.contract import Gradients, Policy
 from policies.execution.actor import Actor
 from policies.execution.tuning import Tuning, choose_device
 from policies.execution.updater import Updater
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, Hooks
+from policies.model_choice import choose_model, size_lazy_layers
 from policies.networks.distributions import ActionDistribution
 from policies.networks.encoding import single_precision
-from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
 from policies.normalizer import Normalizer
-from policies.own_model import configured_model
 from policies.seats import OtherAgents, Seat
 from policies.settings.base import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
 from policies.targets import Target
-from policies.unused import NETWORK_KEYS, check_learning_settings, must_read, refuse_changed
+from policies.unused import check_learning_settings
 
 
 class BuiltPolicy(Policy):
@@ -90,7 +89,7 @@ class BuiltPolicy(Policy):
         with seeded_weights(task.settings.seed if seed is None else seed, f"policy {seat.name}" if seat else "policy"):
             self._run("validate_spaces")
             self._run("before_init")
-            self._choose_model(model)
+            self._set_up_model(model)
             self._run("before_loss_init")
             own_model = model is not None or self.cfg.model.type is not None
             consented = compile or self.cfg.model.compile
@@ -350,39 +349,18 @@ class BuiltPolicy(Policy):
             shares.append(self._actor.act(obs, state, prev_action, prev_reward, explore, own, exploration))
         return concatenate(shares)
 
-    def _choose_model(self, given: nn.Module | None) -> None:
-        name = type(self).__name__
-        keys = [key for key in NETWORK_KEYS if key.removeprefix("model.") not in self.cfg.model.read_elsewhere]
-        if given is not None or self.cfg.model.type is not None:
-            refuse_changed(self, keys, "has your own network, and not the built-in one")
-            given = configured_model(self) if given is None else given
-        with must_read(self, keys, "has a make_model that does not read it"):
-            made = self._run("make_model")
-        built, kind = made if isinstance(made, tuple) else (made, self.hooks.action_distribution)
-        self.distribution_class: Any = kind or distribution_for(self.action_space)
-        self.model: Any = (built if given is None else given).to(self.device)
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            self._size_lazy_layers()
+    def _set_up_model(self, given: nn.Module | None) -> None:
+        chosen, kind = choose_model(self, given)
+        self.distribution_class: Any = kind
+        self.model: Any = chosen.to(self.device)
+        size_lazy_layers(self)
         self.recurrent = getattr(self.model, "initial_state", lambda: None)() is not None
         self._carries_state = self.get_initial_state() is not None
         self.needs_order = self.needs_order or (self.recurrent and not self.takes_sequences)
         if self.recurrent and self.hooks.action_sampler_fn is default_hooks.sample_action:
             raise ConfigError(
-                f"{name} cannot train a recurrent model, and {type(self.model).__name__} has initial_state(). "
-                "Use r2d2, ppo, a2c, a3c, impala or appo, or a model with no memory."
-            )
-
-    @torch.no_grad()
-    def _size_lazy_layers(self) -> None:
-        blank = SpaceReader(self.observation_space).batch(create_empty_array(self.observation_space, 2))
-        obs = single_precision(self.on_device(Columns(obs=blank)))["obs"]
-        self.set_training(False)
-        if not hasattr(self.model, "initial_state"):
-            self.model(obs)
-            getattr(self.model, "value", lambda obs: None)(obs)
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            raise ConfigError(
-                f"{type(self.model).__name__} has lazy layers that one call does not size. Give the sizes."
+                f"{type(self).__name__} cannot train a recurrent model, and {type(self.model).__name__} has "
+                "initial_state(). Use r2d2, ppo, a2c, a3c, impala or appo, or a model with no memory."
             )
 
     def _live_weights(self) -> dict[str, Tensor]:
@@ -397,34 +375,10 @@ class BuiltPolicy(Policy):
     def _rows(self, batch: Any, opened: Callable[[Any], Columns] | None = None) -> Columns:
         opened = opened or self.on_device
         rows = opened(batch)
-        if self.takes_sequences:
-            self._check_sequences(rows)
-        elif "reward" in rows and rows["reward"].ndim > 1:
-            raise TreadleError(
-                f"{type(self).__name__} trains on rows, but the batch's reward is {list(rows['reward'].shape)}. Put "
-                "nstep_reward_enhancer(cfg) after a sampler, or postprocessor(cfg, policy) after a collector."
-            )
-        if self.batch_multiple > 1 and row_count(rows) % self.batch_multiple:
-            raise TreadleError(
-                f"{type(self).__name__} needs a multiple of {self.batch_multiple} rows, and got {row_count(rows)}. "
-                "Change policy.learn.batch_size."
-            )
+        check_layout(self, rows)
         if self.hooks.noise_fn is not None and (drawn := self.hooks.noise_fn(self, row_count(rows))):
             rows = Columns({**opened(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
         return rows
-
-    def _check_sequences(self, batch: Columns) -> None:
-        nstep, steps, shape = self.cfg.nstep, self.sequence_steps, list(batch["reward"].shape)
-        if shape[1:] != [steps]:
-            raise TreadleError(
-                f"{type(self).__name__} trains on sequences, [batch, {steps}], but the batch's reward is {shape}. "
-                "Draw it with replay_sampler, from the same cfg."
-            )
-        if nstep > 1 and "span" not in batch:
-            raise TreadleError(
-                f"{type(self).__name__} got one-step rewards, though policy.nstep is {nstep}. "
-                "Put nstep_reward_enhancer(cfg) after the sampler."
-            )
 
     def _run(self, hook: str, *args: Any) -> Any:
         function = getattr(self.hooks, hook)

@@ -1,0 +1,35 @@
+"""Refusing a batch that is not laid out as the policy trains on it, and naming the stage that is missing."""
+
+from typing import Any
+
+from engine.data.columns import Columns, row_count
+from engine.errors import TreadleError
+
+
+def check_layout(policy: Any, batch: Columns) -> None:
+    if policy.takes_sequences:
+        _check_sequences(policy, batch)
+    elif "reward" in batch and batch["reward"].ndim > 1:
+        raise TreadleError(
+            f"{type(policy).__name__} trains on rows, but the batch's reward is {list(batch['reward'].shape)}. Put "
+            "nstep_reward_enhancer(cfg) after a sampler, or postprocessor(cfg, policy) after a collector."
+        )
+    if policy.batch_multiple > 1 and row_count(batch) % policy.batch_multiple:
+        raise TreadleError(
+            f"{type(policy).__name__} needs a multiple of {policy.batch_multiple} rows, and got {row_count(batch)}. "
+            "Change policy.learn.batch_size."
+        )
+
+
+def _check_sequences(policy: Any, batch: Columns) -> None:
+    nstep, steps, shape = policy.cfg.nstep, policy.sequence_steps, list(batch["reward"].shape)
+    if shape[1:] != [steps]:
+        raise TreadleError(
+            f"{type(policy).__name__} trains on sequences, [batch, {steps}], but the batch's reward is {shape}. "
+            "Draw it with replay_sampler, from the same cfg."
+        )
+    if nstep > 1 and "span" not in batch:
+        raise TreadleError(
+            f"{type(policy).__name__} got one-step rewards, though policy.nstep is {nstep}. "
+            "Put nstep_reward_enhancer(cfg) after the sampler."
+        )

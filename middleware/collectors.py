@@ -28,12 +28,12 @@ from middleware import flow
 from middleware.agent_rollout import rollout_of
 from middleware.episodes import Pieces, ended_episodes, pieces_from_state, pieces_to_state
 from middleware.metrics import AGENT_STEPS
-from middleware.rollout import fragment_of
+from middleware.rollout import Episode, Rollout, fragment_of
 from policies.contract import Policy
 from policies.group import PolicyGroup
 from policies.settings.base import CollectSettings
 
-LONGEST_EPISODE = 100_000
+_LONGEST_EPISODE = 100_000
 
 
 def wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> None:
@@ -53,6 +53,28 @@ def wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> N
     flow.needs_weights(wiring)
     if setting(arguments.get("cfg", {}), "policy.epsilon_ladder", None) and flow.HAS_LADDER not in wiring.notes:
         log.warning("The config sets policy.epsilon_ladder, but no epsilon_ladder stage comes before the collector.")
+
+
+def refuse_endless_episodes(rollout: Rollout, needed_by: str) -> None:
+    if max(rollout.lengths) > _LONGEST_EPISODE:
+        raise ConfigError(
+            f"An episode has run for over {_LONGEST_EPISODE:,} steps, and {needed_by} needs it to end. "
+            "Give it a time limit: for a Gymnasium id, set env.kwargs.max_episode_steps."
+        )
+
+
+def log_episode(ctx: Context, episode: Episode, suffix: str = "") -> None:
+    ctx.log(f"collect/return{suffix}", episode.reward)
+    ctx.log(f"collect/length{suffix}", episode.length)
+    if episode.success is not None:
+        ctx.log(f"collect/success{suffix}", episode.success)
+    for agent, value in (episode.by_agent or {}).items():
+        ctx.log(f"collect/return{suffix}/{agent}", value)
+
+
+def log_info(ctx: Context, envs: Envs) -> None:
+    for key, values in envs.take_info().items():
+        ctx.metrics.setdefault(f"info/{key}", []).extend(values)
 
 
 class _Collector:
@@ -88,16 +110,10 @@ class _Collector:
         else:
             fragment = fragment_of(transitions, self._gamma)
             ctx.env_step += int(np.count_nonzero(fragment["valid"]))
-            for key, values in self._envs.take_info().items():
-                ctx.metrics.setdefault(f"info/{key}", []).extend(values)
+            log_info(ctx, self._envs)
         for episode in self._rollout.finished:
             ctx.env_episode += 1
-            ctx.log("collect/return", episode.reward)
-            ctx.log("collect/length", episode.length)
-            if episode.success is not None:
-                ctx.log("collect/success", episode.success)
-            for agent, value in (episode.by_agent or {}).items():
-                ctx.log(f"collect/return/{agent}", value)
+            log_episode(ctx, episode)
         self._rollout.finished.clear()
         return fragment
 
@@ -159,11 +175,7 @@ class EpisodeCollector(_Collector):
             before = len(rollout.finished)
             transitions.append(rollout.step(True, exploration))
             missing -= sum(1 if wanted else episode.length for episode in rollout.finished[before:])
-            if max(rollout.lengths) > LONGEST_EPISODE:
-                raise ConfigError(
-                    f"An episode has run for over {LONGEST_EPISODE:,} steps, and EpisodeCollector needs it to end. "
-                    "Give it a time limit: for a Gymnasium id, set env.kwargs.max_episode_steps."
-                )
+            refuse_endless_episodes(rollout, "EpisodeCollector")
         if rollout.restarted:
             rollout.restarted, self._unfinished = False, [[] for _ in self._unfinished]
         if transitions:

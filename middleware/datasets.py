@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from engine.config.schema import setting
 from engine.data.columns import Columns, row_count
 from engine.data.replay import ReplayBuffer
-from engine.data.returns import discount_of, discounted_returns
+from engine.data.returns import discount_of
 from engine.datasets.dataset import Dataset
 from engine.errors import ConfigError
 from engine.notices import log
@@ -18,6 +16,7 @@ from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
 from middleware import flow
+from middleware.episodes import fold_to_episode_ends
 from middleware.normalizing import count_recorded, note_counted
 from middleware.replay import Sampler
 from policies.contract import Policy
@@ -40,7 +39,7 @@ class _DatasetSampler(Sampler):
         rows = Columns(dataset.rows) if learns_from == "actions" else _transitions(dataset)
         rows["discount"] = discount_of(rows.terminated, policy.cfg.discount_factor)
         count_recorded(policy, rows)
-        self._last_rows = _fold_to_episode_ends(rows) if learns_from == "returns" else None
+        self._last_rows = fold_to_episode_ends(rows) if learns_from == "returns" else None
         buffer_ = _FixedReplay(max(row_count(rows), setting(cfg, "policy.learn.batch_size")))
         buffer_.push(rows)
         super().__init__(cfg, buffer_)
@@ -75,14 +74,6 @@ def _transitions(dataset: Dataset) -> Columns:
     if cut_off := len(dataset) - row_count(rows):
         log.info(f"{cut_off:,} episodes are cut off with no next_observations, so each bootstraps from its last row.")
     return rows
-
-
-def _fold_to_episode_ends(rows: Columns) -> np.ndarray:
-    """Make `reward` and `discount` span the rest of each row's episode. Returns the last row of that, for each."""
-    ends = rows.terminated | rows.truncated
-    rows["reward"] = discounted_returns(rows.reward, rows.discount, ~ends)
-    rows["discount"] = discounted_returns(rows.discount * ends, rows.discount, ~ends)
-    return np.flatnonzero(ends)[np.cumsum(ends) - ends]
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

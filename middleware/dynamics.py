@@ -12,6 +12,7 @@ from torch import Tensor
 
 from engine.data.columns import Columns
 from engine.data.moments import RunningMoments
+from engine.data.replay import ReplayBuffer
 from engine.errors import ConfigError, NonFiniteError
 from engine.seeding import seeded_weights
 from middleware.reward_models.inputs import ActionFeatures
@@ -25,6 +26,10 @@ _IMPROVEMENT = 0.99  # an error must fall below this share of the best to keep t
 _MOST_HELD_OUT = 5_000
 _CONSTANT = 1e-10  # a variance under this gives no scale to measure by
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1)
+
+
+def filled_slots(buffer_: ReplayBuffer) -> np.ndarray:
+    return buffer_.rings.slots_at((np.arange(len(buffer_)) + 0.5) / max(len(buffer_), 1))
 
 
 def is_held_out(slots: np.ndarray, share: float) -> np.ndarray:

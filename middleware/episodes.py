@@ -1,4 +1,4 @@
-"""Gathering fragments into whole episodes."""
+"""Gathering fragments into whole episodes, and summing over those."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.data.layouts import pad_episodes
+from engine.data.returns import discounted_returns
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
@@ -35,6 +36,14 @@ def ended_episodes(unfinished: Pieces, fragment: Columns) -> list[Columns]:
     for stream in range(len(unfinished)):
         add_piece(stream, row_count(fragment))
     return episodes
+
+
+def fold_to_episode_ends(rows: Columns) -> np.ndarray:
+    """Make `reward` and `discount` span the rest of each row's episode. Returns the last row of that, for each."""
+    ends = rows.terminated | rows.truncated
+    rows["reward"] = discounted_returns(rows.reward, rows.discount, ~ends)
+    rows["discount"] = discounted_returns(rows.discount * ends, rows.discount, ~ends)
+    return np.flatnonzero(ends)[np.cumsum(ends) - ends]
 
 
 def pieces_to_state(unfinished: Pieces) -> Pieces:

@@ -20,7 +20,7 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.collectors import wire_exploration
-from middleware.dynamics import DynamicsEnsemble, is_held_out
+from middleware.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.known_rules import KnownRules
 from middleware.settings import MbMpoSettings
 from middleware.tasks import adapted, labelled, refuse_reward_models
@@ -44,7 +44,7 @@ class ModelTasks:
 
     def fit(self) -> dict[str, float]:
         """Its figures, or none while replay has too few rows to hold some out."""
-        slots = self.buffer.rings.slots_at((np.arange(len(self.buffer)) + 0.5) / max(len(self.buffer), 1))
+        slots = filled_slots(self.buffer)
         held_out = is_held_out(slots, self._settings.held_out_share)
         if held_out.all() or not held_out.any():
             return {}

@@ -18,7 +18,7 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
-from middleware.dynamics import DynamicsEnsemble, is_held_out
+from middleware.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.known_rules import KnownRules
 from middleware.replay import Sampler, wire_sampler
 from middleware.settings import MbpoSettings, check_suits_mbpo
@@ -45,9 +45,8 @@ class _ImaginingSampler(Sampler):
     def lacking(self) -> str | None:
         if (rows := super().lacking()) or self._counts:
             return rows
-        return (
-            None if len(set(self._is_held_out(self._real_slots()))) == 2 else "rows to fit a model to and to hold out"
-        )
+        held_out = self._is_held_out(filled_slots(self.buffer))
+        return "rows to fit a model to and to hold out" if held_out.all() or not held_out.any() else None
 
     def draw(self, beta: float) -> Columns:
         if (period := self._ctx.env_step // self._settings.refit_every) != self._period:
@@ -68,7 +67,7 @@ class _ImaginingSampler(Sampler):
         self.ensemble.load_state_dict(state["ensemble"])
 
     def _refit(self, ctx: Context) -> None:
-        slots = self._real_slots()
+        slots = filled_slots(self.buffer)
         real, held_out = self.buffer.gather(slots), self._is_held_out(slots)
         self._rules.check_against(real)
         stats = self.ensemble.fit(select(real, ~held_out), select(real, held_out))
@@ -95,9 +94,6 @@ class _ImaginingSampler(Sampler):
             going, obs = going & ~terminated, obs.copy()
             obs[going] = next_obs[going]
         return concatenate(steps)
-
-    def _real_slots(self) -> np.ndarray:
-        return self.buffer.rings.slots_at((np.arange(len(self.buffer)) + 0.5) / len(self.buffer))
 
     def _is_held_out(self, slots: np.ndarray) -> np.ndarray:
         return is_held_out(slots, self._settings.held_out_share)

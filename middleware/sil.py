@@ -21,7 +21,7 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
-from middleware.datasets import _fold_to_episode_ends
+from middleware.episodes import fold_to_episode_ends
 from middleware.reward_models.streams import EpisodeStates
 from middleware.settings import SilSettings
 from policies.built import BuiltPolicy
@@ -92,7 +92,7 @@ class _SelfImitation:
         episodes.advance(fragment, extend)
         if finished:
             rows = concatenate(finished)
-            rows["next_obs"] = select(rows["next_obs"], _fold_to_episode_ends(rows))  # a time limit bootstraps there
+            rows["next_obs"] = select(rows["next_obs"], fold_to_episode_ends(rows))  # a time limit bootstraps there
             self.buffer.push(Columns(rows, priority=self._advantages(rows)))
 
     def _refresh_priorities(self) -> None:

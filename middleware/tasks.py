@@ -19,7 +19,7 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
-from middleware.collectors import LONGEST_EPISODE, wire_collector
+from middleware.collectors import log_episode, log_info, refuse_endless_episodes, wire_collector
 from middleware.rollout import Episode, Rollout, fragment_of
 from policies.adaptation import Params
 
@@ -42,11 +42,7 @@ def play_round(policy: Any, envs: Envs, count: int, params: Params | None) -> Ro
                 owed[episode.env] -= 1
                 episodes.append(episode)
         rollout.finished.clear()
-        if max(rollout.lengths) > LONGEST_EPISODE:
-            raise ConfigError(
-                f"An episode has run for over {LONGEST_EPISODE:,} steps, and adapting needs it to end. "
-                "Give it a time limit: for a Gymnasium id, set env.kwargs.max_episode_steps."
-            )
+        refuse_endless_episodes(rollout, "adapting")
     fragment = fragment_of(transitions, policy.cfg.discount_factor)
     rows, _ = stream_rows(Columns(fragment, valid=fragment.valid & wanted), time_axis=0)
     return Round(rows, episodes, int(fragment.valid.sum()))
@@ -136,8 +132,7 @@ class TaskCollector:
             rounds.append(play_round(policy, envs, self._episodes, params))
             parts += [labelled(each.rows, number, adaptation) for adaptation, each in enumerate(rounds)]
             _count(ctx, rounds)
-        for key, values in envs.take_info().items():
-            ctx.metrics.setdefault(f"info/{key}", []).extend(values)
+        log_info(ctx, envs)
         rows = concatenate(parts)
         ends = np.flatnonzero(rows.terminated | rows.truncated)
         ctx.episodes = make_batch(pad_rows(rows, np.diff(ends, prepend=-1)))
@@ -148,7 +143,4 @@ def _count(ctx: Context, rounds: list[Round]) -> None:
     ctx.env_episode += sum(len(each.episodes) for each in rounds)
     for suffix, played in (("_before", rounds[0]), ("", rounds[-1])):
         for episode in played.episodes:
-            ctx.log(f"collect/return{suffix}", episode.reward)
-            ctx.log(f"collect/length{suffix}", episode.length)
-            if episode.success is not None:
-                ctx.log(f"collect/success{suffix}", episode.success)
+            log_episode(ctx, episode, suffix)

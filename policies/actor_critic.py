@@ -65,9 +65,11 @@ def behaviour_of(policy: Any, batch: Columns) -> ActionDistribution:
 
 def actor_critic_loss(policy: Any, current: Prediction, policy_losses: Tensor, value_target: Tensor) -> Loss:
     """The mean of the policy's loss for each row, with the critic's loss and the entropy bonus."""
-    policy_loss = policy_losses.mean()
-    value_loss = squared_error(current.value, value_target).mean()
-    entropy = current.distribution.entropy().mean()
+    policy_loss, value_loss = policy_losses.mean(), squared_error(current.value, value_target).mean()
+    return combined_loss(policy, policy_loss, value_loss, current.distribution.entropy().mean())
+
+
+def combined_loss(policy: Any, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor) -> Loss:
     loss = policy_loss + policy.coefs.value_weight * value_loss - policy.coefs.entropy_weight * entropy
     return Loss(loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy})
 

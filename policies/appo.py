@@ -6,15 +6,12 @@ import torch
 
 from engine.data.columns import Columns
 from policies.actor_critic import actor_critic_loss, adapt_kl, with_kl_penalty
+from policies.defaults import add_target
 from policies.hooks import Loss
 from policies.impala import IMPALAPolicy, corrected_returns
 from policies.losses.policy_gradient import clipped_surrogate, target_ratio
 from policies.prediction import predict_rows
 from policies.settings.on_policy import APPOSettings
-
-
-def add_target(policy: Any) -> None:
-    policy.add_target()
 
 
 def appo_loss(policy: Any, batch: Columns) -> Loss:

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.data.columns import Columns, map_columns
 from policies import critics, sac
 from policies.hooks import Loss, Phase
+from policies.losses.weighting import weighted_mean
 from policies.settings.continuous import CQLSettings
 from policies.unused import refuse_changed
 
@@ -21,7 +22,7 @@ def critic_loss(policy: Any, batch: Columns) -> Loss:
     taken = critics.values_of_actions_taken(policy, batch)
     fit = critics.bellman_loss(batch, taken, sac.next_value(policy, batch))
     gaps = torch.stack(soft_maxima(policy, batch)) - torch.stack(taken)
-    gap = (gaps * batch.weight if "weight" in batch else gaps).mean()
+    gap = weighted_mean(gaps, batch)
     batch["gap"], weight = gap.detach(), sac.tuned(policy, "conservative_weight")  # a later phase reads the first
     return Loss(fit.value + weight * gap, {**fit.stats, "gap": gap, "conservative_weight": weight}, fit.priorities)
 

@@ -17,6 +17,7 @@ from engine.errors import ConfigError
 from engine.schedules import value_at
 from policies.hooks import Hook, Loss, Phase
 from policies.losses.temporal_difference import td_error
+from policies.losses.weighting import weighted_mean
 from policies.networks.bounded import ActionScale
 from policies.networks.critics import ActorAndCritics
 from policies.networks.distributions import EpsilonGreedy
@@ -101,5 +102,5 @@ def values_of_actions_taken(policy: Any, batch: Columns) -> list[Tensor]:
 def bellman_loss(batch: Columns, values: list[Tensor], next_value: Tensor) -> Loss:
     """The squared error of the critics' `values`, averaged over critics and rows."""
     errors = torch.stack([td_error(value, batch.reward, batch.discount, next_value) for value in values])
-    losses = errors.square() * batch.weight if "weight" in batch else errors.square()
-    return Loss(losses.mean(), {"q": values[0].mean(), "next_value": next_value.mean()}, errors.abs().mean(0))
+    loss = weighted_mean(errors.square(), batch)
+    return Loss(loss, {"q": values[0].mean(), "next_value": next_value.mean()}, errors.abs().mean(0))

@@ -1,4 +1,4 @@
-"""The hooks that a policy has until it is given others."""
+"""The hooks that a policy has until it is given others, and small ones that several algorithms share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,6 +35,10 @@ def policy_network(policy: Any) -> nn.Module:
 def one_phase(policy: Any) -> list[Phase]:
     loss_fn = policy.hooks.loss_fn
     return [] if loss_fn is None else [Phase("model", loss_fn, policy.model.parameters())]
+
+
+def add_target(policy: Any) -> None:
+    policy.add_target()
 
 
 def sample_action(policy: Any, step: Columns) -> dict[str, Any]:

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from engine.data.columns import Columns
 from policies.hooks import Loss
 from policies.losses.distributional import cross_entropy, projected_target
+from policies.losses.weighting import weighted_mean
 from policies.networks.distributions import EpsilonGreedy
 from policies.networks.models import QNetwork
 from policies.networks.noisy import draw_factors
 from policies.networks.q_networks import DistributionalQNetwork
 from policies.settings.q_learning import DQNSettings
-from policies.simple_q import SimpleQPolicy, q_loss, q_values, weighted_mean
+from policies.simple_q import SimpleQPolicy, q_loss, q_values
 
 _SETTLING_UPDATES = 1_000  # before these, targets owe more to the first weights than to the rewards
 _SUPPORT_MARGIN = 1e-3  # of its width

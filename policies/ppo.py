@@ -12,6 +12,7 @@ from policies.actor_critic import (
     adapt_kl,
     behaviour_of,
     check_model,
+    combined_loss,
     record_behaviour,
     sample_with_memory,
     with_kl_penalty,
@@ -70,10 +71,8 @@ def ppo_loss(policy: Any, batch: Columns, predicted: Prediction | None = None) -
         bonus_value = policy.model.bonus_value(predicted.features)
         value_loss = value_loss + squared_error(bonus_value, batch.bonus_value_target).mean()
 
-    entropy = current.entropy().mean()
-    loss = policy_loss + coefs.value_weight * value_loss - coefs.entropy_weight * entropy
-    stats = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-    return with_kl_penalty(policy, Loss(loss, stats), behaviour_of(policy, batch).kl(current))
+    loss = combined_loss(policy, policy_loss, value_loss, current.entropy().mean())
+    return with_kl_penalty(policy, loss, behaviour_of(policy, batch).kl(current))
 
 
 PPOPolicy = build_policy(

@@ -10,8 +10,10 @@ from engine.data.columns import Columns
 from engine.envs.spaces import parts_of
 from engine.errors import ConfigError
 from policies.builder import build_policy
+from policies.defaults import add_target
 from policies.hooks import Loss
 from policies.losses.temporal_difference import huber, td_error
+from policies.losses.weighting import weighted_mean
 from policies.networks.distributions import EpsilonGreedy
 from policies.networks.models import QNetwork
 from policies.settings.q_learning import SimpleQSettings
@@ -27,26 +29,13 @@ def discrete_actions(policy: Any) -> None:
         )
 
 
-def q_network(policy: Any, dueling: bool = False) -> nn.Module:
-    return QNetwork(policy.observation_space, policy.action_space, policy.cfg.model, dueling)
-
-
-def add_target(policy: Any) -> None:
-    policy.add_target()
+def q_network(policy: Any) -> nn.Module:
+    return QNetwork(policy.observation_space, policy.action_space, policy.cfg.model, dueling=False)
 
 
 def q_values(policy: Any, network: nn.Module, obs: Any, noise: Tensor | None = None) -> EpsilonGreedy:
     """The Q-values of the model or its target, within the mask. `noise` is for a network with noisy layers."""
     return policy.distribution(obs, network(obs) if noise is None else network(obs, noise))
-
-
-def target_values(policy: Any, batch: Columns) -> EpsilonGreedy:
-    return q_values(policy, policy.target, batch.next_obs)
-
-
-def weighted_mean(losses: Tensor, batch: Columns) -> Tensor:
-    """With the weights that undo prioritised replay's bias, if the batch has them."""
-    return (losses * batch.weight if "weight" in batch else losses).mean()
 
 
 def q_loss(policy: Any, batch: Columns, next_value: Tensor, noise: Tensor | None = None) -> Loss:
@@ -58,7 +47,7 @@ def q_loss(policy: Any, batch: Columns, next_value: Tensor, noise: Tensor | None
 
 def simple_q_loss(policy: Any, batch: Columns) -> Loss:
     with torch.no_grad():
-        next_value = target_values(policy, batch).best_value()
+        next_value = q_values(policy, policy.target, batch.next_obs).best_value()
     return q_loss(policy, batch, next_value)
 
 

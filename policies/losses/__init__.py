@@ -1,1 +1,1 @@
-"""Losses as pure functions. Each checks its shapes and returns one value per row."""
+"""Losses as pure functions. Each checks its shapes and returns one value per row, for the caller to reduce."""

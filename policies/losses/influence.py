@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from policies.networks.distributions import categorical_kl
+
 
 def influence(predicted: Tensor, own_log_probs: Tensor, taken: Tensor, divergence: str = "kl") -> Tensor:
     """How far the action taken moves another agent from what it would do on average. The result is [B].
@@ -20,10 +22,6 @@ def influence(predicted: Tensor, own_log_probs: Tensor, taken: Tensor, divergenc
     given = predicted[torch.arange(len(taken)), taken]
     marginal = (predicted + own_log_probs.unsqueeze(2)).logsumexp(1)
     if divergence == "kl":
-        return _kl(given, marginal)
+        return categorical_kl(given, marginal)
     middle = torch.logaddexp(given, marginal) - math.log(2)
-    return (_kl(given, middle) + _kl(marginal, middle)) / 2
-
-
-def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return (log_p.exp() * (log_p - log_q)).sum(1)
+    return (categorical_kl(given, middle) + categorical_kl(marginal, middle)) / 2

@@ -101,8 +101,7 @@ class Categorical(_OverDiscrete):
         return -(log_probs.exp() * log_probs).sum(1)
 
     def kl(self, other: Any) -> Tensor:
-        log_probs = self.scores.log_softmax(1)
-        return (log_probs.exp() * (log_probs - other.scores.log_softmax(1))).sum(1)
+        return categorical_kl(self.scores.log_softmax(1), other.scores.log_softmax(1))
 
 
 class EpsilonGreedy(_OverDiscrete):
@@ -169,3 +168,8 @@ class Gaussian(ActionDistribution):
 def or_all(mask: Tensor) -> Tensor:
     """A row that allows nothing, as an episode's last observation may, counts as having no mask."""
     return mask | ~mask.any(1, keepdim=True)
+
+
+def categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p || q) for each row of [B, choices] log-probabilities."""
+    return (log_p.exp() * (log_p - log_q)).sum(1)

@@ -1,1 +1,1 @@
-"""Running an update or an action: eagerly, compiled, or lowered to NumPy."""
+"""Running an update or an action: in eager torch, as generated C++, or as a CUDA graph."""

@@ -18,7 +18,7 @@ from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
 from policies.networks.stand_in import with_weights
 
-_MOST_LEAN_SHAPES = 8
+_MOST_FORMS = 8
 
 
 class Actor:
@@ -27,7 +27,7 @@ class Actor:
         self._exploration = policy.exploration(0).keys()
         self._explored: tuple[dict[str, float], dict[str, np.ndarray]] = {}, {}  # the latest, as given and as arrays
         self._noise_size = getattr(policy.model, "noise_size", 0)  # of its noisy layers
-        self._lean: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
+        self._programs: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
         self._check_mask: MaskCheck | None = None
         if has_mask(policy.observation_space):
             self._check_mask = MaskCheck(policy.observation_space, policy.action_space)
@@ -64,7 +64,7 @@ class Actor:
         if params is not None or not policy.tuning.lean:
             return self._eager(step, params)
         key = (*step, form_of(step["obs"]))
-        function = self._lean.get(key) or self._compile(key, step)
+        function = self._programs.get(key) or self._compile(key, step)
         return function(step)
 
     def _exploration_arrays(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
@@ -103,14 +103,14 @@ class Actor:
             return to_arrays(with_weights(model, {name: params[name] for name in names}, self.sample, tensors))
 
     def _compile(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
-        if len(self._lean) >= _MOST_LEAN_SHAPES:
+        if len(self._programs) >= _MOST_FORMS:
             return self._eager
         self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
         try:
-            lean = Program(self.sample, step)
+            program = Program(self.sample, step)
         except Exception as error:
             self._policy.tuning.warn(f"acts through torch, which is slower: {str(error).strip().splitlines()[0]}")
             self._policy.tuning.lean = False
             return self._eager
-        self._lean[key] = lean
-        return lean
+        self._programs[key] = program
+        return program

@@ -1,4 +1,4 @@
-"""Deciding where a policy runs, and which of its parts take the tuned path."""
+"""Deciding where a policy runs, and which of its parts are compiled."""
 
 import logging
 from collections.abc import Collection, Iterator

@@ -1,4 +1,4 @@
-"""SimpleQ, DQN and R2D2."""
+"""SimpleQ, DQN, R2D2 and NGU."""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -9,19 +9,23 @@ from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.errors import ConfigError
-from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
 from middleware import flow
+from middleware.untrained import HoldsTrainingBack
 
 
-class _Accumulator:
+class _Accumulator(HoldsTrainingBack):
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
         self._held: list[Columns] = []
+        self._has_given = False
+
+    def on_start(self, ctx: Context) -> None:
+        self._has_given = ctx.train_iter > 0  # before the run was resumed
 
     def __call__(self, ctx: Context) -> None:
         if ctx.train_data is None:
@@ -36,11 +40,12 @@ class _Accumulator:
         rows["cut"][ready - 1] = True
         self._held = [select(rows, slice(ready, None))] if ready < count else []
         ctx.train_data = make_batch(select(rows, slice(ready)))
+        self._has_given = True
 
     def on_finish(self, ctx: Context) -> None:
-        if self._held and not ctx.train_iter:
-            log.warning(
-                f"Nothing was trained: the run ended before it had {self._batch_size} rows. "
+        if self._held and not self._has_given:
+            self.warn_untrained(
+                f"the run ended before it had {self._batch_size} rows. "
                 "Raise run.env_steps, or lower policy.learn.batch_size."
             )
 

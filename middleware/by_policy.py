@@ -13,6 +13,7 @@ from engine.runner.pipeline import Pipeline
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
 from middleware import flow
+from middleware.untrained import HoldsTrainingBack
 from policies.group import PolicyGroup
 from policies.seats import OtherAgents
 
@@ -25,6 +26,9 @@ class _ForPolicy:
         self.pipeline = Pipeline(stages)
         self.gives_gradients = False
         self._seats, self._name = policies.seats, name
+        for _, slot in self.pipeline.walk():
+            if isinstance(slot.middleware, HoldsTrainingBack):
+                slot.middleware.policy_name = name
 
     def __call__(self, ctx: Context) -> None:
         name, metrics = self._name, ctx.metrics

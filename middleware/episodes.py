@@ -13,8 +13,10 @@ from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
+from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
+from middleware.untrained import HoldsTrainingBack
 
 Pieces = list[list[Columns]]  # for each stream, the rows of its unfinished episode
 
@@ -54,9 +56,13 @@ def pieces_from_state(state: Any) -> Pieces:
     return [[to_arrays(piece) for piece in pieces] for pieces in state]
 
 
-class _EpisodeJoiner:
+class _EpisodeJoiner(HoldsTrainingBack):
     def __init__(self) -> None:
         self._unfinished: dict[int, Pieces] = {}  # by a fragment's first stream
+        self._has_given = False
+
+    def on_start(self, ctx: Context) -> None:
+        self._has_given = ctx.train_iter > 0  # before the run was resumed
 
     def __call__(self, ctx: Context) -> None:
         if ctx.trajectories is None:
@@ -68,6 +74,12 @@ class _EpisodeJoiner:
         episodes = ended_episodes(unfinished, fragment)
         ctx.trajectories = ctx.other_agents = None
         ctx.episodes = make_batch(pad_episodes(episodes)) if episodes else None
+        self._has_given |= bool(episodes)
+
+    def on_finish(self, ctx: Context) -> None:
+        # Each collector may have a joiner, so the first speaks for all, by the whole run's count of episodes.
+        if not (self._has_given or ctx.env_episode or task.router.index):
+            self.warn_untrained("no episode ended. Give the environment a time limit, or raise run.env_steps.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"unfinished": {first: pieces_to_state(each) for first, each in self._unfinished.items()}}

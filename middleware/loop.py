@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config.schema import setting
-from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.pipeline import Pipeline
@@ -13,9 +12,10 @@ from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
 from middleware import flow
+from middleware.untrained import HoldsTrainingBack
 
 
-class _UpdateLoop:
+class _UpdateLoop(HoldsTrainingBack):
     def __init__(self, cfg: Mapping[str, Any], stages: tuple[Middleware, ...]) -> None:
         self.pipeline = Pipeline(stages)
         self._ratio = setting(cfg, "policy.learn.updates_per_step")
@@ -37,7 +37,7 @@ class _UpdateLoop:
 
     def on_finish(self, ctx: Context) -> None:
         if ctx.env_step <= self._warmup:
-            log.warning(f"Nothing was trained: the run ended within policy.learn.warmup_steps ({self._warmup}).")
+            self.warn_untrained(f"the run ended within policy.learn.warmup_steps ({self._warmup}).")
 
     def state_dict(self) -> dict[str, Any]:
         return {"env_step": self._env_step, "owed": self._owed}

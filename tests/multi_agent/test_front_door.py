@@ -137,6 +137,21 @@ def test_each_multi_agent_method_resumes_exactly_and_trains_from_two_collectors(
     assert train(preset, comings_and_goings, *own, "run.collectors=2", "run.env_steps=120").updates > 0
 
 
+@pytest.mark.parametrize("algorithm", ["pg", "networked-pg"])
+@pytest.mark.parametrize(("last_step", "warned"), [(3, []), (40, [True, False])])
+def test_a_run_in_which_no_episode_ends_says_so(algorithm, last_step, warned, said):
+    env = partial(Visits, dict.fromkeys("ab", (0, last_step, "truncated")))
+    assert (train(algorithm, env, "run.env_steps=16").updates == 0) == bool(warned)
+    assert said("The policy a was not trained: no episode ended") == warned
+
+
+@pytest.mark.parametrize(("algorithm", "waiting"), [("dqn", "warmup_steps"), ("impala", "batch_size")])
+def test_only_the_policy_that_was_still_waiting_is_called_untrained(algorithm, waiting, said):
+    own = {"a": {"type": algorithm, "learn": {waiting: 100}}}
+    assert train("a2c", Visits, "run.env_steps=16", agents={"policies": own}).updates > 0
+    assert said("The policy a was not trained") == [True]
+
+
 def test_a_run_starts_from_the_policies_of_another():
     source = train("a2c", Visits).run_dir
     again = train("a2c", Visits, f"run.init_from={source}", "policy.learn.learning_rate=0", seed=1).run_dir

@@ -7,6 +7,7 @@ BOX2D = ["box2d>=2.3.10", "pygame-ce"]
 ENVPOOL = ["envpool>=1.2"]
 MINARI = ["minari[hdf5]>=0.5.4", "pillow"]  # its HDF5 storage imports Pillow without requiring it
 PETTINGZOO = ["pettingzoo>=1.25", "mpe2>=1.2"]
+MINIGRID = ["minigrid>=3.1"]
 ONNX = ["onnx", "onnxscript"]
 SWEEP = ["optuna>=4"]
 VIDEO = ["imageio", "imageio-ffmpeg", "pygame-ce"]
@@ -54,6 +55,7 @@ setup(
         "box2d": BOX2D,
         "envpool": ENVPOOL,
         "minari": MINARI,
+        "minigrid": MINIGRID,
         "mujoco": ["gymnasium[mujoco]"],
         "pettingzoo": PETTINGZOO,
         "ray": ["ray>=2.52"],
@@ -65,6 +67,7 @@ setup(
             *BOX2D,
             *ENVPOOL,
             *MINARI,
+            *MINIGRID,
             *PETTINGZOO,
             *ROBOTICS,
             *ONNX,

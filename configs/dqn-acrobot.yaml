@@ -1,4 +1,4 @@
-# DQN tuned for Acrobot-v1
+# Distributional DQN tuned for Acrobot-v1
 env:
   id: Acrobot-v1
 run:
@@ -8,6 +8,9 @@ eval:
 policy:
   type: dqn
   nstep: 3
+  distributional: {low: -100, high: 0}
+  normalize:
+    observations: true
   model:
     hidden_sizes: [256, 256]
   collect:

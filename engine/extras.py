@@ -9,6 +9,7 @@ _PACKAGES = {
     "box2d": "'box2d>=2.3.10' pygame-ce",
     "envpool": "'envpool>=1.2'",
     "minari": "'minari[hdf5]>=0.5.4' pillow",
+    "minigrid": "'minigrid>=3.1'",
     "mujoco": "'gymnasium[mujoco]'",
     "onnx": "onnx onnxscript",
     "pettingzoo": "'pettingzoo>=1.25' 'mpe2>=1.2'",

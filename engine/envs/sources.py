@@ -25,6 +25,8 @@ def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactor
         name = source
         if _needs_robotics(name):
             import_extra(_ROBOTICS, f"env.id={name}", "robotics")  # which registers its ids
+        elif name.removeprefix("minigrid:").startswith("MiniGrid-"):
+            import_extra("minigrid", f"env.id={name}", "minigrid")
         found = imports.find(source, "env.id") if ":" in source else None
         spec_id = source.rpartition(":")[2]
         if not callable(found) or spec_id in gym.registry:

@@ -28,12 +28,14 @@ def test_novelty_finds_a_reward_that_chance_would_not(model, length):
     check(partial(best_training_success, length, model), lambda success: success > 0, ablation=constant)
 
 
-def test_a_bonus_gets_the_car_up_the_mountain():
-    def true_return(model, seed):
-        return train("ppo-rnd-mountaincar", seed, reward_model=model).eval_return
+def test_a_bonus_finds_the_way_through_minigrids_rooms():
+    """MountainCar would not do: its -1 a step makes unseen states look good to a new critic, which is a bonus too."""
 
-    # Gymnasium calls -110 solved. -200 is never reaching the flag.
-    check(partial(true_return, "rnd"), lambda value: value >= -130, ablation=partial(true_return, "none"))
+    def true_return(model, seed):
+        return train("ppo-ngu-multiroom", seed, reward_model=model).eval_return
+
+    # The goal pays 1, less 0.9 times the share of the time limit that was used.
+    check(partial(true_return, "ngu"), lambda value: value >= 0.6, ablation=partial(true_return, "none"))
 
 
 class Grid(gym.Env):

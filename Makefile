@@ -31,6 +31,7 @@ benchmark-overheads: .venv/installed
 	$(PIP) --editable '.[benchmark]'
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/auto_mode.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/floor.py
 
 results: .venv/installed
 	$(BIN)/python benchmarks/results.py

@@ -48,7 +48,7 @@ def goal_rows(steps):
     obs = Columns(dict.fromkeys(["observation", "achieved_goal", "desired_goal"], np.zeros((steps, 15), np.int8)))
     ends, zeros = np.arange(steps) % 16 == 15, np.zeros(steps, np.float32)
     flags = {"terminated": zeros > 0, "truncated": ends}
-    return Columns(obs=obs, next_obs=obs, action=np.zeros(steps, np.int64), reward=zeros - 1, discount=zeros, **flags)
+    return Columns(obs=obs, next_obs=obs, action=np.zeros(steps, np.int64), reward=zeros, discount=zeros, **flags)
 
 
 def replay_growth(kind):

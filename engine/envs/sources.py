@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr
 from functools import partial
+from io import StringIO
 from typing import Any
 
 import gymnasium as gym
@@ -24,7 +26,8 @@ def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactor
     if isinstance(source, str):
         name = source
         if _needs_robotics(name):
-            import_extra(_ROBOTICS, f"env.id={name}", "robotics")  # which registers its ids
+            with redirect_stderr(StringIO()):  # it prints its release notes
+                import_extra(_ROBOTICS, f"env.id={name}", "robotics")  # which registers its ids
         elif name.removeprefix("minigrid:").startswith("MiniGrid-"):
             import_extra("minigrid", f"env.id={name}", "minigrid")
         found = imports.find(source, "env.id") if ":" in source else None

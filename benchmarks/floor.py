@@ -1,0 +1,44 @@
+"""The least time that each workload could take on one core: its wide matrix products, at the best rate measured.
+
+OMP_NUM_THREADS=1 python benchmarks/floor.py
+"""
+
+from functools import reduce
+from timeit import repeat
+
+import numpy as np
+import torch
+from runs import use_cores
+
+from engine.data.columns import Columns
+from policies.execution.native.program import Program
+
+# Updates, rows in a batch, and each wide layer's inputs, outputs and products in an update.
+# A product is a forward pass, or the gradient of the layer's weights or of its inputs.
+WORK = {
+    "ppo-cartpole": (7_820, 256, [(64, 64, 6)]),
+    "dqn-cartpole": (24_704, 64, [(256, 256, 4)]),
+    "her-bitflip": (4_875, 128, [(45, 256, 3), (256, 15, 4)]),
+    "sac-pendulum": (5_900, 256, [(256, 256, 16)]),
+}
+
+
+def best_rate():
+    """Of NumPy's BLAS and of Treadle's own kernel, each on the size that suits it."""
+    large, weight = np.ones((1024, 1024), np.float32), torch.eye(256)
+    rows = Columns(x=np.ones((256, 256), np.float32))
+    chain = Program(lambda given: {"y": reduce(torch.mm, [weight] * 50, given.x)}, rows)
+    trials = [(2 * 1024**3, lambda: large @ large), (2 * 256**3 * 50, lambda: chain(rows))]
+    return max(operations / min(repeat(run, number=1, repeat=100)) for operations, run in trials)
+
+
+def main():
+    use_cores(1)
+    print(f"{(rate := best_rate()) / 1e9:.0f} GFLOP/s")
+    for name, (updates, rows, layers) in WORK.items():
+        operations = 2 * updates * rows * sum(inputs * outputs * products for inputs, outputs, products in layers)
+        print(f"{name}: {operations / rate:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

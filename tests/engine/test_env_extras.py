@@ -79,6 +79,7 @@ def test_what_envpool_cannot_do_is_refused(assignment, message):
         ("env.type=envpool", "pip install 'envpool>=1.2'"),
         ("env.id=FetchPush-v4", "pip install 'gymnasium-robotics>=1.4' 'mujoco<"),
         ("env.id=LunarLander-v3", "pip install 'box2d>=2.3.10' pygame-ce"),
+        ("env.id=MiniGrid-Empty-5x5-v0", "pip install 'minigrid"),
         ("env.id=Hopper-v5", r"pip install 'gymnasium\[mujoco\]'"),
         ("env.id=gymnasium_robotics:FetchPush-v4", "pip install 'gymnasium-robotics"),
     ],
@@ -87,6 +88,7 @@ def test_a_missing_extra_gives_the_install_command(assignment, command, monkeypa
     for module in (
         "envpool",
         "gymnasium_robotics",
+        "minigrid",
         "gymnasium.envs.box2d.lunar_lander",
         "gymnasium.envs.mujoco.hopper_v5",
     ):

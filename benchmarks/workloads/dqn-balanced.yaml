@@ -16,7 +16,7 @@ policy:
     steps_per_env: 256
   learn:
     batch_size: 64
-    updates_per_step: 0.125
+    updates_per_step: 0.1
     learning_rate: 1e-3
 replay:
   size: 100_000

@@ -162,5 +162,6 @@ def test_an_episode_that_cannot_be_played_again_is_not_joined_to_the_next(said):
                 run.task.load_state_dict(state)
             run.task.run(max_step=iterations)
             state = run.task.state_dict()
-    assert said("cannot go on from where it was saved") == [True]
+    assert said("no episode ended") == [True, False]  # in the first run
+    assert said("cannot go on from where it was saved") == [False, True]
     assert [each.valid.sum() for each in episodes if each is not None] == [4]

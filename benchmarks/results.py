@@ -40,7 +40,7 @@ def trained(preset, seed, out):
 def add_row(table, preset, results):
     steps, published = PUBLISHED[preset]
     returns = [result.get("eval_return", float("nan")) for result in results]
-    figures = [f"{each:,.{0 if abs(each) >= 200 else 1}f}" for each in (*returns, fmean(returns), published)]
+    figures = [f"{each:,.{0 if abs(each) >= 1000 else 1}f}" for each in (*returns, fmean(returns), published)]
     seconds = median(result.get("train_seconds", 0) for result in results)
     verdict = "yes" if fmean(returns) >= published else "no"
     table.add_row(preset, f"{steps:,}", "; ".join(figures[:-2]), *figures[-2:], verdict, f"{seconds:.0f}")

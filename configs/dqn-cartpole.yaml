@@ -5,13 +5,13 @@ run:
   env_steps: 50_000
 policy:
   type: dqn
-  nstep: 5
+  nstep: 7
   model:
     hidden_sizes: [128, 128]
   collect:
     steps_per_env: 64
   explore:
-    epsilon: [[0, 1], [16%, 0.04]]
+    epsilon: [[0, 1], [16%, 0.15]]
   learn:
     batch_size: 128
     updates_per_step: 0.5

@@ -3,7 +3,7 @@ env:
   id: Pendulum-v1
   num_envs: 8
 run:
-  env_steps: 150_000
+  env_steps: 200_000
 eval:
   episodes: 100
 policy:
@@ -17,6 +17,7 @@ policy:
   learn:
     batch_size: 200
     epochs: 10
+    entropy_weight: 0.01
     learning_rate: [[0, 2e-3], [100%, 2e-4]]
 reward_model:
   type: gail

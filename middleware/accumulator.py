@@ -15,17 +15,13 @@ from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
 from middleware import flow
-from middleware.untrained import HoldsTrainingBack
+from middleware.untrained import HoldsRowsBack
 
 
-class _Accumulator(HoldsTrainingBack):
+class _Accumulator(HoldsRowsBack):
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
         self._held: list[Columns] = []
-        self._has_given = False
-
-    def on_start(self, ctx: Context) -> None:
-        self._has_given = ctx.train_iter > 0  # before the run was resumed
 
     def __call__(self, ctx: Context) -> None:
         if ctx.train_data is None:

@@ -16,7 +16,7 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
-from middleware.untrained import HoldsTrainingBack
+from middleware.untrained import HoldsRowsBack
 
 Pieces = list[list[Columns]]  # for each stream, the rows of its unfinished episode
 
@@ -56,13 +56,9 @@ def pieces_from_state(state: Any) -> Pieces:
     return [[to_arrays(piece) for piece in pieces] for pieces in state]
 
 
-class _EpisodeJoiner(HoldsTrainingBack):
+class _EpisodeJoiner(HoldsRowsBack):
     def __init__(self) -> None:
         self._unfinished: dict[int, Pieces] = {}  # by a fragment's first stream
-        self._has_given = False
-
-    def on_start(self, ctx: Context) -> None:
-        self._has_given = ctx.train_iter > 0  # before the run was resumed
 
     def __call__(self, ctx: Context) -> None:
         if ctx.trajectories is None:

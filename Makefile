@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
+.PHONY: demo test test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2
+
+test-gpu: .venv/installed
+	$(BIN)/pytest tests/devices --device auto
+	$(BIN)/python benchmarks/gpu.py
 
 learning: .venv/installed
 	$(BIN)/pytest --numprocesses 2 -m learning

@@ -10,6 +10,7 @@ from engine.data.batch import make_batch
 from engine.data.columns import Columns
 from engine.data.replay import ReplayBuffer
 from engine.data.sequences import Sequences
+from engine.devices import choose_device
 from engine.errors import TreadleError
 from engine.notices import Notices
 from engine.runner.context import Context, hand_over, peek
@@ -20,7 +21,6 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from engine.schedules import value_at
 from middleware import flow
-from policies.execution.tuning import choose_device
 from policies.settings.q_learning import SequenceSettings
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from engine.data.batch import make_batch, to_arrays, to_tensors
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.returns import trace_continues
+from engine.devices import choose_device
 from engine.envs.masks import has_mask
 from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError, did_you_mean
@@ -25,7 +26,7 @@ from policies.batch_layout import check_layout
 from policies.coefficients import Coefficients
 from policies.contract import Gradients, Policy
 from policies.execution.actor import Actor
-from policies.execution.tuning import Tuning, choose_device
+from policies.execution.tuning import Tuning
 from policies.execution.updater import Updater
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, Hooks
 from policies.model_choice import choose_model, size_lazy_layers

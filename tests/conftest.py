@@ -13,6 +13,10 @@ torch.set_num_threads(1)
 os.environ["TREADLE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "compiled")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="a real device for tests/devices, such as cuda, mps or auto; else a stand-in")
+
+
 @pytest.fixture
 def said(caplog):
     """For each warning that Treadle has given so far, whether it holds this text."""

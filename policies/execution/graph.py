@@ -84,9 +84,10 @@ class Watch(TorchDispatchMode):
 
 
 def warm_up(run: Callable[[], Any]) -> Any:
-    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    gpu = torch.get_device_module()
+    main, side = gpu.current_stream(), gpu.Stream()
     side.wait_stream(main)
-    with torch.cuda.stream(side):
+    with gpu.stream(side):
         outputs = run()
     main.wait_stream(side)
     return outputs
@@ -94,8 +95,9 @@ def warm_up(run: Callable[[], Any]) -> Any:
 
 def capture(run: Callable[[], Any]) -> Callable[[], Any]:
     """Records `run` without doing its work. The result does that work, and always returns the same tensors."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    gpu = torch.get_device_module()
+    graph = gpu.CUDAGraph()
+    with gpu.graph(graph, capture_error_mode="thread_local"):
         outputs = run()
 
     def replay() -> Any:

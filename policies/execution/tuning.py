@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from engine.data.jit import load_numba
+from engine.devices import has_graphs
 from engine.environ import usable_cores
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
@@ -23,19 +24,6 @@ _WEIGHTS_WORTH_THREADS = 1_000_000
 _MOST_THREADS = 8
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.empty(0, device=name).device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)  # graphs are captured on the current one
-        return device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigError(f"run.device: cannot use '{name}' ({reason}). Use cpu, auto, or a GPU you have.") from None
-
-
 class Tuning:
     """`compiles` and `lean` say whether the update is compiled and whether acting is."""
 
@@ -47,7 +35,7 @@ class Tuning:
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
-        on_cpu, self.on_gpu = policy.device.type == "cpu", policy.device.type == "cuda"
+        on_cpu, self.on_gpu = policy.device.type == "cpu", has_graphs(policy.device)
         alone = task.cfg is not None and settings.run.processes == 1
         large = sum(weight.numel() for weight in policy.model.parameters()) >= _WEIGHTS_WORTH_THREADS
         if alone and large and on_cpu and settings.run.threads is None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.data.batch import as_array, to_tensors
+from engine.data.batch import Batch, as_array, make_batch, to_tensors
 from engine.data.columns import Columns, concatenate, leaves, map_columns, map_paths, take
 from engine.devices import has_graphs, widest_float
 
@@ -23,6 +23,7 @@ _ALIGNMENT = 256  # libraries choose their kernels by it, so a column must be al
 _LARGE = 1 << 20  # bytes, from which packing a column takes longer than a crossing of its own
 # Torch can store these, but has few operations for them.
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def is_on_device(column: object) -> bool:
@@ -31,11 +32,18 @@ def is_on_device(column: object) -> bool:
 
 def device_of(columns: Any) -> torch.device | None:
     """Where the columns that are not on the host lie. None if there are no such."""
-    return next((column.device for _, column in leaves(columns) if is_on_device(column)), None)
+    if not isinstance(columns, dict):
+        return columns.device if is_on_device(columns) else None
+    for column in columns.values():
+        if type(column) is not np.ndarray and (device := device_of(column)) is not None:
+            return device
+    return None
 
 
 def opened(batch: Any) -> Any:
     """`Columns` that share the batch's memory: arrays for those on the host, and tensors for those on a device."""
+    if type(batch) is Columns:
+        return Columns({key: value if type(value) is np.ndarray else opened(value) for key, value in batch.items()})
     columns = batch if isinstance(batch, dict | np.ndarray) else to_tensors(batch)
     return map_columns(lambda column: column if is_on_device(column) else _array_or_columns(column), columns)
 
@@ -63,13 +71,28 @@ def to_host(batch: Any) -> Any:
     return map_paths(lambda path, each: arrived[path] if path in arrived else as_array(each), columns)
 
 
+def batch_in_one_place(columns: Columns) -> Batch:
+    """A batch for a user's code: if any column is on a device, all are, but for `row_id`, which only replay reads."""
+    if (device := device_of(columns)) is None:
+        return make_batch(columns)
+    moved = to_device({name: column for name, column in columns.items() if name != "row_id"}, device)
+    return make_batch({**columns, **moved})
+
+
+def indexable(column: Tensor) -> Tensor:
+    """The same bits, as signed integers if they are unsigned ones that a GPU cannot index."""
+    return column.view(_SIGNED[column.dtype]) if column.dtype in _SIGNED else column
+
+
 def take_rows(columns: Any, rows: np.ndarray) -> Any:
     """As `columns.take`, where some columns may be on a device. The row numbers cross to it once."""
     device = device_of(columns)
     if device is None:
         return take(columns, rows)
     index = to_device(rows, device)
-    return map_columns(lambda column: column[index] if is_on_device(column) else column.take(rows, 0), columns)
+    return map_columns(
+        lambda each: indexable(each)[index].view(each.dtype) if is_on_device(each) else each.take(rows, 0), columns
+    )
 
 
 def join_rows(parts: Sequence[Any]) -> Any:
@@ -97,7 +120,7 @@ class Parcel:
         self._places: dict[Path, np.ndarray] = {}
         self.columns: dict[Path, Tensor] = {}
         for (path, column), dtype, start, size in zip(example.items(), dtypes, starts, sizes, strict=True):
-            self._places[path] = staged[start : start + size].view(_array_dtype(dtype)).reshape(column.shape)
+            self._places[path] = staged[start : start + size].view(array_dtype(dtype)).reshape(column.shape)
             self.columns[path] = self._block[start : start + size].view(dtype).view(column.shape)
 
     def send(self, columns: Mapping[Path, np.ndarray | Tensor]) -> dict[Path, Tensor]:
@@ -119,7 +142,7 @@ def unpacked(block: np.ndarray, like: Mapping[Path, Tensor]) -> dict[Path, np.nd
     arrays, start = {}, 0
     for path in _widest_first(like):
         column = like[path]
-        arrays[path] = block[start : start + column.nbytes].view(_array_dtype(column.dtype)).reshape(column.shape)
+        arrays[path] = block[start : start + column.nbytes].view(array_dtype(column.dtype)).reshape(column.shape)
         start += column.nbytes
     return arrays
 
@@ -141,5 +164,5 @@ def _array_or_columns(column: Any) -> np.ndarray | Columns:
 
 
 @cache
-def _array_dtype(dtype: torch.dtype) -> np.dtype:
+def array_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype

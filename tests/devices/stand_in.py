@@ -13,6 +13,7 @@ Under MPS's rules it has no float64 and no graphs.
 
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from math import prod
 from types import ModuleType
 
 import torch
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "sim"
+MEMORY = 16 << 30  # bytes; only a single allocation is held against it
 aten = torch.ops.aten
 COPIES = {aten.copy_.default, aten._to_copy.default}
 INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
@@ -81,6 +83,8 @@ def dispatch(operation, *args, **kwargs):
     host = [each for each in given if not isinstance(each, SimTensor)]
     stays = kwargs.get("device") is None or kwargs["device"].type == NAME
     _check(operation, args, given, host, stays)
+    if operation is FACTORIES[0] and prod(args[0]) * (kwargs.get("dtype") or torch.float).itemsize > gpu.room:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
     kwargs = {**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs
     inner_args, inner_kwargs = tree_map_only(SimTensor, lambda each: each.values_on_host, (args, kwargs))
     if gpu.capturing is not None:
@@ -185,7 +189,7 @@ class Gpu(ModuleType):
     def __init__(self):
         super().__init__(f"torch.{NAME}")
         self.present, self.has_float64, self.capturing, self.replays = False, True, None, 0
-        self._generator = torch.Generator()
+        self._generator, self.room = torch.Generator(), MEMORY
 
     def is_available(self):
         return self.present
@@ -206,6 +210,12 @@ class Gpu(ModuleType):
 
     def synchronize(self, device=None):
         pass
+
+    def mem_get_info(self):
+        return self.room, MEMORY
+
+    def set_per_process_memory_fraction(self, fraction):
+        self.room = int(fraction * MEMORY)
 
     def manual_seed(self, seed):
         self._generator.manual_seed(seed + 1)  # so that its draws are not the host's

@@ -55,9 +55,11 @@ class _DatasetSampler(Sampler):
         if self._last_rows is None:
             return super().draw(beta)
         slots = self.buffer.draw(self.batch_size, self.rng)
-        rows = self.buffer.gather(slots, None, beta)
-        rows["next_obs"] = self.buffer.next_observations(self._last_rows[slots])
-        return rows
+        if self._device is None:
+            rows = self.buffer.gather(slots, None, beta)
+            return Columns(rows, next_obs=self.buffer.next_observations(self._last_rows[slots]))
+        rows = self.buffer.locate(slots, None, beta)
+        return self.buffer.take(Columns(rows, next_obs=self.buffer.locate_next(self._last_rows[slots])))
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "replay": self.buffer.state_dict()}

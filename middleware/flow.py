@@ -6,7 +6,7 @@ from engine.data.columns import Columns
 from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.launch.assignment import lead_roles
-from engine.runner.context import Context
+from engine.runner.context import Context, peek
 from engine.runner.wiring import Wiring
 
 # Marks on a field
@@ -83,10 +83,9 @@ def enhanced_field(wiring: Wiring) -> str | None:
 
 
 def enhanced_now(ctx: Context, wired: str | None) -> tuple[str, Any]:
-    """The name and value of the field that `enhanced_field` chose, or failing that the one that has data."""
-    if wired is not None:
-        return wired, getattr(ctx, wired)
-    return collected(ctx) if ctx.train_data is None else ("train_data", ctx.train_data)
+    """The name of the field that `enhanced_field` chose, or failing that the one that has data, and a `peek` at it."""
+    name = wired or ("train_data" if peek(ctx, "train_data") is not None else collected(ctx)[0])
+    return name, peek(ctx, name)
 
 
 def needs_env_steps(wiring: Wiring, why: str) -> None:

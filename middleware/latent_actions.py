@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.data.batch import replace_columns
 from engine.data.columns import Columns
 from engine.data.replay import ReplayBuffer
+from engine.data.transfers import to_device, to_host
 from engine.errors import ConfigError, NonFiniteError
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
@@ -47,7 +48,7 @@ class _LatentActions:
         self._batches += 1
         rows = self._seen(ctx.train_data)
         latent, stale = self._codec.refreshed(rows.obs, rows.action, rows.latent, self._normal(rows))
-        ctx.train_data = replace_columns(ctx.train_data, fresh_latent=latent.cpu())
+        ctx.train_data = replace_columns(ctx.train_data, fresh_latent=latent)
         ctx.log("vae/stale_share", stale.float().mean())
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,22 +65,24 @@ class _LatentActions:
     def _update(self, ctx: Context) -> None:
         rows = self._draw(self._settings.batch_size)
         loss = self._codec.loss(rows.obs, rows.action, rows.next_obs, self._normal(rows))
-        if not math.isfinite(value := loss.value.item()):
+        stats = to_host({"loss": loss.value, **loss.stats})
+        if not math.isfinite(value := stats["loss"].item()):
             raise NonFiniteError(f"The VAE's loss is {value}. Lower policy.vae.learning_rate, or set policy.normalize.")
         self._optimizer.step(torch.autograd.grad(loss.value, self._optimizer.parameters))
-        for name, stat in {"loss": loss.value, **loss.stats}.items():
+        for name, stat in stats.items():
             ctx.log(f"vae/{name}", stat.item())
 
     def _draw(self, count: int) -> Columns:
         """Single steps, evenly, whatever the sampler draws."""
-        return self._seen(self._buffer.gather(self._buffer.rings.slots_at(self._rng.random(count))))
+        slots = self._buffer.rings.slots_at(self._rng.random(count))
+        return self._seen(self._buffer.gather(slots, device=self._buffer.device))
 
     def _seen(self, rows: Any) -> Columns:
         return self._policy.normalized(self._policy.on_device(rows))
 
     def _normal(self, rows: Columns) -> Tensor:
         draws = self._rng.standard_normal((len(rows.action), self._settings.latent_size), np.float32)
-        return torch.from_numpy(draws).to(self._policy.device)
+        return to_device(draws, self._policy.device)
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

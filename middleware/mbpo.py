@@ -27,6 +27,8 @@ _COLUMNS = ("action", "reward", "terminated", "truncated", "discount", "obs", "n
 
 
 class _ImaginingSampler(Sampler):
+    draws_on_device = False  # each refit reads all of replay, and the imagined rows are on the host
+
     def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Any) -> None:
         super().__init__(cfg, buffer_)
         self._settings = settings = group(cfg, "mbpo", MbpoSettings)

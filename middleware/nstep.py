@@ -4,21 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from engine.config.schema import setting
-from engine.data.batch import make_batch, to_arrays, to_arrays_but
-from engine.data.columns import Columns, concatenate, map_columns, row_count, select
+from engine.data.batch import to_tensors
+from engine.data.columns import Columns, map_columns, row_count, select
 from engine.data.layouts import swap_axes, valid_of
 from engine.data.returns import discount_of
-from engine.data.windows import fold_sequences, fold_windows, sliding_windows
+from engine.data.transfers import batch_in_one_place, copied, device_of, indexable, opened, to_host
+from engine.data.windows import SUMMED, fold_sequences, fold_windows, sliding_windows
 from engine.errors import WiringError
-from engine.runner.context import Context, hand_over, peek
+from engine.runner.context import Context, hand_over
 from engine.runner.declaration import Middleware
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
 from middleware import flow
+
+_ON_HOST = SUMMED | {"restarted", "stream", "streams"}
 
 
 class _NStep:
@@ -33,10 +37,12 @@ class _NStep:
         self._field = slot.writes[0] if slot.writes else None
 
     def __call__(self, ctx: Context) -> None:
-        name = self._field or flow.enhanced_now(ctx, None)[0]
-        if (batch := peek(ctx, name)) is None:
+        name, batch = flow.enhanced_now(ctx, self._field)
+        if batch is None:
             return
-        columns = to_arrays_but(batch, ("obs", "next_obs")) if name == "train_data" else to_arrays(batch)
+        columns = opened(batch)
+        if device_of(columns) is not None:  # replay leaves these on the host, but a fragment's have to cross
+            columns.update(to_host({key: columns[key] for key in columns.keys() & _ON_HOST}))
         if "value_gamma" in columns:
             raise WiringError(f"ctx.{name} is already folded over n steps. Use nstep_reward_enhancer in one place.")
         columns["valid"] = valid_of(columns)
@@ -46,10 +52,10 @@ class _NStep:
         if (folded := fold[name](columns)) is None:
             setattr(ctx, name, None)
         else:
-            hand_over(ctx, name, folded, make_batch)
+            hand_over(ctx, name, folded, batch_in_one_place)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": {first: map_columns(np.copy, steps) for first, steps in self._waiting.items()}}
+        return {"waiting": {first: map_columns(np.copy, to_host(steps)) for first, steps in self._waiting.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._waiting = {first: map_columns(np.copy, steps) for first, steps in state["waiting"].items()}
@@ -72,9 +78,9 @@ class _NStep:
             if "restarted" in fragment:
                 waiting["truncated"][-1:] |= fragment["restarted"][0]
                 waiting.setdefault("restarted", np.zeros_like(waiting["truncated"]))
-            fragment = concatenate([waiting, fragment])
+            fragment = map_columns(_joined, waiting, fragment)
         complete = max(row_count(fragment) - (self._n - 1), 0)
-        self._waiting[first] = map_columns(lambda column: column[complete:].copy(), fragment)
+        self._waiting[first] = map_columns(lambda column: copied(column[complete:]), fragment)
         return self._fold_steps(fragment, complete) if complete else None
 
     def _fold_episodes(self, episodes: Columns) -> Columns:
@@ -84,6 +90,13 @@ class _NStep:
     def _fold_steps(self, fragment: Columns, steps: int) -> Columns:
         rows = fold_windows(sliding_windows(fragment, self._n, steps), self._gamma)
         return map_columns(lambda column: column.reshape(steps, -1, *column.shape[1:]), rows)
+
+
+def _joined(earlier: Any, later: Any) -> Any:
+    """Where the later rows lie, and in their dtype. Those of a resumed run are on the host."""
+    if isinstance(later, np.ndarray):
+        return np.concatenate([earlier, later])
+    return torch.cat([indexable(to_tensors(earlier)).to(later.device), indexable(later)]).view(later.dtype)
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from engine.config.schema import ReplaySettings, RunSettings, group, setting
-from engine.data.batch import make_batch
 from engine.data.columns import Columns
 from engine.data.replay import ReplayBuffer
 from engine.data.sequences import Sequences
+from engine.data.transfers import batch_in_one_place
 from engine.devices import choose_device
 from engine.errors import TreadleError
 from engine.notices import Notices
@@ -94,13 +94,16 @@ def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     wiring.at_end(is_filled)
 
 
-def replay_device(name: str) -> torch.device | None:
-    device = choose_device(name)
+def replay_device(cfg: Mapping[str, Any]) -> torch.device | None:
+    """Where replay is to be kept. None for the host."""
+    device = choose_device(group(cfg, "replay", ReplaySettings).device or task.settings.run.device)
     return None if device.type == "cpu" else device
 
 
 class Sampler:
     """Draws `ctx.train_data`, and once the later stages have run gives replay the errors that training found."""
+
+    draws_on_device = True
 
     def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> None:
         self.buffer, self.rng = buffer_, task.rng("sampler")
@@ -110,7 +113,9 @@ class Sampler:
         beta = _apply_replay_settings(cfg, buffer_).beta
         self._beta = [[0, 0.4], [group(cfg, "run", RunSettings).env_steps, 1.0]] if beta is None else beta
         self._notices = Notices()
-        self._device = replay_device(task.settings.run.device)
+        self._device = replay_device(cfg) if self.draws_on_device else None
+        if self._device is not None:
+            buffer_.keep_on(self._device)
         if self.batch_size > buffer_.size:
             raise TreadleError(
                 f"replay.size is {buffer_.size}, so it can never fill a batch of {self.batch_size}. "
@@ -128,7 +133,7 @@ class Sampler:
             return None
         prioritized = self.buffer.prioritized
         beta = value_at(self._beta, ctx.env_step) if prioritized else 1.0
-        hand_over(ctx, "train_data", self.draw(beta), make_batch)
+        hand_over(ctx, "train_data", self.draw(beta), batch_in_one_place)
         return self._write_back(ctx) if prioritized else None
 
     def lacking(self) -> str | None:

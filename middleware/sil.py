@@ -10,6 +10,7 @@ from engine.data.batch import to_arrays
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.data.layouts import swap_axes
 from engine.data.replay import ReplayBuffer
+from engine.data.transfers import to_host
 from engine.datasets.dataset import Dataset
 from engine.errors import ConfigError
 from engine.notices import log
@@ -50,7 +51,8 @@ class _SelfImitation:
             self._to_preload = None
         name, fresh = flow.collected(ctx)
         if fresh is not None:
-            self._follow(self._under_way, swap_axes(to_arrays(fresh)) if name == "episodes" else to_arrays(fresh))
+            columns = to_host(fresh)  # its episodes are put together on the host, and its replay is kept there
+            self._follow(self._under_way, swap_axes(columns) if name == "episodes" else columns)
         self._weight = value_at(self._settings.weight, ctx.env_step)
         if ctx.train_output is None or not len(self.buffer) or not self._weight:
             return

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config.data_settings import DataSettings
-from engine.config.schema import EngineSettings, PrioritySettings, group, setting
+from engine.config.schema import EngineSettings, PlaceSettings, PrioritySettings, group, setting
 from engine.config.types import Settings
 from engine.errors import ConfigError
 
@@ -22,7 +22,11 @@ def offline_groups(own: Mapping[str, Any], engine: EngineSettings, learns_from: 
     groups: dict[str, Settings] = {"data": group(own, "data", DataSettings)}
     if learns_from == "transitions":
         return {**groups, "replay": group(own, "replay", PrioritySettings)}
-    idle = ["replay"] * (own.get("replay") is not None)
+    idle = []
+    if isinstance(replay := own.get("replay"), Mapping) and replay.keys() == {"device"}:
+        groups["replay"] = group(own, "replay", PlaceSettings)
+    elif replay is not None:
+        idle.append("replay")
     idle += ["reward_model"] * ((setting(own, "reward_model.type", None) or "none") != "none")
     _refuse(idle, f"{kind} draws rows evenly, and learns from the {learns_from} as they were recorded")
     return groups

@@ -50,6 +50,7 @@ _FREE_AMONG_THOSE = (
     "policy.vae.learning_rate",
     "policy.vae.*_weight",
     "replay.beta",
+    "replay.device",
     "reward_model.weight",
     "reward_model.*.weight",
     "reward_model.learning_rate",

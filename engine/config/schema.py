@@ -1,7 +1,7 @@
 """The settings that the engine itself reads. Policies and stages define their own groups."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
@@ -72,7 +72,11 @@ class EvalSettings(Settings):
         return self
 
 
-class PrioritySettings(Settings):
+class PlaceSettings(Settings):
+    device: Literal["cpu"] | None = None  # by default, run.device
+
+
+class PrioritySettings(PlaceSettings):
     prioritized: bool = False
     alpha: Fraction = 0.6
     beta: ScheduledFraction | None = None  # from 0.4 to 1 over the run

@@ -5,13 +5,13 @@ order of keys.
 """
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.data.columns import Columns, map_paths
+from engine.data.columns import Columns
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # they use deprecated parts of torch and NumPy as they load
@@ -49,15 +49,6 @@ def to_arrays(batch: Any) -> Any:
     if type(batch) is Columns:
         return Columns({key: value if type(value) is np.ndarray else to_arrays(value) for key, value in batch.items()})
     return _opened(batch, as_array, {})
-
-
-def to_arrays_but(batch: Any, names: Collection[str]) -> Columns:
-    """As `to_arrays`, but the named columns stay where they are if that is a GPU."""
-
-    def opened(path: tuple[str, ...], column: Any) -> Any:
-        return column if path[0] in names and not getattr(column, "is_cpu", True) else as_array(column)
-
-    return map_paths(opened, batch if isinstance(batch, dict) else to_tensors(batch))
 
 
 def as_array(column: Any) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Stacks of frames, stored as the numbers of their frames, so that a frame which many stacks share is kept once."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from engine.data.blocks import BlockLedger
+from engine.data.mirror import Rows
 
 _SMALLEST_FRAME = 512  # bytes; a frame's number and its entry in the index take about 150
 _DEEPEST_STACK = 32
@@ -51,11 +52,9 @@ class FramePool:
                 numbers[place] = self._number(stacks[place].tobytes())
         return encoded
 
-    def decode(self, numbers: Any, take: Callable[[np.ndarray, Any], Any]) -> Any:
-        stacks = take(self.frames, numbers)  # an array or a tensor
-        for axis in range(numbers.ndim - 1, stacks.ndim - 1) if self.axis == -1 else ():
-            stacks = stacks.swapaxes(axis, axis + 1)
-        return stacks
+    def locate(self, numbers: np.ndarray) -> Rows:
+        """The stacks that have these frame numbers."""
+        return Rows(self.frames, numbers, self._as_stacks)
 
     def state_dict(self, ledger: BlockLedger, key: Any) -> dict[str, Any]:
         changed = np.flatnonzero(self._unsaved)
@@ -69,6 +68,12 @@ class FramePool:
             pool._checksums[number] = crc32(pool.frames[number])
         pool._free_all_but([stored])
         return pool
+
+    def _as_stacks(self, frames: Any) -> Any:
+        """Move the axis of the stack, in an array or a tensor, to where the observation has it."""
+        for axis in range(frames.ndim - self.frames.ndim, frames.ndim - 1) if self.axis == -1 else ():
+            frames = frames.swapaxes(axis, axis + 1)
+        return frames
 
     def _number(self, frame: bytes) -> int:
         checksum = crc32(frame)

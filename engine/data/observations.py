@@ -1,22 +1,23 @@
 """Replay's observations, by place. A part that is a stack of frames is held as their numbers in a pool."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from engine.data.blocks import BlockLedger
 from engine.data.columns import leaves, map_columns, map_paths, put, take
 from engine.data.frames import FramePool, stacking_axis
 from engine.data.jit import kernel
-from engine.data.mirror import Mirror
+from engine.data.mirror import Rows
 
 Path = tuple[str, ...]
 
 
-def stored_bytes(obs: Any, next_obs: Any) -> int:
+def stored_bytes(obs: Any, axes: Mapping[Path, int]) -> int:
     """About what each further observation like these will take."""
-    axes = _stacking_axes(obs, next_obs)
     return sum(part[:1].nbytes // (part.shape[axes[path]] if path in axes else 1) for path, part in leaves(obs))
 
 
@@ -25,9 +26,7 @@ class Observations:
         self._arrays, self._pools = arrays, pools
 
     @classmethod
-    def like(cls, obs: Any, next_obs: Any, size: int) -> "Observations":
-        axes = _stacking_axes(obs, next_obs)
-
+    def like(cls, obs: Any, axes: Mapping[Path, int], size: int) -> "Observations":
         def empty(path: Path, part: np.ndarray) -> np.ndarray:
             if path in axes:
                 return np.zeros((size, part.shape[axes[path]]), np.int32)
@@ -40,6 +39,10 @@ class Observations:
     def nbytes(self) -> int:
         arrays = [array for _, array in leaves(self._arrays)] + [pool.frames for pool in self._pools.values()]
         return sum(array.nbytes for array in arrays)
+
+    @property
+    def shares_frames(self) -> bool:
+        return bool(self._pools)
 
     def encoded(self, obs: Any, next_obs: Any) -> tuple[Any, Any]:
         """Both as `follows` and `write` take them."""
@@ -63,23 +66,29 @@ class Observations:
     def write(self, places: np.ndarray, obs: Any) -> None:
         put(self._arrays, places, obs)
 
-    def read(self, places: np.ndarray, key: str | None = None, take: Callable[[Any, Any], Any] = take) -> Any:
-        parts = take(self._arrays if key is None else self._arrays[key], places)
-        if not (pools := self._pools):
-            return parts
-        root = () if key is None else (key,)
-        return map_paths(lambda path, part: pools[path].decode(part, take) if path in pools else part, parts, root)
+    def read(self, places: np.ndarray, key: str | None = None) -> Any:
+        if self._pools:
+            return map_columns(Rows.on_host, self.locate(places, key))
+        return take(self._arrays if key is None else self._arrays[key], places)
+
+    def locate(self, places: np.ndarray, key: str | None = None) -> Any:
+        """What `read` gives, as `Rows`."""
+
+        def rows(path: Path, array: np.ndarray) -> Rows:
+            return self._pools[path].locate(array.take(places, 0)) if path in self._pools else Rows(array, places)
+
+        return map_paths(rows, self._arrays) if key is None else map_paths(rows, self._arrays[key], (key,))
+
+    def written(self, places: np.ndarray) -> list[Rows]:
+        """Where the values lie that are new since `encoded`, if these places were written."""
+        plain = [Rows(array, places) for path, array in leaves(self._arrays) if path not in self._pools]
+        return plain + [Rows(pool.frames, np.array(pool.fresh, np.int64)) for pool in self._pools.values()]
 
     def make_room(self, places: int) -> None:
         for _, array in leaves(self._arrays):
             if len(array) < places:
                 # In place, so that a large store is never held twice. Nothing keeps a view of it.
                 array.resize((places, *array.shape[1:]), refcheck=False)
-
-    def refresh(self, mirror: Mirror, places: np.ndarray) -> None:
-        mirror.refresh(self._arrays, places)
-        for pool in self._pools.values():
-            mirror.refresh(pool.frames, pool.fresh)
 
     def state_dict(self, ledger: BlockLedger, written: np.ndarray) -> dict[str, Any]:
         state = {"obs": map_paths(lambda path, array: ledger.offer(path, array, written), self._arrays, ("obs",))}
@@ -95,7 +104,17 @@ class Observations:
         return cls(arrays, pools)
 
 
-def _stacking_axes(obs: Any, next_obs: Any) -> dict[Path, int]:
+def follows_on_device(obs: Any, next_obs: Any, latest: Any) -> Tensor:
+    """[T, envs]: whether each row starts where the one above it ended, or for the first, at its stream's `latest`."""
+
+    def same(start: Tensor, end: Tensor, stored: Tensor) -> Tensor:
+        equal = torch.cat([start[:1] == stored.to(start.dtype), start[1:] == end[:-1]])
+        return equal.unsqueeze(2).flatten(2).all(2)
+
+    return torch.stack([each for _, each in leaves(map_columns(same, obs, next_obs, latest))]).all(0)
+
+
+def stacking_axes(obs: Any, next_obs: Any) -> dict[Path, int]:
     later = dict(leaves(next_obs))
     found = {path: stacking_axis(part, later[path]) for path, part in leaves(obs) if path in later}
     return {path: axis for path, axis in found.items() if axis is not None}

@@ -1,25 +1,30 @@
 """Replay: columns of transitions in one ring per environment."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.data.batch import Batch, as_array, make_batch, to_arrays
+from engine.data.batch import Batch, as_array, make_batch, to_tensors
 from engine.data.blocks import BlockLedger
-from engine.data.columns import Columns, form_of, leaves, map_columns, map_paths, put, select, take
-from engine.data.layouts import stream_rows
+from engine.data.columns import Columns, form_of, leaves, map_columns, map_paths, merge_axes, put, select, take
+from engine.data.layouts import stream_rows, valid_of
 from engine.data.memory import check_replay_fits
-from engine.data.mirror import Mirror
-from engine.data.observations import Observations, stored_bytes
+from engine.data.mirror import Mirror, Rows
+from engine.data.observations import Observations, follows_on_device, stacking_axes, stored_bytes
 from engine.data.priorities import PriorityTree
 from engine.data.rings import Rings
 from engine.data.sequences import Sequences
+from engine.data.transfers import array_dtype, device_of, indexable, opened, to_device, to_host
 from engine.errors import ConfigError, TreadleError
 
 _REQUIRED = ("obs", "next_obs", "reward", "terminated", "truncated")
+_NOT_STORED = ("valid", "priority", "restarted")
 _PRIORITY_FLOOR = 1e-6  # so that a row with no error can still be drawn
+
+Windows = tuple[np.ndarray, np.ndarray | None, np.ndarray]  # slots, `valid`, and the slots whose priorities they have
 
 
 class ReplayBuffer:
@@ -27,6 +32,9 @@ class ReplayBuffer:
 
     Each observation is stored once, in its own dtype, and so is each frame of a stack. Whatever goes in or comes out
     is a copy. Sampling is uniform until `prioritize` is called.
+
+    After `keep_on`, a device holds the observations and the other columns that have several numbers in a row. Those
+    with one, such as rewards and flags, stay on the host, where n-step sums and HER work on them.
     """
 
     checkpoint_name = "replay"
@@ -38,6 +46,7 @@ class ReplayBuffer:
         self.rings = Rings(0, 1)
         self.sequences: Sequences | None = None
         self._observations = Observations(Columns(), {})
+        self.device: torch.device | None = None
         self._mirror: Mirror | None = None
         self._columns = Columns()
         self._form: set[tuple[Any, ...]] = set()
@@ -81,25 +90,40 @@ class ReplayBuffer:
         self.sequences = sequences
         self._keep_starts(self._filled_slots())
 
+    def keep_on(self, device: torch.device) -> None:
+        """From now on, `take` reads on this device, and observations that are pushed there stay there."""
+        if device != self.device:
+            self._catch_up()
+            self.device, self._mirror = device, None
+            if len(self):
+                self._make_mirror()
+
     def push(self, trajectories: Any) -> None:
         """Store the valid rows of a [T, envs] fragment, or [T] rows of one environment.
 
         A `priority` column sets the rows' priorities; without one they take the highest in the buffer. A fragment
         that holds only some of the environments numbers its own in `stream`, and gives their total in `streams`.
         """
-        columns = _complete(to_arrays(trajectories))
+        columns = _complete(opened(trajectories))
         if columns["reward"].ndim == 1:
             columns = select(columns, np.s_[:, None])
-        numbers, total = columns.pop("stream", None), columns.pop("streams", None)
-        rows, stream = stream_rows(columns, time_axis=0)
-        if numbers is None or not len(stream):
-            self._store(rows, stream, streams=columns["reward"].shape[1])
-        else:
-            self._store(rows, numbers[0][stream], streams=int(total[0, 0]))
+        if not len(columns["reward"]):
+            return
+        numbers, streams = None, columns["reward"].shape[1]
+        if "stream" in columns:
+            numbers, streams = as_array(columns.pop("stream"))[0], int(columns.pop("streams")[0, 0])
+        if device_of(columns) is not None:
+            # Frames are found by their checksums, which only the host can work out.
+            if self.device and device_of(columns["obs"]) and not self._observations.shares_frames:
+                self._store_on_device(columns, numbers, streams)
+                return
+            columns = to_host(columns)
+        rows, env = stream_rows(columns, time_axis=0)
+        self._store(rows, env if numbers is None else numbers[env], streams)
 
     def push_episodes(self, episodes: Any) -> None:
         """Store padded [episodes, T] episodes, one after another in a single ring."""
-        rows, episode = stream_rows(_complete(to_arrays(episodes)), time_axis=1)
+        rows, episode = stream_rows(_complete(to_host(episodes)), time_axis=1)
         self._store(rows, np.zeros_like(episode), streams=1)
 
     def sample(self, count: int, rng: np.random.Generator, length: int | None = None, beta: float = 1.0) -> Batch:
@@ -136,26 +160,41 @@ class ReplayBuffer:
     def gather(
         self, starts: np.ndarray, length: int | None = None, beta: float = 1.0, device: torch.device | None = None
     ) -> Columns:
-        """The rows in these slots, or the windows that begin there. With a `device`, replay keeps a copy there."""
-        slots, valid = (starts, None) if length is None else self.rings.windows(starts, length)
-        # A sequence's priority is its start's, since the other rows have none.
-        return self._rows_in(slots, valid, slots if self.sequences is None else _spread(starts, slots), beta, device)
+        """The rows in these slots, or the windows that begin there. With a `device`, replay is kept there."""
+        return self._read(self._windows(starts, length), beta, device)
 
     def gather_sequences(self, starts: np.ndarray, beta: float = 1.0, device: torch.device | None = None) -> Columns:
         """The windows of the sequences that start in these slots. Each row has its sequence's `row_id` and `weight`."""
         if self.sequences is None:
             raise TreadleError("This replay buffer has no sequences. Call cut_into(sequences).")
         slots, valid = self.sequences.windows(self.rings, starts)
-        return self._rows_in(slots, valid, _spread(starts, slots), beta, device)
+        return self._read((slots, valid, _spread(starts, slots)), beta, device)
 
     def next_observations(self, slots: np.ndarray, key: str | None = None) -> Any:
         """`next_obs` of these rows; with a `key`, that part of it alone."""
+        self._catch_up()
         return self._observations.read(self.rings.successor[slots], key)
+
+    def locate(self, starts: np.ndarray, length: int | None = None, beta: float = 1.0) -> Columns:
+        """As `gather`, with `Rows` for what a device would hold. Add others to them, and `take` all at once."""
+        return self._located(self._windows(starts, length), beta)
+
+    def locate_next(self, slots: np.ndarray, key: str | None = None) -> Any:
+        """As `next_observations`, as `Rows`."""
+        return self._observations.locate(self.rings.successor[slots], key)
+
+    def take(self, located: Any, on_host: bool = False) -> Any:
+        """These columns with their `Rows` read: on the device that replay is kept on, if there is one."""
+        if self._mirror is not None and not on_host:
+            return self._mirror.take(located)
+        self._catch_up()
+        return map_columns(lambda column: column.on_host() if type(column) is Rows else column, located)
 
     def state_dict(self) -> dict[str, Any]:
         """Its large arrays are not copies, so save or load it before the next push."""
         if not len(self):
             return {"size": self.size}
+        self._catch_up()
         slots, offer = np.flatnonzero(self._written), self._ledger.offer
         self._written[:] = False
         places = np.concatenate([slots, self.rings.successor[slots]])
@@ -185,28 +224,58 @@ class ReplayBuffer:
             self._observations = Observations.loaded(self._ledger, state)
             self._note_form()
             self._observations.make_room(self.rings.places)
+            self._make_mirror()
         if "masses" in state:
             self._tree = PriorityTree(self.size, alpha)
             self._tree.restore(self._ledger.adopt("masses", state["masses"]))
         elif alpha is not None:
             self.prioritize(alpha)
 
-    def _rows_in(
-        self, slots: np.ndarray, valid: np.ndarray | None, ranked: np.ndarray, beta: float, device: torch.device | None
-    ) -> Columns:
-        """`ranked` are the slots whose priorities stand for these."""
-        taken: Callable[[Any, Any], Any] = take
-        read = self._observations.read
+    def _windows(self, starts: np.ndarray, length: int | None) -> Windows:
+        slots, valid = (starts, None) if length is None else self.rings.windows(starts, length)
+        # A sequence's priority is its start's, since the other rows have none.
+        return slots, valid, slots if self.sequences is None else _spread(starts, slots)
+
+    def _read(self, windows: Windows, beta: float, device: torch.device | None) -> Columns:
         if device is not None:
-            self._mirror = self._mirror or Mirror(device)
-            taken = self._mirror.take
-        rows = taken(self._columns, slots)
-        rows["obs"], rows["next_obs"] = read(slots, None, taken), read(self.rings.successor[slots], None, taken)
+            self.keep_on(device)
+            return self.take(self._located(windows, beta))
+        self._catch_up()
+        slots, read = windows[0], self._observations.read
+        rows = take(self._columns, slots)
+        rows["obs"], rows["next_obs"] = read(slots), read(self.rings.successor[slots])
+        return self._marked(rows, windows, beta)
+
+    def _located(self, windows: Windows, beta: float) -> Columns:
+        slots, rows = windows[0], Columns()
+        for name, column in self._columns.items():
+            rows[name] = map_columns(partial(Rows, numbers=slots), column) if _is_wide(column) else take(column, slots)
+        rows["obs"], rows["next_obs"] = self._observations.locate(slots), self.locate_next(slots)
+        return self._marked(rows, windows, beta)
+
+    def _marked(self, rows: Columns, windows: Windows, beta: float) -> Columns:
+        _, valid, ranked = windows
         if valid is not None:
             rows["valid"] = valid
         if self._tree is not None:
             rows["row_id"], rows["weight"] = self.rings.row_ids(ranked), self._tree.weights(ranked, beta)
         return rows
+
+    def _wide_columns(self) -> Columns:
+        return Columns({name: column for name, column in self._columns.items() if _is_wide(column)})
+
+    def _make_mirror(self) -> None:
+        self._mirror = None  # which frees its memory first
+        if self.device is not None:
+            observed = [rows.array for _, rows in leaves(self._observations.locate(np.zeros(0, np.int64)))]
+            self._mirror = Mirror(self.device, [array for _, array in leaves(self._wide_columns())], observed)
+            if len(self):
+                self._mirror.fill()
+
+    def _catch_up(self) -> None:
+        """Before the host's arrays are read."""
+        if self._mirror is not None:
+            self._mirror.fetch()
 
     def _filled_slots(self) -> np.ndarray:
         return self.rings.slots_at((np.arange(len(self)) + 0.5) / max(len(self), 1))
@@ -221,24 +290,59 @@ class ReplayBuffer:
         rows.pop("valid", None)
         priorities, restarted = rows.pop("priority", None), rows.pop("restarted", np.False_)
         if not len(self):
-            self._allocate(rows, streams)
+            self._allocate(rows, streams, stacking_axes(rows["obs"], rows["next_obs"]))
         self._check_fits(rows, streams)
-        rows["obs"], next_obs = self._observations.encoded(rows["obs"], rows.pop("next_obs"))
-        follows = self._observations.follows(rows["obs"], next_obs, stream, self.rings.latest_places())
-        ends = (rows["terminated"] | rows["truncated"]).astype(bool, copy=False)
-        slots = self.rings.append(stream, follows & ~restarted, ends)
-        self._observations.make_room(self.rings.places)
-        if len(slots) > self.rings.capacity[-1]:  # the push may have gone right round a ring
-            kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
-            slots, rows, next_obs = slots[kept], take(rows, kept), take(next_obs, kept)
-            priorities = None if priorities is None else priorities[kept]
+        self._catch_up()
+        rows["obs"], rows["next_obs"] = self._observations.encoded(rows["obs"], rows["next_obs"])
+        follows = self._observations.follows(rows["obs"], rows["next_obs"], stream, self.rings.latest_places())
+        slots, rows = self._append(rows, stream, follows & ~restarted, priorities)
         successors = self.rings.successor[slots]
-        self._observations.write(successors, next_obs)
+        self._observations.write(successors, rows["next_obs"])
         self._observations.write(slots, rows["obs"])
         put(self._columns, slots, rows)
         if self._mirror is not None:
-            self._mirror.refresh(self._columns, slots)
-            self._observations.refresh(self._mirror, np.union1d(slots, successors))
+            wide = [Rows(array, slots) for _, array in leaves(self._wide_columns())]
+            self._mirror.refresh([*wide, *self._observations.written(np.union1d(slots, successors))])
+
+    def _store_on_device(self, fragment: Columns, numbers: np.ndarray | None, streams: int) -> None:
+        """Only the columns with one number in a row cross to the host, in one copy."""
+        example = Columns({k: map_columns(_blank_row, v) for k, v in fragment.items() if k not in _NOT_STORED})
+        if not len(self):
+            self._allocate(example, streams, {})
+        self._check_fits(example, streams)
+        mirror, stored, observed = self._mirror, self._wide_columns(), self._observations.locate
+        assert mirror is not None
+        wide = to_tensors({name: fragment.pop(name) for name in ("obs", "next_obs", *stored)})
+        wide = to_device(map_columns(indexable, wide), mirror.device)
+        numbers = np.arange(streams) if numbers is None else numbers
+        latest = mirror.take(observed(self.rings.latest_places()[numbers]))
+        narrow = to_host(Columns(fragment, _follows=follows_on_device(wide["obs"], wide["next_obs"], latest)))
+        valid = valid_of(narrow)
+        narrow["_follows"][1:] &= valid[:-1]
+        rows, env = stream_rows(Columns(narrow, _source=np.arange(valid.size).reshape(valid.shape)), time_axis=0)
+        if not len(env):
+            return
+        follows = rows["_follows"] & ~rows.get("restarted", np.False_)
+        slots, rows = self._append(rows, numbers[env], follows, rows.get("priority"))
+        put({name: column for name, column in self._columns.items() if name not in stored}, slots, rows)
+        successors, source = self.rings.successor[slots], rows["_source"]
+        spare = successors >= self.size  # any other next_obs is the following row's obs
+        places = Columns(map_columns(partial(Rows, numbers=slots), stored), obs=observed(slots))
+        places["next_obs"], values = observed(successors[spare]), dict(leaves(merge_axes(wide)))
+        mirror.put(
+            (to, values[path], source[spare] if path[0] == "next_obs" else source) for path, to in leaves(places)
+        )
+
+    def _append(
+        self, rows: Columns, stream: np.ndarray, follows: np.ndarray, priorities: np.ndarray | None
+    ) -> tuple[np.ndarray, Columns]:
+        """Give the rows their slots and priorities. Returns those that are to be written, after their slots."""
+        slots = self.rings.append(stream, follows, (rows["terminated"] | rows["truncated"]).astype(bool, copy=False))
+        self._observations.make_room(self.rings.places)
+        if len(slots) > self.rings.capacity[-1]:  # the push may have gone right round a ring
+            kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
+            slots, rows = slots[kept], take(rows, kept)
+            priorities = None if priorities is None else priorities[kept]
         self._written[slots] = True
         if self._tree is not None and priorities is None:
             # A sequence that has grown is as new as its latest rows.
@@ -246,20 +350,22 @@ class ReplayBuffer:
         elif self._tree is not None:
             self.update_priorities(self.rings.row_ids(slots), priorities)
         self._keep_starts(slots)
+        return slots, rows
 
-    def _allocate(self, rows: Columns, streams: int) -> None:
+    def _allocate(self, rows: Columns, streams: int, stacked: Mapping[tuple[str, ...], int]) -> None:
         if self.size < streams:
             raise ConfigError(f"replay.size is {self.size}, too small for {streams} environments. Raise it.")
         if self.sequences is not None:
             _check_holds_a_sequence(self.sequences, self.size, streams)
         others = Columns(rows)
-        observed = others.pop("obs"), others.pop("next_obs")
-        row_bytes = sum(column[:1].nbytes for _, column in leaves(others)) + stored_bytes(*observed)
+        obs, _ = others.pop("obs"), others.pop("next_obs")
+        row_bytes = sum(column[:1].nbytes for _, column in leaves(others)) + stored_bytes(obs, stacked)
         check_replay_fits(self.size, row_bytes + Rings.ROW_BYTES + PriorityTree.ROW_BYTES * self.prioritized)
         self.rings = Rings(self.size, streams)
         self._columns = map_columns(lambda column: np.zeros((self.size, *column.shape[1:]), column.dtype), others)
-        self._observations = Observations.like(*observed, self.size)
+        self._observations = Observations.like(obs, stacked, self.size)
         self._note_form()
+        self._make_mirror()
 
     def _note_form(self) -> None:
         obs = self._observations.read(np.zeros(1, np.int64))
@@ -279,6 +385,16 @@ def _complete(columns: Columns) -> Columns:
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise TreadleError(f"Replay needs the columns {missing}; the batch has {sorted(columns)}.")
     return columns
+
+
+def _is_wide(stored: Any) -> bool:
+    return isinstance(stored, dict) or stored.ndim > 1
+
+
+def _blank_row(column: np.ndarray | torch.Tensor) -> np.ndarray:
+    """One row on the host, of the shape and dtype that this [T, envs] column's have."""
+    dtype = column.dtype if isinstance(column, np.ndarray) else array_dtype(column.dtype)
+    return np.zeros((1, *column.shape[2:]), dtype)
 
 
 def _check_holds_a_sequence(sequences: Sequences, size: int, streams: int) -> None:

@@ -79,6 +79,11 @@ def batch_in_one_place(columns: Columns) -> Batch:
     return make_batch({**columns, **moved})
 
 
+def copied(columns: Any) -> Any:
+    """A copy of each array or tensor, where it lies."""
+    return map_columns(lambda column: column.clone() if isinstance(column, Tensor) else column.copy(), columns)
+
+
 def indexable(column: Tensor) -> Tensor:
     """The same bits, as signed integers if they are unsigned ones that a GPU cannot index."""
     return column.view(_SIGNED[column.dtype]) if column.dtype in _SIGNED else column

@@ -10,6 +10,7 @@ from .datasets.load import load_dataset as load_dataset
 from .envs.agents import make_agent_envs as make_agent_envs
 from .envs.make import Envs as Envs
 from .envs.make import make_envs as make_envs
+from .envs.tensor.contract import TensorEnv as TensorEnv
 from .errors import ConfigError as ConfigError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import TreadleError as TreadleError

@@ -21,7 +21,13 @@ PACKAGES = ("engine", "policies", "middleware", "treadle")
 _current: ContextVar["Caution | None"] = ContextVar("treadle_caution", default=None)
 _IF_TRUSTED = "If you trust this run, pass --trust, or trust=True from Python."
 # Members of the classes that a config is meant to name: environments and wrappers, policies, networks, reward models.
-_MEANT_MEMBERS = (("reset", "step", "np_random"), ("compute_actions",), ("forward", "state_dict"), ("estimate",))
+_MEANT_MEMBERS = (
+    ("reset", "step", "np_random"),
+    ("reset", "step", "observe", "max_episode_steps"),
+    ("compute_actions",),
+    ("forward", "state_dict"),
+    ("estimate",),
+)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import numpy as np
 
 from engine.config.schema import setting
 from engine.data.batch import make_batch, to_arrays
-from engine.data.columns import Columns, concatenate, map_columns, row_count, select
+from engine.data.columns import Columns, map_columns, row_count, select
+from engine.data.transfers import join_rows, opened, to_host
 from engine.errors import ConfigError
-from engine.runner.context import Context
+from engine.runner.context import Context, peek, replace_unbuilt
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -24,18 +25,18 @@ class _Accumulator(HoldsRowsBack):
         self._held: list[Columns] = []
 
     def __call__(self, ctx: Context) -> None:
-        if ctx.train_data is None:
+        if (batch := peek(ctx, "train_data")) is None:
             return
-        self._held.append(to_arrays(ctx.train_data))
+        self._held.append(opened(batch))
         count = sum(map(row_count, self._held))
         ready = count - count % self._batch_size
         if not ready:
             ctx.train_data = None
             return
-        rows = concatenate(self._held)
-        rows["cut"][ready - 1] = True
+        rows = join_rows(self._held)
+        rows["cut"][ready - 1 : ready] |= True
         self._held = [select(rows, slice(ready, None))] if ready < count else []
-        ctx.train_data = make_batch(select(rows, slice(ready)))
+        replace_unbuilt(ctx, "train_data", select(rows, slice(ready)), make_batch)
         self._has_given = True
 
     def on_finish(self, ctx: Context) -> None:
@@ -46,7 +47,7 @@ class _Accumulator(HoldsRowsBack):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"held": [map_columns(np.copy, rows) for rows in self._held]}
+        return {"held": [map_columns(np.copy, to_host(rows)) for rows in self._held]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._held = [to_arrays(rows) for rows in state["held"]]

@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from pydantic import create_model
 
 from engine.config.schema import setting
@@ -13,6 +14,7 @@ from engine.config.types import Scheduled, Settings
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns
 from engine.data.layouts import pad_episodes
+from engine.data.transfers import opened
 from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.errors import ConfigError
@@ -29,6 +31,8 @@ from middleware.agent_rollout import rollout_of
 from middleware.episodes import Pieces, ended_episodes, pieces_from_state, pieces_to_state
 from middleware.metrics import AGENT_STEPS
 from middleware.rollout import Episode, Rollout, fragment_of
+from middleware.tensor_rollout import Collected, TensorRollout
+from policies.built import BuiltPolicy, is_built_in
 from policies.contract import Policy
 from policies.group import PolicyGroup
 from policies.settings.base import CollectSettings
@@ -134,11 +138,15 @@ class StepCollector(_Collector):
 
     def __call__(self, ctx: Context) -> None:
         exploration, rollout = self._exploration(ctx), self._rollout
-        fragment = self._count(ctx, [rollout.step(True, exploration) for _ in range(self._settings.steps_per_env)])
+        steps = self._settings.steps_per_env
+        if isinstance(rollout, TensorRollout) and "params" not in exploration and rollout.can_collect():
+            fragment = self._count_collected(ctx, rollout.collect(steps, exploration))
+        else:
+            fragment = self._count(ctx, [rollout.step(True, exploration) for _ in range(steps)])
         if rollout.restarted or self._marks_restarts:
             for each in flow.fragments_in(fragment):
-                each["restarted"] = np.zeros_like(each["valid"])
-                each["restarted"][0] = rollout.restarted
+                each["restarted"] = each["valid"] & False
+                each["restarted"][:1] |= rollout.restarted
             rollout.restarted, self._marks_restarts = False, True
         hand_over(ctx, "trajectories", fragment, make_batch)
         for name, value in exploration.items():
@@ -151,6 +159,22 @@ class StepCollector(_Collector):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._marks_restarts = state["marks_restarts"]
+
+    @cached_property
+    def _rollout(self) -> Any:
+        policy, envs = self._policy, self._envs
+        is_batch = isinstance(envs, Envs) and isinstance(envs.example, VectorEnv)
+        if is_batch and isinstance(policy, BuiltPolicy) and is_built_in(policy, "compute_actions"):
+            return TensorRollout(policy, cast(Envs, envs), self._gamma)
+        return rollout_of(policy, envs)
+
+    def _count_collected(self, ctx: Context, collected: Collected) -> Columns:
+        ctx.env_step += collected.steps
+        ctx.env_episode += len(collected.figures.get("return", ()))
+        for name, values in collected.figures.items():
+            ctx.metrics.setdefault(f"collect/{name}", []).extend(values)
+        log_info(ctx, cast(Envs, self._envs))
+        return opened(collected.fragment)
 
 
 @stage(roles=[Role.COLLECTOR], wire=partial(wire_collector, "episodes"))

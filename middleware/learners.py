@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from engine.config.schema import setting
-from engine.data.batch import make_batch, to_arrays
+from engine.data.batch import Batch, make_batch, to_arrays
 from engine.data.columns import Columns
 from engine.data.layouts import last_of_stream, stream_rows
+from engine.data.transfers import device_of, opened, to_host
 from engine.notices import log
-from engine.runner.context import Context, peek
+from engine.runner.context import Context, hand_over, peek
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -20,7 +21,7 @@ from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
 from middleware.normalizing import needs_normalizer_updater
-from policies.built import BuiltPolicy
+from policies.built import BuiltPolicy, is_built_in
 from policies.contract import Policy
 
 _STAGE_OF_GROUP = {
@@ -61,17 +62,23 @@ def _check_one_gradient_is_wanted(wiring: Wiring, policy: Any) -> None:
 
 def postprocessed(ctx: Context, policy: Policy) -> Any:
     """This iteration's fresh data as rows with the policy's columns; None if there is none."""
+    fresh = _fresh_rows(ctx)
+    return None if fresh is None else policy.postprocess_trajectory(*fresh)
+
+
+def _fresh_rows(ctx: Context) -> list[Any] | None:
+    """The arguments of `postprocess_trajectory`."""
     name, batch = flow.collected(ctx)
     if batch is None:
         return None
-    rows, stream = stream_rows(to_arrays(batch), flow.TIME_AXIS[name])
+    columns = opened(batch)
+    rows, stream = stream_rows(columns, flow.TIME_AXIS[name])
     if not len(stream):
         return None
     rows["cut"] = last_of_stream(stream)
     if ctx.other_agents is None:
-        return policy.postprocess_trajectory(make_batch(rows))
-    time = np.nonzero(to_arrays(batch)["valid"].T)[1]
-    return policy.postprocess_trajectory(make_batch(rows), ctx.other_agents(time, stream))
+        return [make_batch(rows)]
+    return [make_batch(rows), ctx.other_agents(np.nonzero(columns["valid"].T)[1], stream)]
 
 
 @stage(roles=[Role.LEARNER], wire=lambda wiring, given: wire_postprocessing(wiring, given["policy"], "train_data"))
@@ -85,7 +92,18 @@ def postprocessor(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
         if (rows := postprocessed(ctx, policy)) is not None:
             ctx.train_data = rows
 
-    return postprocess
+    def postprocess_on_device(ctx: Context) -> None:
+        """The rows wait there for the trainer. A stage that reads them first gets them where they came from."""
+        if (fresh := _fresh_rows(ctx)) is not None:
+            rows = cast(BuiltPolicy, policy).postprocessed_on_device(*fresh)
+            hand_over(ctx, "train_data", rows, make_batch if device_of(opened(fresh[0])) else batch_on_host)
+
+    built_in = isinstance(policy, BuiltPolicy) and is_built_in(policy, "postprocess_trajectory")
+    return postprocess_on_device if built_in and cast(BuiltPolicy, policy).device.type != "cpu" else postprocess
+
+
+def batch_on_host(columns: Columns) -> Batch:
+    return make_batch(to_host(columns))
 
 
 class _Trainer:
@@ -94,7 +112,7 @@ class _Trainer:
         self._epochs = setting(cfg, "policy.learn.epochs", None)
         self._batch_size = setting(cfg, "policy.learn.batch_size", None)
         self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
-        self._takes_columns = getattr(policy.learn_on_batch, "__func__", None) is BuiltPolicy.learn_on_batch
+        self._takes_columns = is_built_in(policy, "learn_on_batch")
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()
@@ -109,9 +127,7 @@ class _Trainer:
             if "priority" in output and "row_id" in batch:
                 output["row_id"] = batch["row_id"]  # a stage may have reordered the sampler's rows
         else:
-            rows = to_arrays(batch)
-            for _ in range(self._epochs):
-                updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(rows)]
+            updates = self._last_epoch(ctx, batch, self._epochs)
             names = [name for name in updates[-1] if name != "priority"]
             output = stats = {name: fmean(each[name] for each in updates if name in each) for name in names}
         self._policy.end_training_pass(stats)
@@ -124,6 +140,19 @@ class _Trainer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
+
+    def _last_epoch(self, ctx: Context, batch: Any, epochs: int) -> list[dict[str, Any]]:
+        """Train for all of them, and give the outputs of the last one's updates."""
+        policy = cast(BuiltPolicy, self._policy)
+        on_device = self._takes_columns and policy.device.type != "cpu"
+        rows = policy.on_device(batch) if on_device else to_arrays(batch)
+        for _ in range(epochs):
+            if on_device:
+                updates = policy.learn_in_turn(self._minibatches(rows))
+                ctx.train_iter += len(updates)
+            else:
+                updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(rows)]
+        return updates
 
     def _learn(self, ctx: Context, batch: Any) -> dict[str, Any]:
         wrap = isinstance(batch, Columns) and not self._takes_columns

@@ -1,7 +1,8 @@
 """The class behind every policy that `build_policy` makes."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from engine.data.batch import make_batch, to_arrays, to_tensors
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.returns import trace_continues
+from engine.data.transfers import device_of, opened, to_device, to_host
 from engine.devices import choose_device
 from engine.envs.masks import has_mask
 from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
@@ -197,6 +199,12 @@ class BuiltPolicy(Policy):
                 extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
         return extras.pop("action"), extras.pop("state", None), extras
 
+    @contextmanager
+    def acting(self) -> Iterator[Actor]:
+        """For a collector that takes many steps in tensors. No other thread changes the weights meanwhile."""
+        with self._lock:
+            yield self._actor
+
     def act_on_tensors(self, step: Columns) -> dict[str, Any]:
         """What `compute_actions` runs, for a tracer: from `obs` and any `state` to `action` and the next."""
         return self._actor.sample(step)
@@ -210,12 +218,19 @@ class BuiltPolicy(Policy):
         return {name: value_at(schedule, env_step) for name, schedule in getattr(self.cfg, "explore", ())}
 
     def postprocess_trajectory(self, batch: Any, other_agent_batches: Mapping[str, Any] | None = None) -> Any:
-        postprocess = self.hooks.postprocess_fn
-        if postprocess is None:
+        if self.hooks.postprocess_fn is None:
             return batch
-        rows = self.on_device(batch)
+        rows = self.postprocessed_on_device(batch, other_agent_batches)
+        return make_batch(rows if device_of(to_tensors(batch)) else to_host(rows))
+
+    def postprocessed_on_device(self, batch: Any, other_agent_batches: Mapping[str, Any] | None = None) -> Columns:
+        """The columns of `postprocess_trajectory`, left where the update will want them."""
+        rows, postprocess = self.on_device(batch), self.hooks.postprocess_fn
+        if postprocess is None:
+            return rows
         count = row_count(rows)
-        rows.setdefault("cut", torch.arange(count, device=self.device) == count - 1)
+        if "cut" not in rows:
+            rows["cut"] = torch.arange(count, device=self.device) == count - 1
         together = getattr(postprocess, "across_episodes", False)
         ends = [count] if together else (np.flatnonzero(~trace_continues(rows)) + 1).tolist()
         fragments = []
@@ -225,7 +240,7 @@ class BuiltPolicy(Policy):
                 part, others = slice(start, end), other_agent_batches or {}
                 others = others.rows(part, self.device) if isinstance(others, OtherAgents) else others
                 fragments.append(self._postprocessed(select(rows, part), others))
-        return make_batch(map_columns(lambda *parts: torch.cat([part.cpu() for part in parts]), *fragments))
+        return map_columns(lambda *parts: torch.cat(parts), *fragments)
 
     def prepare(self) -> None:
         if self._took_defaults and task.cfg is not None:
@@ -246,7 +261,12 @@ class BuiltPolicy(Policy):
 
     def learn_on_batch(self, batch: Any) -> dict[str, Any]:
         with self._lock:
-            return self._updater.update(self._rows(batch, to_arrays if self.tuning.takes_arrays else None))
+            return self._updater.update(self._rows_to_update_on(batch))
+
+    def learn_in_turn(self, batches: Iterable[Any]) -> list[dict[str, float]]:
+        """The stats of `learn_on_batch` on each. On a device that is faster, since it waits for the last alone."""
+        with self._lock:
+            return self._updater.update_in_turn(map(self._rows_to_update_on, batches))
 
     def adapt(self, batch: Any, params: Params | None = None) -> dict[str, Tensor]:
         if not self.adapts:
@@ -326,8 +346,7 @@ class BuiltPolicy(Policy):
             self.rng.bit_generator.state = state["rng"]
 
     def on_device(self, batch: Any) -> Columns:
-        columns = to_tensors(batch)
-        return columns if self.device.type == "cpu" else map_columns(lambda column: column.to(self.device), columns)
+        return to_device(batch, self.device)
 
     def normalized(self, columns: Columns) -> Columns:
         """Raw columns of tensors as the hooks and the model see them."""
@@ -371,19 +390,29 @@ class BuiltPolicy(Policy):
         given = self.normalized(raw)
         columns = Columns(given)
         columns.update(self._run("postprocess_fn", columns, other_agent_batches) or {})
-        return to_tensors(columns if self.normalizer is None else self.normalizer.raw_again(columns, given, raw))
+        return self.on_device(columns if self.normalizer is None else self.normalizer.raw_again(columns, given, raw))
 
-    def _rows(self, batch: Any, opened: Callable[[Any], Columns] | None = None) -> Columns:
-        opened = opened or self.on_device
-        rows = opened(batch)
+    def _rows_to_update_on(self, batch: Any) -> Columns:
+        """Compiled code moves a batch to the device by itself."""
+        if not self.tuning.compiles:
+            return self._rows(batch)
+        return self._rows(batch, opened if self.tuning.uses_graphs else to_arrays)
+
+    def _rows(self, batch: Any, read: Callable[[Any], Columns] | None = None) -> Columns:
+        rows = (read or to_tensors)(batch)
         check_layout(self, rows)
         if self.hooks.noise_fn is not None and (drawn := self.hooks.noise_fn(self, row_count(rows))):
-            rows = Columns({**opened(Columns(drawn)), **rows})  # a batch that brings its own can be repeated
-        return rows
+            rows = Columns({**(read or to_tensors)(Columns(drawn)), **rows})  # a batch with its own can be repeated
+        return rows if read else self.on_device(rows)
 
     def _run(self, hook: str, *args: Any) -> Any:
         function = getattr(self.hooks, hook)
         return None if function is None else function(self, *args)
+
+
+def is_built_in(policy: Policy, method: str) -> bool:
+    """Whether the policy has this method as `build_policy` gives it, so that a quicker way does the same."""
+    return getattr(getattr(policy, method), "__func__", None) is getattr(BuiltPolicy, method)
 
 
 def _copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -16,9 +16,11 @@ import numpy as np
 
 from engine.config.schema import EngineSettings
 from engine.environ import changed_environment
+from engine.envs.tensor.sources import BUNDLED
 from engine.errors import ConfigError
 from engine.extras import import_extra, install_command
 from engine.notices import log
+from engine.runner.run_folder import locate, saved_config
 from middleware.agent_rollout import rollout_of
 from treadle.outputs import save
 from treadle.saved import playing
@@ -41,6 +43,7 @@ def record(
 ) -> dict[str, Any]:
     changes = {"seed": seed, "env.id": env, "env.kwargs.render_mode": "rgb_array"}
     changes |= {"eval.num_envs": 1, "env.subprocess": False}
+    changes |= _drawn_by_gymnasium(run_dir, env)
     video = import_extra("imageio.v2", "treadle record", "video")
     with changed_environment(_without_display()), ExitStack() as stack:
         try:
@@ -69,6 +72,17 @@ def record(
     if len(returns) < episodes:
         log.warning(f"The recording stops after {steps:,} steps, with {len(returns)} episodes ended. Raise --steps.")
     return {"video": str(out), "episodes": len(returns), "mean_return": fmean(returns) if returns else None}
+
+
+def _drawn_by_gymnasium(run_dir: Path, env: str | None) -> dict[str, str]:
+    """A tensor environment draws nothing, but the bundled ones have Gymnasium's ids."""
+    settings = EngineSettings.of(saved_config(locate(run_dir)[0])).env
+    if settings.type != "tensor":
+        return {}
+    if env is None and settings.id not in BUNDLED:
+        raise ConfigError("A tensor environment draws no pictures. Name the same task's Gymnasium id with --env.")
+    log.info(f"A tensor environment draws no pictures, so this plays Gymnasium's {env or settings.id}.")
+    return {"env.type": "gymnasium"}
 
 
 def _frames(rollout: Any, envs: Any, episodes: int) -> Iterator[np.ndarray]:

@@ -10,6 +10,11 @@ from engine.config.types import Count, Settings
 _as_list = BeforeValidator(lambda given: [] if given is None else [given] if _is_one(given) else given)
 _Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
 
+_NOT_FOR_TYPE = {
+    "pettingzoo": ("subprocess", "frame_stack", "info_keys"),
+    "tensor": ("subprocess", "wrappers", "mask_from_info", "info_keys"),
+}
+
 
 def _is_one(given: Any) -> bool:
     return isinstance(given, str) or callable(given)
@@ -37,7 +42,7 @@ class WrapperSettings(Settings):
 
 
 class EnvSettings(Settings):
-    type: Literal["gymnasium", "envpool", "pettingzoo"] = "gymnasium"
+    type: Literal["gymnasium", "envpool", "pettingzoo", "tensor"] = "gymnasium"
     id: str | None = "CartPole-v1"  # an offline run has none unless it is given
     num_envs: Count = 1
     subprocess: bool = False
@@ -57,8 +62,8 @@ class EnvSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _pettingzoo_can_obey(self) -> Self:
-        for name in ("subprocess", "frame_stack", "info_keys") if self.type == "pettingzoo" else ():
+    def _type_can_obey(self) -> Self:
+        for name in _NOT_FOR_TYPE.get(self.type, ()):
             if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"{name} does not work with env.type=pettingzoo. Unset it")
+                raise ValueError(f"{name} does not work with env.type={self.type}. Unset it")
         return self

@@ -1,10 +1,14 @@
 """Turning fragments ([T, envs]) and padded episodes ([episodes, T]) into rows, and back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch
 
-from engine.data.columns import Columns, concatenate, map_columns, merge_axes, row_count, take
+from engine.data.batch import as_array
+from engine.data.columns import Columns, concatenate, map_columns, merge_axes, row_count
+from engine.data.transfers import is_on_device, take_rows
 
 
 def valid_of(columns: Columns) -> np.ndarray:
@@ -13,12 +17,22 @@ def valid_of(columns: Columns) -> np.ndarray:
 
 def stream_rows(columns: Columns, time_axis: int) -> tuple[Columns, np.ndarray]:
     """A copy of the valid rows, one environment or episode after another, and the number of each row's stream."""
-    valid = valid_of(columns)
-    if time_axis == 0 and valid.shape[1] == 1 and 0 not in valid.tobytes():  # as one environment's steps usually are
-        return map_columns(lambda column: column[:, 0].copy(), columns), np.zeros(len(valid), np.int64)
+    valid = as_array(valid_of(columns))
+    if time_axis == 0 and 0 not in valid.tobytes():  # as is usual
+        steps, streams = valid.shape
+        stream = np.zeros(steps, np.int64) if streams == 1 else np.arange(streams).repeat(steps)
+        return map_columns(_streams_in_turn, columns), stream
     stream, time = np.nonzero(valid.T if time_axis == 0 else valid)
     flat = time * valid.shape[1] + stream if time_axis == 0 else stream * valid.shape[1] + time
-    return take(merge_axes(columns), flat), stream
+    return take_rows(merge_axes(columns), flat), stream
+
+
+def _streams_in_turn(column: Any) -> Any:
+    if type(column) is np.ndarray and column.shape[1] == 1:
+        return column[:, 0].copy()
+    turned = column.swapaxes(0, 1)
+    turned = turned.clone(memory_format=torch.contiguous_format) if is_on_device(column) else turned.copy()
+    return turned.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
 
 
 def last_of_stream(stream: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from engine.data.batch import as_array
 from engine.data.jit import kernel
+from engine.data.transfers import is_on_device, to_host
 
 
 def discount_of(terminated: np.ndarray, gamma: float) -> np.ndarray:
@@ -43,6 +44,8 @@ def gae(
 
 
 def _vectors(*columns: Any) -> list[np.ndarray]:
+    if any(map(is_on_device, columns)):  # each sum needs the one after it, so they are the host's work
+        columns = tuple(to_host({str(index): column for index, column in enumerate(columns)}).values())
     arrays = [np.ascontiguousarray(as_array(column), np.float32) for column in columns]
     if any(array.shape != arrays[0].shape or array.ndim != 1 for array in arrays):
         raise ValueError(f"Every column must be [rows]; got {[array.shape for array in arrays]}")

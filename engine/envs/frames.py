@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from torch import Tensor
 
 from engine.data.columns import Columns, map_columns, put, select
 from engine.envs.masks import MASK
@@ -64,6 +66,19 @@ def stacked_step(step: Step, stacks: Any, frames: int) -> Step:
         obs = map_columns(np.copy, next_obs)
         put(obs, starting, first_frames(select(step.obs, starting), frames))
     return step._replace(obs=obs, next_obs=next_obs)
+
+
+def stacked_tensor_step(outcome: Columns, stacks: Any, if_starting: Callable[[Tensor, Tensor], Tensor]) -> Columns:
+    """`stacked_step` for tensors. `if_starting` takes its first argument's rows for the episodes that start."""
+
+    def following(part: Tensor, older: Tensor) -> Tensor:
+        return torch.cat([older[:, 1:], part[:, None]], dim=1)
+
+    def to_act_on(part: Tensor, stacked: Tensor) -> Tensor:
+        return if_starting(part[:, None].expand_as(stacked), stacked)
+
+    next_obs = _map_parts(following, outcome["next_obs"], stacks)
+    return Columns(outcome, next_obs=next_obs, obs=_map_parts(to_act_on, outcome["obs"], next_obs))
 
 
 def _map_parts(function: Callable[[Any, Any], Any], obs: Any, other: Any) -> Any:

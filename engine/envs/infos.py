@@ -1,7 +1,7 @@
 """What is read from environments' `info`: success, action masks, and the numbers that `env.info_keys` names."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,11 @@ class InfoNumbers:
         self._steps = 0
         self._notices = Notices()
 
-    def on_step(self, info: Mapping[str, Any], ended: bool) -> None:
+    def on_step(self, info: Mapping[str, Any], ended: bool, reduce: Callable[[Any], Any] | None = None) -> None:
+        """`reduce` makes one number of a value that is for many environments."""
         for key in self._keys:
             if (value := _look_up(info, key)) is not _ABSENT:
-                self._add(key, value)
+                self._add(key, value if reduce is None else reduce(value))
         if self._unseen:
             self._others.update(_paths(info))
             self._steps += 1

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
@@ -13,6 +14,7 @@ from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
 from engine.data.batch import to_arrays
 from engine.data.columns import map_columns
+from engine.devices import choose_device
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
@@ -20,7 +22,19 @@ from engine.envs.infos import InfoNumbers, InfoReader
 from engine.envs.masks import InfoMasks, gives_mask, has_mask, mask_size, masked_space, with_mask
 from engine.envs.pool import Pool
 from engine.envs.sources import EnvFactory, env_factory
-from engine.envs.steppers import NOT_REPLAYABLE, SerialStepper, Step, Stepper, SubprocessStepper, VectorStepper
+from engine.envs.steppers import (
+    NOT_REPLAYABLE,
+    GivesTensorsError,
+    SerialStepper,
+    Step,
+    Stepper,
+    SubprocessStepper,
+    VectorStepper,
+)
+from engine.envs.tensor.backend import TensorBackend, copied_to_host
+from engine.envs.tensor.copies import TensorCopies
+from engine.envs.tensor.sources import tensor_copies
+from engine.envs.tensor.vector import TensorVector, as_vector_if_batched
 from engine.envs.wrappers import with_wrappers
 from engine.errors import ConfigError
 from engine.notices import log
@@ -50,9 +64,9 @@ class Envs:
         else:
             self.num_envs = count
             self.own_observation_space, self.action_space = example.observation_space, example.action_space
-        self._frames = settings.frame_stack
+        self.frames = settings.frame_stack
         self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
-        use, kind = "Evaluation" if evaluation else "Training", type(example.unwrapped).__name__
+        use, kind = "Evaluation" if evaluation else "Training", type(self._inner).__name__
         self._finite = FiniteCheck([f"{use} environment {index} ({kind})" for index in range(self.num_envs)])
 
     @cached_property
@@ -64,30 +78,53 @@ class Envs:
             if masks is None
             else masked_space(self.own_observation_space, masks.to_act_on.shape[1])
         )
-        return space if self._frames == 1 else stacked_space(space, self._frames)
+        return space if self.frames == 1 else stacked_space(space, self.frames)
+
+    @property
+    def tensor_backend(self) -> TensorBackend | None:
+        """What steps them in tensors, if anything does. A vector environment shows that at its first reset."""
+        stepper = self.example if isinstance(self.example, TensorCopies) else vars(self).get("_stepper")
+        return stepper if isinstance(stepper, TensorBackend) else None
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the environments' own functions take and give tensors. None if they work in NumPy."""
+        return None if self.tensor_backend is None else self.tensor_backend.device
 
     def reset(self) -> Any:
         """Start new episodes everywhere, with seeds that no earlier reset used."""
-        obs = self._stepper.reset(self._seed)
+        try:
+            obs = self._stepper.reset(self._seed)
+        except GivesTensorsError as found:
+            self._stepper = TensorVector(cast(VectorEnv, self.example), found.device, self._infos)
+            obs = self._stepper.reset(self._seed)
         self._seed = derive_seed(self._seed, "reset")
         self._finite.on_reset(obs)
-        self._check_categories(obs)
+        self.check_categories(obs)
         if (masks := self._infos.masks) is not None:
             obs = self._with_mask(obs, masks.to_act_on)
-        self.obs = obs if self._frames == 1 else first_frames(obs, self._frames)
+        self.obs = obs if self.frames == 1 else first_frames(obs, self.frames)
         return self.obs
 
     def step(self, actions: np.ndarray) -> Step:
         step = self._stepper.step(actions)
-        self._finite.on_step(step, actions)
-        self._check_categories(step.obs)  # a last observation may lie outside, since nothing acts on it
+        self.check(step, actions)
         if (masks := self._infos.masks) is not None:
             next_obs = self._with_mask(step.next_obs, masks.after_step)
             step = step._replace(next_obs=next_obs, obs=self._with_mask(step.obs, masks.to_act_on))
-        if self._frames > 1:
-            step = stacked_step(step, self.obs, self._frames)
+        if self.frames > 1:
+            step = stacked_step(step, self.obs, self.frames)
         self.obs = step.obs
         return step
+
+    def check(self, step: Step, actions: np.ndarray) -> None:
+        """Refuse a step whose numbers are not finite, or are outside their categories."""
+        self._finite.on_step(step, actions)
+        self.check_categories(step.obs)  # a last observation may lie outside, since nothing acts on it
+
+    def check_from(self, episode_steps: list[int]) -> None:
+        """For steps that did not go through `step`: the next to be checked comes after this many of each episode."""
+        self._finite.episode_steps = episode_steps
 
     def others(self, purpose: str) -> "Envs":
         """More of the same, with seeds of their own, for steps that are not training's. The caller closes them."""
@@ -106,7 +143,7 @@ class Envs:
             return {"seed": self._seed}
         return {
             "seed": self._seed,
-            "obs": map_columns(np.copy, self.obs),
+            "obs": copied_to_host(self.obs),
             "episode_steps": self._finite.episode_steps,
             "episodes": self._stepper.episodes(),
         }
@@ -130,6 +167,8 @@ class Envs:
 
     def attribute(self, name: str) -> Any | None:
         """An attribute of one environment, under whatever wrappers it has."""
+        if isinstance(self.example, TensorCopies):
+            return getattr(self._inner, name, None)
         return _attribute(self.example, name)
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -149,8 +188,12 @@ class Envs:
         if stepper is None or self._settings.subprocess:
             self.example.close()
 
+    @property
+    def _inner(self) -> object:
+        return self.example.env if isinstance(self.example, TensorCopies) else self.example.unwrapped
+
     @cached_property
-    def _check_categories(self) -> CategoryCheck:
+    def check_categories(self) -> CategoryCheck:
         return CategoryCheck(self.own_observation_space)
 
     def _with_mask(self, obs: Any, mask: np.ndarray) -> Any:
@@ -159,6 +202,7 @@ class Envs:
     @cached_property
     def _infos(self) -> InfoReader:
         wanted = self._settings.mask_from_info and not has_mask(self.own_observation_space)
+        wanted &= not isinstance(self.example, TensorCopies)  # which has no info
         size = mask_size(self.action_space)
         masks = InfoMasks(self.num_envs, size) if wanted and size and gives_mask(self.example) else None
         return InfoReader(masks, self._numbers, wanted)
@@ -166,6 +210,8 @@ class Envs:
     @cached_property
     def _stepper(self) -> Stepper:
         infos, replayable = self._infos, not self._evaluation
+        if isinstance(self.example, TensorCopies):
+            return self.example
         if isinstance(self.example, VectorEnv):
             return VectorStepper(self.example, infos, replayable)
         if self._settings.subprocess:
@@ -224,6 +270,8 @@ def _factory(settings: EnvSettings, given: Any, count: int) -> EnvFactory:
         if not isinstance(source, str) or ":" in source:
             raise ConfigError(f"env.type=envpool takes one of EnvPool's own ids, and not {source}. Unset env.type.")
         return partial(Pool, source, count, settings.kwargs)
-    if isinstance(source, VectorEnv):
+    if settings.type == "tensor":
+        return partial(tensor_copies, source, settings.kwargs, count, choose_device(task.settings.run.device))
+    if isinstance(source := as_vector_if_batched(source), VectorEnv):
         return lambda: source
     return env_factory(source, settings.kwargs, count)

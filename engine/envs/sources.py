@@ -11,6 +11,8 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from engine import imports
+from engine.envs.tensor.contract import TensorEnv
+from engine.envs.tensor.vector import as_vector_if_batched
 from engine.errors import ConfigError
 from engine.extras import import_extra, install_command
 
@@ -99,6 +101,8 @@ def _build(name: str, make: Callable[[], Any]) -> gym.Env | VectorEnv:
         raise ConfigError(f"env.id: cannot build '{name}': {error}") from error
     except TypeError as error:
         raise ConfigError(f"env.id: cannot build '{name}': {error}. Check env.kwargs.") from error
+    if isinstance(env, TensorEnv):
+        raise ConfigError(f"env.id: '{name}' is a tensor environment. Set env.type=tensor.")
     if not isinstance(env, gym.Env | VectorEnv):
         raise ConfigError(f"env.id: '{name}' gave {env!r}, which is not a Gymnasium Env or VectorEnv.")
-    return env
+    return as_vector_if_batched(env)

@@ -92,7 +92,7 @@ def to_env_actions(space: spaces.Space, actions: np.ndarray) -> Any:
         return np.minimum(np.maximum(values, space.low), space.high).astype(space.dtype, copy=False)
     if isinstance(space, _ARRAY_SPACES):
         return actions.astype(space.dtype)
-    return _assembled(space, _split(space, actions, to_env_actions))
+    return assembled_actions(space, split_actions(space, actions, to_env_actions))
 
 
 def each_env_action(space: spaces.Space, actions: np.ndarray) -> Any:
@@ -102,8 +102,8 @@ def each_env_action(space: spaces.Space, actions: np.ndarray) -> Any:
     if isinstance(space, _ARRAY_SPACES):
         batch = to_env_actions(space, actions)
         return batch if space.shape else [batch[row, ...] for row in range(len(batch))]
-    parts = _split(space, actions, each_env_action)
-    return [_assembled(space, {name: each[row] for name, each in parts.items()}) for row in range(len(actions))]
+    parts = split_actions(space, actions, each_env_action)
+    return [assembled_actions(space, {name: each[row] for name, each in parts.items()}) for row in range(len(actions))]
 
 
 def as_policy_actions(space: spaces.Space, actions: Any) -> np.ndarray:
@@ -125,7 +125,7 @@ def _action_shape(space: spaces.Space) -> tuple[int, ...]:
     return (sum(math.prod(leaf.shape) for _, leaf in leaf_spaces(space)),)
 
 
-def _split(space: spaces.Space, actions: np.ndarray, convert: Callable[..., Any]) -> dict[str, Any]:
+def split_actions(space: spaces.Space, actions: Any, convert: Callable[..., Any]) -> dict[str, Any]:
     converted, start = {}, 0
     for name, part in (parts_of(space) or {}).items():
         shape = _action_shape(part)
@@ -134,7 +134,7 @@ def _split(space: spaces.Space, actions: np.ndarray, convert: Callable[..., Any]
     return converted
 
 
-def _assembled(space: spaces.Space, parts: Mapping[str, Any]) -> Any:
+def assembled_actions(space: spaces.Space, parts: Mapping[str, Any]) -> Any:
     return {name: parts[name] for name in space.spaces} if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from engine.data.columns import map_columns, put
@@ -21,6 +22,13 @@ from engine.errors import TreadleError
 from engine.signals import blocked_in_spawned_children
 
 NOT_REPLAYABLE = "it is of a kind whose episodes cannot be played again"
+
+
+class GivesTensorsError(Exception):
+    """A vector environment's reset has shown that it needs another stepper."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
 
 
 class Step(NamedTuple):
@@ -131,7 +139,10 @@ class VectorStepper:
 
     def reset(self, seed: int) -> Any:
         self._resetting[:] = False
-        return self._reset(range(self._vector.num_envs), seed=seed)
+        observations, info = self._vector.reset(seed=seed)
+        if (device := _device_to_step_on(self._vector, observations)) is not None:
+            raise GivesTensorsError(device)
+        return self._after_reset(range(self._vector.num_envs), observations, info)
 
     def step(self, actions: np.ndarray) -> Step:
         info: dict[str, Any]
@@ -153,7 +164,7 @@ class VectorStepper:
             for index in ended:
                 put(next_obs, [index], self._reader.one(info["final_obs"][index]))
         elif ended:
-            obs = self._reset(ended, options={"reset_mask": ends})
+            obs = self._after_reset(ended, *self._vector.reset(options={"reset_mask": ends}))
         return Step(next_obs, rewards, terminated.tolist(), truncated.tolist(), valid.tolist(), obs, ended)
 
     def episodes(self) -> dict[str, Any] | None:
@@ -176,8 +187,7 @@ class VectorStepper:
     def close(self) -> None:
         self._vector.close()
 
-    def _reset(self, indices: Iterable[int], **how: Any) -> Any:
-        observations, info = self._vector.reset(**how)
+    def _after_reset(self, indices: Iterable[int], observations: Any, info: dict[str, Any]) -> Any:
         for index in indices if self._infos.thorough else ():
             self._infos.on_reset(index, self._info_of(info, index))
         return self._reader.batch(observations)
@@ -200,6 +210,15 @@ class VectorStepper:
 
     def _info_of(self, info: dict[str, Any], index: int) -> dict[str, Any]:
         return info_of_one(info, index)
+
+
+def _device_to_step_on(vector: VectorEnv, observations: Any) -> torch.device | None:
+    """Where the environment wants its actions, by what its reset gave. None if it takes arrays."""
+    while isinstance(observations, Mapping | tuple) and observations:
+        observations = next(iter(observations.values() if isinstance(observations, Mapping) else observations))
+    if not isinstance(observations, torch.Tensor):
+        return None
+    return observations.device if not observations.is_cpu or hasattr(vector.unwrapped, "is_vector_env") else None
 
 
 class SubprocessStepper(VectorStepper):

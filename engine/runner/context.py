@@ -85,6 +85,12 @@ def hand_over(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]
         fields[_UNBUILT + name] = columns, build
 
 
+def replace_unbuilt(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]) -> None:
+    """As `hand_over`, but a field that nothing has read yet is built as it would have been."""
+    unbuilt = None if name in vars(ctx) else vars(ctx).get(_UNBUILT + name)
+    hand_over(ctx, name, columns, build if unbuilt is None else unbuilt[1])
+
+
 def peek(ctx: Context, name: str) -> Any:
     """A field's value, or the columns that it would be built from."""
     fields = vars(ctx)

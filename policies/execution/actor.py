@@ -10,10 +10,11 @@ from torch import Tensor
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, form_of, row_count
+from engine.data.transfers import to_host
 from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError, TreadleError, did_you_mean
-from policies.execution.native.program import Program
-from policies.networks.distributions import ActionDistribution
+from policies.execution.compilers import cuda_graph, native_program
+from policies.networks.distributions import TENSOR_NOISE, ActionDistribution
 from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
 from policies.networks.stand_in import with_weights
@@ -28,9 +29,9 @@ class Actor:
         self._explored: tuple[dict[str, float], dict[str, np.ndarray]] = {}, {}  # the latest, as given and as arrays
         self._noise_size = getattr(policy.model, "noise_size", 0)  # of its noisy layers
         self._programs: dict[tuple[Any, ...], Callable[[Columns], Columns]] = {}
-        self._check_mask: MaskCheck | None = None
+        self.check_mask: MaskCheck | None = None
         if has_mask(policy.observation_space):
-            self._check_mask = MaskCheck(policy.observation_space, policy.action_space)
+            self.check_mask = MaskCheck(policy.observation_space, policy.action_space)
             if policy.distribution_class.masked is ActionDistribution.masked:
                 raise ConfigError(
                     f"The observations have an {MASK}, which {policy.distribution_class.__name__} would ignore. "
@@ -49,25 +50,43 @@ class Actor:
     ) -> Columns:
         policy = self._policy
         step = Columns(obs=obs if type(obs) is np.ndarray else to_arrays(obs))
-        if self._check_mask is not None:
-            self._check_mask(step["obs"])
+        if self.check_mask is not None:
+            self.check_mask(step["obs"])
         if state is not None:
             step["state"] = to_arrays(state)
         if prev_action is not None:
             step["prev_action"], step["prev_reward"] = np.asarray(prev_action), np.asarray(prev_reward)
         rows = row_count(step["obs"])
         if explore:
-            step["noise"] = policy.distribution_class.noise(policy.rng, rows, policy.action_space)
-            step["exploration"] = self._exploration_arrays(exploration)
-            if self._noise_size:
-                step["model_noise"] = draw_factors(policy.rng, rows, self._noise_size)
+            step["exploration"] = self.exploration_arrays(exploration)
+            self._add_draws(step, rows)
         if params is not None or not policy.tuning.lean:
             return self._eager(step, params)
         key = (*step, form_of(step["obs"]))
         function = self._programs.get(key) or self._compile(key, step)
         return function(step)
 
-    def _exploration_arrays(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
+    def host_draws(self, rows: int) -> Columns:
+        """For a rollout in tensors: the random numbers of one exploring step that `with_device_draws` cannot add."""
+        draws = Columns()
+        self._add_draws(draws, rows, self._policy.distribution_class.noise not in TENSOR_NOISE)
+        return draws
+
+    def with_device_draws(self, draws: Columns, obs: Any) -> Columns:
+        if "noise" in draws:
+            return draws
+        policy = self._policy
+        draw = TENSOR_NOISE[policy.distribution_class.noise]
+        return Columns(draws, noise=draw(row_count(obs), policy.action_space, policy.device))
+
+    def _add_draws(self, step: Columns, rows: int, for_actions: bool = True) -> None:
+        policy = self._policy
+        if for_actions:
+            step["noise"] = policy.distribution_class.noise(policy.rng, rows, policy.action_space)
+        if self._noise_size:
+            step["model_noise"] = draw_factors(policy.rng, rows, self._noise_size)
+
+    def exploration_arrays(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
         if given.keys() != self._exploration:
             for name in given.keys() - self._exploration:
                 hint = did_you_mean(name, self._exploration)
@@ -94,23 +113,24 @@ class Actor:
     def _eager(self, step: Columns, params: Mapping[str, Tensor] | None = None) -> Columns:
         tensors = self._policy.on_device(step)
         if params is None:
-            return to_arrays(self.sample(tensors))
+            return to_host(self.sample(tensors))
         model, normalizer = self._policy.model, self._policy.normalizer
         names = params.keys() - (normalizer.statistics if normalizer else {})
         if unknown := names - model.state_dict().keys():
             raise TreadleError(f"params has {sorted(unknown)}, which the model does not. Use get_weights' names.")
         with normalizer.using(params) if normalizer else nullcontext():
-            return to_arrays(with_weights(model, {name: params[name] for name in names}, self.sample, tensors))
+            return to_host(with_weights(model, {name: params[name] for name in names}, self.sample, tensors))
 
     def _compile(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._programs) >= _MOST_FORMS:
             return self._eager
-        self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
-        try:
-            program = Program(self.sample, step)
-        except Exception as error:
-            self._policy.tuning.warn(f"acts through torch, which is slower: {str(error).strip().splitlines()[0]}")
-            self._policy.tuning.lean = False
-            return self._eager
-        self._programs[key] = program
-        return program
+        tuning = self._policy.tuning
+        if not tuning.uses_graphs:
+            self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
+        with tuning.compiling_acting():
+            if tuning.uses_graphs:
+                graph = cuda_graph(self.sample, step, tuning.device, tuning.compiling_acting)
+                self._programs[key] = lambda step: to_host(graph(step))
+            else:
+                self._programs[key] = native_program(self.sample, step)
+        return self._programs.get(key, self._eager)

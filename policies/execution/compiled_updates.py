@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from engine.data.columns import Columns, form_of, row_count
-from policies.execution.graph import Graph
-from policies.execution.native.program import Program
+from policies.execution.compilers import cuda_graph, native_program
 from policies.execution.tuning import Tuning
 
 _MOST_FORMS = 8
@@ -39,7 +38,10 @@ class CompiledUpdates:
             self._streak = 0
             update, tuning = partial(self._update, phases), self._tuning
             with tuning.compiling():
-                self._forms[form] = Graph(update, batch, tuning.compiling) if tuning.on_gpu else Program(update, batch)
+                if tuning.uses_graphs:
+                    self._forms[form] = cuda_graph(update, batch, tuning.device, tuning.compiling)
+                else:
+                    self._forms[form] = native_program(update, batch)
         elif changed:
             self._tuning.say("gets batches of varying size, and runs the odd ones eagerly")
         return self._forms.get(form)

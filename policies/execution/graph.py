@@ -1,107 +1,141 @@
 """Running a function of tensors as a CUDA graph, which launches all of its kernels in one call."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
-from engine.data.columns import Columns, map_columns
-from policies.execution.native.recording import NoPeeking, UntraceableError, check_traceable
+from engine.data.batch import to_tensors
+from engine.data.columns import Columns, leaves, map_columns, map_paths
+from engine.data.transfers import Parcel, Path, can_be_packed, to_device
+from policies.execution.native.recording import UntraceableError
+from policies.execution.watch import Watch, address_of
 
-_WARM_UP_CALLS = 3  # in which CUDA's libraries set themselves up, as they cannot while a graph is captured
+# CUDA's libraries set themselves up in the first call, as they cannot during a capture. The next two must agree.
+_WARM_UP_CALLS = 3
+_FIRST_CHECK, _CHECKS_APART = 256, 4  # the calls that run eagerly, to be held against the graph: 256, 1024 and so on
 
 
 class Graph:
-    """`function` for columns like `example`. Its first calls run eagerly, so every call does its work just once.
+    """`function` for columns like `example`, which may be on the host. The next call overwrites what it returns.
 
-    Capturing happens within `guard()`. If that swallows an error, the function goes on running eagerly.
+    Every call does its work just once, with the same kernels whether it is replayed or not. If the function does
+    what a graph cannot repeat, that is raised within `guard()`. If that swallows it, the function goes on eagerly.
     """
 
     def __init__(
-        self, function: Callable[[Columns], Any], example: Columns, guard: Callable[[], AbstractContextManager[None]]
+        self,
+        function: Callable[[Columns], Any],
+        example: Columns,
+        device: torch.device,
+        guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._function, self._guard = function, guard
-        self._inputs = map_columns(lambda column: column.detach().clone(), example)
-        self._calls = 0
-        self._replay: Callable[[], Any] | None = None
-        self._watch, self._addresses = Watch(), list[int]()
+        self._gpu = torch.get_device_module(device)
+        self._stream = self._gpu.Stream()
+        self._inputs = _Inputs(example, device)
+        self._given_up = False
+        self._start_again()
 
     def __call__(self, columns: Columns) -> Any:
-        map_columns(Tensor.copy_, self._inputs, columns)
-        if self._replay is not None and self._watch.addresses() != self._addresses:  # a `.data` has been rebound
-            self._replay, self._calls = None, 0
+        if self._graph is not None and [*map(_start, self._weights)] != self._addresses:  # a `.data` has been rebound
+            self._start_again()
         self._calls += 1
-        if self._calls <= _WARM_UP_CALLS:
-            with self._watch:
-                return warm_up(self._run)
+        if self._graph is not None and self._calls != self._next_check:
+            self._inputs.fill(columns, only_used=True)
+            self._graph.replay()
+            return self._outputs
+        self._inputs.fill(columns)
+        if self._given_up:
+            return self._run()
         if self._calls == _WARM_UP_CALLS + 1:
-            with self._guard():
-                if self._watch.obstacle:
-                    raise UntraceableError(self._watch.obstacle)
-                with NoPeeking():
-                    self._replay, self._addresses = capture(self._run), self._watch.addresses()
-        return self._run() if self._replay is None else map_columns(Tensor.clone, self._replay())
+            return self._captured()
+        if self._calls == self._next_check:
+            self._next_check *= _CHECKS_APART
+        return self._watched()
+
+    def _start_again(self) -> None:
+        self._graph: Any = None
+        self._watch = Watch()  # the latest; it keeps alive all the memory that the graph reads
+        self._calls, self._next_check = 0, _FIRST_CHECK
 
     def _run(self) -> Any:
-        return self._function(map_columns(Tensor.detach, self._inputs))
+        return self._function(map_columns(Tensor.detach, self._inputs.columns))
 
-
-class Watch(TorchDispatchMode):
-    """Notes the weights that are used, and anything that a graph could not repeat."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.obstacle: str | None = None
-        self._weights: dict[int, Tensor] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation would import it, which takes seconds
-
-    def addresses(self) -> list[int]:
-        return [weight.data_ptr() for weight in self._weights.values()]
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        self._weights.update({id(each): each for each in given if isinstance(each, nn.Parameter)})
-        try:
-            check_traceable(operation, given)
-        except UntraceableError as error:
-            self.obstacle = str(error)
-        result = operation(*args, **(kwargs or {}))
-        # Torch hands a kernel a lone number as a constant, but anything else that crosses is a copy.
-        copies = operation in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
-        made = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        if len({each.device for each in given + made if copies or each.ndim or not each.is_cpu}) > 1:
-            self.obstacle = f"{operation} copies between the host and the device"
-        if operation is torch.ops.aten.lift_fresh.default and not result.is_cpu:
-            self.obstacle = "it makes a tensor on the device from Python values"
-        return result
-
-
-def warm_up(run: Callable[[], Any]) -> Any:
-    gpu = torch.get_device_module()
-    main, side = gpu.current_stream(), gpu.Stream()
-    side.wait_stream(main)
-    with gpu.stream(side):
-        outputs = run()
-    main.wait_stream(side)
-    return outputs
-
-
-def capture(run: Callable[[], Any]) -> Callable[[], Any]:
-    """Records `run` without doing its work. The result does that work, and always returns the same tensors."""
-    gpu = torch.get_device_module()
-    graph = gpu.CUDAGraph()
-    with gpu.graph(graph, capture_error_mode="thread_local"):
-        outputs = run()
-
-    def replay() -> Any:
-        graph.replay()
+    def _watched(self) -> Any:
+        watch, main = Watch(self._watch.trace if self._calls >= _WARM_UP_CALLS else None), self._gpu.current_stream()
+        self._stream.wait_stream(main)
+        with self._gpu.stream(self._stream), watch:
+            outputs = self._run()
+        main.wait_stream(self._stream)
+        if self._calls > 1:  # the first may make constants, and keep them
+            self._keeping(lambda: self._accept(watch))
         return outputs
 
-    return replay
+    def _captured(self) -> Any:
+        self._keeping(self._capture)
+        if self._graph is None:
+            return self._run()
+        self._graph.replay()
+        return self._outputs
+
+    def _capture(self) -> None:
+        graph, watch = self._gpu.CUDAGraph(), Watch(self._watch.trace)
+        with self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local"), watch:
+            self._outputs = self._run()
+        self._accept(watch)
+        self._graph, self._weights = graph, list(watch.weights.values())
+        self._addresses = [*map(_start, self._weights)]
+        self._inputs.keep_to({*watch.found, *(address_of(output) for _, output in leaves(self._outputs))})
+
+    def _accept(self, watch: Watch) -> None:
+        if watch.obstacle:
+            raise UntraceableError(watch.obstacle)
+        self._watch = watch
+
+    def _keeping(self, attempt: Callable[[], None]) -> None:
+        """Give the graph up, unless this succeeds."""
+        graph, self._graph, self._given_up = self._graph, None, True
+        with self._guard():
+            attempt()
+            self._graph, self._given_up = self._graph or graph, False
+
+
+def _start(weight: Tensor) -> int:
+    return weight.data_ptr()
+
+
+class _Inputs:
+    """The memory that a graph reads its columns from. Small ones from the host arrive in one copy."""
+
+    def __init__(self, example: Columns, device: torch.device) -> None:
+        self._device, tensors = device, to_tensors(example)
+        small = {path: column for path, column in leaves(tensors) if can_be_packed(column)}
+        self._parcel = Parcel(small, device) if small else None
+        self._others = self._used = {
+            path: to_device(column.detach(), device).clone(memory_format=torch.contiguous_format)
+            for path, column in leaves(tensors)
+            if path not in small
+        }
+        places: dict[Path, Tensor] = {**self._others, **(self._parcel.columns if self._parcel else {})}
+        self.columns = map_paths(lambda path, _: places[path], tensors)
+
+    def keep_to(self, addresses: set[int]) -> None:
+        """The graph reads no memory but that at these addresses."""
+        self._used = {path: place for path, place in self._others.items() if address_of(place) in addresses}
+
+    @torch.no_grad()
+    def fill(self, columns: Columns, only_used: bool = False) -> None:
+        given = dict(leaves(columns))
+        if self._parcel is not None:
+            self._parcel.send(given)
+        alike: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for path, place in (self._used if only_used else self._others).items():
+            column = given[path]
+            is_there = isinstance(column, Tensor) and not column.is_cpu
+            alike[place.dtype].append((place, column if is_there else to_device(column, self._device)))
+        for pairs in alike.values():  # one kernel copies all that have one dtype
+            torch._foreach_copy_([place for place, _ in pairs], [column for _, column in pairs])

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.devices import widest_float
+
 
 class Adam:
     """Adam (Kingma 2015) with all its state in tensors. `torch.optim.Adam` cannot be traced on a CPU."""
@@ -18,7 +20,8 @@ class Adam:
         self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
         # Each beta to the power of the step count.
-        self._decays = [torch.ones((), dtype=torch.float64, device=learning_rate.device) for _ in self.BETAS]
+        device = learning_rate.device
+        self._decays = [torch.ones((), dtype=widest_float(device), device=device) for _ in self.BETAS]
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None]) -> None:
@@ -42,7 +45,7 @@ class Adam:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, tensors in self._state().items():
             for own, saved in zip(tensors, state[name], strict=True):
-                own.copy_(saved)  # in place: a compiled update holds these very tensors
+                own.copy_(saved.to(own.dtype))  # in place: a compiled update holds these very tensors
 
     def tensors(self) -> list[Tensor]:
         """The live state."""

@@ -20,6 +20,7 @@ from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 # Shorter runs would not win back the seconds that the first compilation takes.
 WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
+_WORTHWHILE_REPLAYS = 100  # a graph takes only a few eager calls to make
 _WEIGHTS_WORTH_THREADS = 1_000_000
 _MOST_THREADS = 8
 
@@ -35,21 +36,25 @@ class Tuning:
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
-        on_cpu, self.on_gpu = policy.device.type == "cpu", has_graphs(policy.device)
+        self.device = policy.device
+        on_cpu, self.uses_graphs = policy.device.type == "cpu", has_graphs(policy.device)
         alone = task.cfg is not None and settings.run.processes == 1
         large = sum(weight.numel() for weight in policy.model.parameters()) >= _WEIGHTS_WORTH_THREADS
         if alone and large and on_cpu and settings.run.threads is None:
             torch.set_num_threads(min(usable_cores(), _MOST_THREADS))  # the task puts it back
-        worthwhile = self.required or steps * policy.cfg.updates_per_step(settings.env.num_envs) >= WORTHWHILE_UPDATES
-        acts_often = steps / settings.env.num_envs / max(settings.run.collectors, 1) >= WORTHWHILE_ACTING_CALLS
+        updates = steps * policy.cfg.updates_per_step(settings.env.num_envs)
+        worthwhile = self.required or updates >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_UPDATES)
+        acting_calls = steps / settings.env.num_envs / max(settings.run.collectors, 1)
+        acts_often = acting_calls >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_ACTING_CALLS)
         traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
-        self.lean = bool(mode) and on_cpu and traceable and (worthwhile or acts_often) and not missing_compiler()
+        can_compile = self.uses_graphs or (on_cpu and not missing_compiler())
+        self.lean = bool(mode) and can_compile and traceable and (worthwhile or acts_often)
         self.compiles = bool(mode) and task.has_role(Role.LEARNER)
         if not self.compiles:
             return
         if unconsented := sorted({*TRACED_IN_UPDATE, "model"}.intersection(users_code)):
             self.stay_eager(f"it has your own {' and '.join(unconsented)}; pass compile=True to let that be traced")
-        elif not (on_cpu or self.on_gpu):
+        elif not (on_cpu or self.uses_graphs):
             self.stay_eager("updates are compiled only on a CPU or with CUDA")
         elif policy.recurrent and not policy.takes_sequences:
             self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
@@ -57,11 +62,6 @@ class Tuning:
             self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
         elif not worthwhile:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
-
-    @property
-    def takes_arrays(self) -> bool:
-        """Whether the update would rather have NumPy arrays than tensors."""
-        return self.compiles and not self.on_gpu
 
     def stay_eager(self, reason: str) -> None:
         if self.compiles:
@@ -94,4 +94,17 @@ class Tuning:
         except TreadleError:
             raise
         except Exception as error:
-            self.give_up(f"compiling failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+            self.give_up(f"compiling failed with {type(error).__name__}: {in_one_line(error)}")
+
+    @contextmanager
+    def compiling_acting(self) -> Iterator[None]:
+        """Act eagerly from now on if the work inside fails."""
+        try:
+            yield
+        except Exception as error:
+            self.lean = False
+            self.warn(f"acts through torch, which is slower: {in_one_line(error)}")
+
+
+def in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".")

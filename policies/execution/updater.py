@@ -1,7 +1,7 @@
 """One update (losses, gradients, clipping, optimisers, targets), written once and run eagerly or compiled."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.data.batch import as_array
 from engine.data.columns import Columns
+from engine.data.transfers import to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.runner.roles import Role
 from engine.runner.task import task
@@ -50,16 +51,25 @@ class Updater:
             self._move_continuous_targets()
         else:
             due = self._due()
-            function = self._compiled.find(due, batch) if due and self._policy.tuning.compiles else None
-            # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
-            torch.set_flush_denormal(True)
-            try:
-                outputs = self._eager_update(due, batch) if function is None else function(batch)
-            finally:
-                torch.set_flush_denormal(False)
-            stats = self._readable(due, outputs)
+            stats = self._readable(due, self._started(due, batch))
         self._counted()
         return stats
+
+    def update_in_turn(self, batches: Iterable[Columns]) -> list[dict[str, float]]:
+        """The stats of an update on each batch. A device is waited for once, when all have been queued."""
+        if self._hooks.update_fn or self._policy.device.type == "cpu":
+            return [self.update(batch) for batch in batches]
+        first, names, queued = self.count, [], []
+        for batch in batches:
+            outputs = self._started(due := self._due(), batch)
+            names.append(self._stat_names[due])
+            queued += [outputs["stats"].clone()] if "stats" in outputs else []
+            self._counted()
+        values = iter(torch.cat(queued).tolist() if queued else ())
+        updates = [dict(zip(each, values, strict=False)) for each in names]
+        for count, stats in enumerate(updates, start=first):
+            self._check_finite(stats, count)
+        return updates
 
     def compute_gradients(self, batch: Columns) -> tuple[Gradients, dict[str, Any]]:
         if not self._phases:
@@ -95,7 +105,7 @@ class Updater:
         with torch.enable_grad():
             loss = self._loss(loss_fn, policy.normalized(batch))
         stats = {stat: _scalar(stat, value).item() for stat, value in {"loss": loss.value, **loss.stats}.items()}
-        self._check_finite(stats)
+        self._check_finite(stats, self.count)
         gradients = self._gradients(name, loss.value)
         if any(each is not None and each.any() for each in gradients):  # or momentum would repeat the last step
             self._step(name, self._hooks.gradients_fn(policy, gradients) if self._hooks.gradients_fn else gradients)
@@ -127,6 +137,16 @@ class Updater:
         if share is not None:
             share.complete(outputs)
         return outputs
+
+    def _started(self, due: tuple[str, ...], batch: Columns) -> Mapping[str, Tensor]:
+        """The outputs of an update, which on a device may still be under way."""
+        function = self._compiled.find(due, batch) if due and self._policy.tuning.compiles else None
+        # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
+        torch.set_flush_denormal(True)
+        try:
+            return self._eager_update(due, batch) if function is None else function(batch)
+        finally:
+            torch.set_flush_denormal(False)
 
     def _eager_update(self, due: tuple[str, ...], batch: Columns) -> dict[str, Tensor]:
         batch = self._policy.on_device(batch)
@@ -203,18 +223,20 @@ class Updater:
             self.optimizers[phase].step(gradients)
 
     def _readable(self, due: tuple[str, ...], outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        if self._policy.device.type != "cpu":
+            outputs = to_host(outputs)
         stats = dict(zip(self._stat_names[due], outputs["stats"].tolist(), strict=True)) if "stats" in outputs else {}
-        self._check_finite(stats)
+        self._check_finite(stats, self.count)
         if "priority" in outputs:
             stats["priority"] = as_array(outputs["priority"])
         return stats
 
-    def _check_finite(self, stats: Mapping[str, float]) -> None:
+    def _check_finite(self, stats: Mapping[str, float], earlier_updates: int) -> None:
         for name, value in () if math.isfinite(sum(stats.values())) else stats.items():
             if name.endswith("loss") and not math.isfinite(value):
                 raise NonFiniteError(
-                    f"{self._name}'s {name} is {value} at update {self.count + 1}. Lower policy.learn.learning_rate, "
-                    "or set policy.normalize if observations or rewards are large."
+                    f"{self._name}'s {name} is {value} at update {earlier_updates + 1}. Lower "
+                    "policy.learn.learning_rate, or set policy.normalize if observations or rewards are large."
                 )
 
     def _optimizer(self, phase: Phase) -> Adam | TorchOptimizer:

@@ -165,6 +165,18 @@ class Gaussian(ActionDistribution):
         return (other.log_std - self.log_std + 0.5 * (spread - 1)).sum(1)
 
 
+def _gumbel(rows: int, space: Any, device: torch.device) -> Tensor:
+    return -torch.empty(rows, int(space.n), device=device).exponential_().log()
+
+
+def _normal(rows: int, space: Any, device: torch.device) -> Tensor:
+    return torch.randn(rows, math.prod(space.shape), device=device)
+
+
+# With thousands of copies on a device, drawing these on the host would take longer than the rollout does.
+TENSOR_NOISE = {Categorical.noise: _gumbel, Gaussian.noise: _normal}
+
+
 def or_all(mask: Tensor) -> Tensor:
     """A row that allows nothing, as an episode's last observation may, counts as having no mask."""
     return mask | ~mask.any(1, keepdim=True)

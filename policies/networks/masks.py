@@ -28,6 +28,7 @@ class MaskCheck:
                 "Give that key another name."
             )
         sizes = [int(factor.space.n) for factor in factors for _ in range(factor.copies)]
+        self._sizes = sizes
         self._starts, self._size = np.cumsum([0, *sizes[:-1]]), sum(sizes)
         if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete) or (
             math.prod(space.shape) != self._size
@@ -36,6 +37,10 @@ class MaskCheck:
                 f"{MASK} is {space}, but {action_space} needs {self._size} entries, one for each value of each "
                 f"choice. Make it MultiBinary({self._size})."
             )
+
+    def on_device(self, obs: Any) -> list[Tensor]:
+        """For each choice, whether every one of [T, envs] observations allows it a value."""
+        return [part.any(2).all() for part in obs[MASK].flatten(2).bool().split(self._sizes, 2)]
 
     def __call__(self, obs: Any) -> None:
         mask = obs[MASK].reshape(obs[MASK].shape[0], -1)

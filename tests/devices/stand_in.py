@@ -277,3 +277,10 @@ def plugged_in(rules="cuda"):
         torch.__future__.set_swap_module_params_on_conversion(swapped)
         gpu.present = False
         vars(gpu).pop("CUDAGraph", None)
+
+
+def rebind(tensor, values):
+    """`tensor.data = values`, on any device. On the stand-in, that alone would leave the old values in place."""
+    tensor.data = values
+    if isinstance(tensor, SimTensor):
+        tensor.values_on_host = values.values_on_host

@@ -109,7 +109,7 @@ def compiled_calls(monkeypatch):
         assert [each for each in map(str, compiled.left_to_torch) if not re.search("convolution|elu", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)
 
-    monkeypatch.setattr(compiled_updates, "Program", counting)
+    monkeypatch.setattr(compiled_updates, "native_program", counting)
     return calls
 
 
@@ -210,7 +210,7 @@ def test_only_the_configured_or_a_steady_batch_size_is_compiled(sizes, compiled,
         seen.append(len(batch.reward))
         return lambda batch: update(to_tensors(batch))
 
-    monkeypatch.setattr(compiled_updates, "Program", noting)
+    monkeypatch.setattr(compiled_updates, "native_program", noting)
     with task.start({"seed": 0}):
         policy = DQNPolicy(VECTOR, THREE, {"learn": {"batch_size": 32}})
     batch = to_tensors(random_batch(policy))

@@ -45,8 +45,8 @@ def test_other_state(settings):
 @pytest.mark.parametrize("preset", [pytest.param("ppo-cartpole", marks=pytest.mark.learning), "dqn"])
 def test_the_compiled_path(preset, monkeypatch):
     """PPO's batches are not of the configured size, so they are compiled only once they have proved steady."""
-    compiled, compile_function = [], compiled_updates.Program
-    monkeypatch.setattr(compiled_updates, "Program", lambda *a: compiled.append(1) or compile_function(*a))
+    compiled, compile_function = [], compiled_updates.native_program
+    monkeypatch.setattr(compiled_updates, "native_program", lambda *a: compiled.append(1) or compile_function(*a))
     monkeypatch.setattr(compiled_updates, "_STEADY_UPDATES", 5)
     monkeypatch.setattr("policies.execution.tuning.WORTHWHILE_UPDATES", 1)
     own = ["policy.learn.batch_size=256"] * (preset != "dqn")

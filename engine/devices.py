@@ -41,6 +41,17 @@ def widest_float(device: torch.device) -> torch.dtype:
         return torch.float32
 
 
+@contextmanager
+def repeatable_convolutions() -> Iterator[None]:
+    """Some of cuDNN's sum in an order that changes from call to call. Whoever has asked for its fastest keeps those."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.deterministic = cudnn.deterministic, cudnn.deterministic or not cudnn.benchmark
+    try:
+        yield
+    finally:
+        cudnn.deterministic = before
+
+
 def random_state(device: torch.device) -> Tensor:
     """The state of the generator behind plain draws there, such as `torch.rand`."""
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)

@@ -63,7 +63,8 @@ def clip_gradients(policy: Any, gradients: Sequence[Tensor | None]) -> Sequence[
     if policy.cfg.learn.grad_clip is None:
         return gradients
     scale = (policy.coefs.grad_clip / (global_norm(gradients) + 1e-6)).clamp(max=1)
-    return [None if gradient is None else gradient * scale for gradient in gradients]
+    scaled = iter(torch._foreach_mul([gradient for gradient in gradients if gradient is not None], scale))
+    return [None if gradient is None else next(scaled) for gradient in gradients]
 
 
 HOOKS = Hooks(

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Unit = Literal["env_steps", "updates"]
 
@@ -31,7 +31,10 @@ class Target:
 
     @torch.no_grad()
     def move(self, times: int = 1) -> None:
-        for own, online in zip(self.network.parameters(), self._online.parameters(), strict=True):
-            own.copy_(online) if self._tau == 1 else own.lerp_(online, 1 - (1 - self._tau) ** times)
+        own, online = list[Tensor](self.network.parameters()), list[Tensor](self._online.parameters())
+        if own and self._tau == 1:
+            torch._foreach_copy_(own, online)
+        elif own:
+            torch._foreach_lerp_(own, online, 1 - (1 - self._tau) ** times)
         for own_buffer, online_buffer in zip(self.network.buffers(), self._online.buffers(), strict=True):
             own_buffer.copy_(online_buffer)

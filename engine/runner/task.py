@@ -13,6 +13,7 @@ import torch
 
 from engine.config.documents import merge
 from engine.config.schema import EngineSettings
+from engine.devices import repeatable_convolutions
 from engine.errors import ConfigError, TreadleError
 from engine.launch.assignment import lead_roles
 from engine.launch.crew import Crew, counters_of
@@ -91,6 +92,7 @@ class Task:
             seed_globals(derive_seed(self.settings.seed, "globals", self._seeding_node()))
             self.defer(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.settings.run.threads or 1)
+            self._cleanup.enter_context(repeatable_convolutions())
         return self
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves, map_columns, map_paths
 from engine.data.transfers import Parcel, Path, can_be_packed, to_device
+from policies.execution.branches import Branches, can_branch
 from policies.execution.native.recording import UntraceableError
 from policies.execution.watch import Watch, address_of
 
@@ -34,7 +35,7 @@ class Graph:
         guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._function, self._guard = function, guard
-        self._gpu = torch.get_device_module(device)
+        self._device, self._gpu = device, torch.get_device_module(device)
         self._stream = self._gpu.Stream()
         self._inputs = _Inputs(example, device)
         self._given_up = False
@@ -83,7 +84,8 @@ class Graph:
         return self._outputs
 
     def _capture(self) -> None:
-        graph, watch = self._gpu.CUDAGraph(), Watch(self._watch.trace)
+        graph, trace = self._gpu.CUDAGraph(), self._watch.trace
+        watch = Branches(trace, self._device) if can_branch(self._watch) else Watch(trace)
         with self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local"), watch:
             self._outputs = self._run()
         self._accept(watch)

@@ -1,5 +1,7 @@
 """Noting the operations that one call gives a device. A graph can stand for a function only if they never change."""
 
+import contextlib
+import os
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from policies.execution.native.recording import UntraceableError, check_traceable
 
 _TREADLE = [Path(__file__).parents[2] / package for package in ("engine", "policies", "middleware", "treadle")]
-_LIBRARIES = [Path(torch.__file__).parent, *_TREADLE]
+_LIBRARIES = (*(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *_TREADLE)), contextlib.__file__)
+_CALLER = str(Path(__file__).with_name("graph.py"))
 _COPIES = ("_to_copy", "copy_")
 
 
@@ -26,6 +29,8 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.trace: list[Hashable] = []
         self.obstacle: str | None = None
+        self.is_built_in = True  # no operation came from a user's code
+        self.bytes_made = 0
         self.found: dict[int, UntypedStorage] = {}  # the memory that was there before the call, by its address
         self.weights: dict[int, Tensor] = {}
         self._expected = expected
@@ -43,6 +48,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = list(tensors_in((args, kwargs)))
+        self.is_built_in = self.is_built_in and _users_line() is None
         try:
             check_traceable(operation, given)
         except UntraceableError as error:
@@ -53,7 +59,10 @@ class Watch(TorchDispatchMode):
         result = self._run(operation, args, kwargs, given)
         made, known = list(tensors_in(result)), set(map(address_of, given))
         self._check_stays_on_device(operation, given, made)
-        self._makers.update({address: len(self.trace) for address in map(address_of, made) if address not in known})
+        for tensor in made:
+            if (address := address_of(tensor)) not in known:
+                self._makers[address] = len(self.trace)
+                self.bytes_made += tensor.nbytes
         return result
 
     def _run(self, operation: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
@@ -90,7 +99,8 @@ class Watch(TorchDispatchMode):
             self._note(f"{operation} works on a tensor of the host's")
 
     def _note(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle + _users_line()
+        if self.obstacle is None:
+            self.obstacle = f"{obstacle} ({line})" if (line := _users_line()) else obstacle
 
 
 def address_of(tensor: Tensor) -> int:
@@ -105,12 +115,12 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
-def _users_line() -> str:
+def _users_line() -> str | None:
     """The innermost line that is neither torch's nor Treadle's, within the function that is being watched."""
-    for frame in reversed(traceback.extract_stack()):
-        file = Path(frame.filename)
-        if file == Path(__file__).with_name("graph.py"):
+    for frame, line in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        if file == _CALLER:
             break
-        if not any(map(file.is_relative_to, _LIBRARIES)):
-            return f" (line {frame.lineno} of {file.name})"
-    return ""
+        if not file.startswith(_LIBRARIES):
+            return f"line {line} of {Path(file).name}"
+    return None

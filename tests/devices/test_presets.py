@@ -1,7 +1,9 @@
 """Every preset on a device, against the same run on the CPU."""
 
 import pytest
+import torch
 
+from engine import task
 from tests.devices.runs import assert_trains_as_on_the_cpu, brief, weights_after
 from tests.resume.stopping import assert_stops_change_nothing, small
 from treadle.presets import presets
@@ -51,3 +53,11 @@ def test_a_run_on_the_device_learns_something_else_from_another_seed(device):
     """Or the comparisons above could not fail."""
     first, second = (weights_after(*brief("ppo"), f"run.device={device}", seed=seed) for seed in (0, 1))
     assert max((first[name] - second[name]).abs().mean() for name in first) > 0.01
+
+
+@pytest.mark.parametrize("fastest", [False, True])
+def test_a_run_asks_cudnn_for_repeatable_convolutions_unless_its_fastest_are_wanted(fastest, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", fastest)
+    with task.start({"seed": 0}):
+        assert torch.backends.cudnn.deterministic is not fastest
+    assert not torch.backends.cudnn.deterministic

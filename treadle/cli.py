@@ -255,13 +255,12 @@ def export(
 @app.command()
 def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project's folder.")]) -> None:
     """Start a project: a small pipeline script and its config."""
-    from shlex import quote
-
+    from engine.shell import quoted
     from treadle.starter import write_project
 
     script, config = write_project(folder)
     argument = f"./{script}" if str(script).startswith("-") else str(script)  # or Python would read it as an option
-    print(f"Wrote {script} and {config}. To train, run: python {quote(argument)}")
+    print(f"Wrote {script} and {config}. To train, run: python {quoted(argument)}")
 
 
 @app.command("list")

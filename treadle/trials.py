@@ -1,7 +1,6 @@
 """Many runs in one folder, where the work can be taken up again: what `compare` and `sweep` share."""
 
 import json
-import shlex
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -14,6 +13,7 @@ from engine.files import write_whole
 from engine.launch.launch import Launch
 from engine.notices import log
 from engine.runner.run_folder import CONFIG_FILE, new_folder
+from engine.shell import quoted
 from treadle import training
 
 _RESULT_FILE = "result.json"
@@ -35,7 +35,7 @@ def open_folder(out: Path | None, name: str, kind: str, summary_file: str) -> Pa
 
 
 def how_to_go_on(folder: Path) -> str:
-    return f"give the same command with --out {shlex.quote(str(folder))} to go on"
+    return f"give the same command with --out {quoted(folder)} to go on"
 
 
 def runs_belong_to(folder: Path) -> AbstractContextManager[Launch]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 from engine import checkpoint
@@ -17,6 +16,7 @@ from engine.runner.keeper import Keeper
 from engine.runner.roles import Role
 from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
 from engine.runner.state import compare_stages, stage_names, stateful_parts
+from engine.shell import quoted
 
 if TYPE_CHECKING:
     from engine.runner.task import Task
@@ -95,8 +95,8 @@ class Saving:
 
     def _how_to_go_on(self) -> str:
         launch = self._launch
-        command = "train" if launch.is_recipe else f"run {quote(str(launch.script or 'SCRIPT'))}"
-        return launch.how_to_go_on or f"To go on: treadle {command} --resume {quote(str(self._task.run_dir))}"
+        command = "train" if launch.is_recipe else f"run {quoted(launch.script or 'SCRIPT')}"
+        return launch.how_to_go_on or f"To go on: treadle {command} --resume {quoted(str(self._task.run_dir))}"
 
     def _begin_new_run(self) -> None:
         task = self._task

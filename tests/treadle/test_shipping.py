@@ -188,7 +188,7 @@ def test_a_policy_that_cannot_be_traced_is_refused(monkeypatch):
 
 def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(ConfigError, match="Run: pip install onnx onnxscript"):
+    with pytest.raises(ConfigError, match="Run: pip install 'onnx>=[0-9.]+' 'onnxscript>="):
         exporting.export(Path("anywhere"), None, None, False, False)
 
 

@@ -1,6 +1,7 @@
 """The compiler, held against torch one operation at a time and on random programs."""
 
-import os
+import platform
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -127,7 +128,7 @@ def products(columns):
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 17), (13, 35, 150), (2, 1025, 3), (70, 5, 3)])
 def test_products_of_awkward_sizes_and_strides(m, k, n, lanes, monkeypatch):
     if lanes != "native":
-        if os.uname().machine != "x86_64":
+        if platform.machine() != "x86_64":
             pytest.skip("needs an x86 processor")
         monkeypatch.setattr(building, "_FLAGS", [*building._FLAGS, "-mno-avx" if lanes == "sse" else "-mno-avx512f"])
     sizes = [(m, k), (k, n), (k, m), (n, k), (2 * n,)]
@@ -229,3 +230,20 @@ def test_a_library_is_built_once_and_again_if_it_is_damaged(monkeypatch):
     Path("damaged", library.name).touch()
     monkeypatch.setenv("TREADLE_CACHE_DIR", "damaged")
     assert (building.build(source).answer(), sum(runs)) == (42, 2)
+
+
+@pytest.mark.parametrize("as_path", [False, True])
+def test_cxx_is_a_command_or_a_path_with_spaces(as_path, monkeypatch):
+    wrapper = Path("my compiler").absolute()
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(building._compiler())} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CXX", str(wrapper) if as_path else f"env '{wrapper}' -DANSWER=42")
+    assert building.missing_compiler() is None
+    source = '#ifndef ANSWER\n#define ANSWER 7\n#endif\nextern "C" int answer() { return ANSWER; }'
+    assert building.build(source).answer() == (7 if as_path else 42)
+
+
+@pytest.mark.parametrize(("given", "missing"), [("no-ccache g++", "no-ccache"), ("'g++", "'g++")])
+def test_a_command_that_cannot_run_is_named(given, missing, monkeypatch):
+    monkeypatch.setenv("CXX", given)
+    assert building.missing_compiler() == missing

@@ -1,7 +1,12 @@
 """Writing files that survive a kill or a power cut."""
 
 import os
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # seconds
 
 
 def write_synced(path: Path, payload: bytes) -> None:
@@ -17,13 +22,22 @@ def write_whole(path: Path, payload: bytes) -> None:
     partial.unlink(missing_ok=True)
     try:
         write_synced(partial, payload)
-        partial.replace(path)
+        move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def move(source: Path, target: Path) -> Path:
+    """In one step. Windows refuses while either is open, as a new file often is in a virus scanner, so it waits."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(pause)
+    return source.replace(target)
+
+
 def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
+    if sys.platform != "win32":  # which cannot open a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

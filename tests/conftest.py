@@ -1,16 +1,37 @@
 import gc
 import os
+import signal
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from engine import ConfigError
 from tests.roles import forking
 from tests.roles.parts import alive, shared_memory
 
 torch.set_num_threads(1)
 os.environ["TREADLE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "compiled")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
+collect_ignore = ["roles"] if sys.platform == "win32" else []
+
+
+def pytest_runtest_setup(item):
+    if "lunarlander" in item.name and find_spec("Box2D") is None:
+        pytest.skip("needs the extra box2d, which is not built for every Python and processor")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ConfigError as error:
+        if sys.platform == "win32" and "need Linux or macOS" in str(error):
+            pytest.skip("needs roles, which Windows does not have")
+        raise
 
 
 def pytest_addoption(parser):
@@ -34,6 +55,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def workers(monkeypatch):
     """Workers start quickly. However the test's runs end, they must leave no process and no shared memory."""
+    if sys.platform != "linux":  # where forking torch is not safe, and there is no /proc to look in
+        yield
+        return
     forking.start_server()
     monkeypatch.setattr("engine.launch.local.Popen", forking.ForkedProcess)
     before = set(psutil.Process().children(recursive=True))

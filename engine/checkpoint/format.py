@@ -17,7 +17,7 @@ import torch
 from engine.data.blocks import CHANGED, Blocks
 from engine.data.trees import join_tree, split_tree
 from engine.errors import TreadleError
-from engine.files import sync_folder, write_synced, write_whole
+from engine.files import move, sync_folder, write_synced, write_whole
 
 FORMAT_VERSION = 1
 TENSORS_FILE, STATE_FILE, BLOCKS_FOLDER = "tensors.safetensors", "state.json", "blocks"
@@ -44,7 +44,7 @@ def write(folder: Path, state: Mapping[str, Any]) -> None:
         write_synced(partial_folder / STATE_FILE, json.dumps(document).encode())
         for each in (partial_folder, *[store] * bool(blocks)):
             sync_folder(each)
-        partial_folder.rename(folder)
+        move(partial_folder, folder)
         sync_folder(folder.parent)
     finally:
         shutil.rmtree(partial_folder, ignore_errors=True)

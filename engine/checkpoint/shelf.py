@@ -2,12 +2,14 @@
 
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from engine.checkpoint.format import BLOCKS_FOLDER, STATE_FILE, block_files, write
 from engine.errors import TreadleError
+from engine.files import move
 
 FOLDER = "checkpoints"
 
@@ -61,7 +63,8 @@ def prune(run_dir: Path, keep: int | None) -> None:
                 if isinstance(error.__cause__, OSError) and (folder / STATE_FILE).exists():
                     return  # or it may be readable again later
         for file in {*store.glob("*.safetensors"), *store.glob(".*.partial")} - needed:
-            file.unlink()
+            with suppress(PermissionError):  # as in `_remove`
+                file.unlink()
 
 
 def set_aside(run_dir: Path, folders: list[Path]) -> Path:
@@ -70,7 +73,7 @@ def set_aside(run_dir: Path, folders: list[Path]) -> Path:
     shelf.mkdir(exist_ok=True)
     prefix = next(name for number in count(1) if not any(shelf.glob(f"{(name := f'set-aside-{number}-')}*")))
     for folder in sorted(folders, reverse=True):
-        folder.rename(folder.with_name(prefix + folder.name))
+        move(folder, folder.with_name(prefix + folder.name))
     return shelf / prefix
 
 
@@ -78,4 +81,5 @@ def _remove(folder: Path) -> None:
     """Renamed first, so that a kill leaves no half of it under a checkpoint's name."""
     removed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(removed, ignore_errors=True)
-    shutil.rmtree(folder.rename(removed), ignore_errors=True)
+    with suppress(PermissionError):  # on Windows, while someone reads it; a later save tries again
+        shutil.rmtree(folder.rename(removed), ignore_errors=True)

@@ -18,6 +18,7 @@ from engine.datasets.minari_format import DATA_FOLDER, is_dataset_id, local_fold
 from engine.envs.make import Envs
 from engine.envs.spaces import parts_of, to_env_actions
 from engine.errors import ConfigError
+from engine.files import move
 
 
 def destination(out: Path | None, dataset_id: str | None, name: str) -> tuple[Path, str]:
@@ -46,7 +47,9 @@ def new_storage(folder: Path, envs: Envs, **metadata: Any) -> Iterator[Any]:
         storage = kind.new(partial / DATA_FOLDER, envs.observation_space, envs.action_space, jpeg_encoding=False)
         storage.update_metadata({"minari_version": version("minari"), **_env_spec(envs), **metadata})
         yield storage
-        partial.rename(folder)
+        with suppress(FileNotFoundError):
+            folder.rmdir()  # Windows moves nothing onto a folder, even an empty one
+        move(partial, folder)
     except OSError as error:
         raise ConfigError(f"Cannot write the dataset {folder}: {error}.") from error
     finally:

@@ -11,9 +11,9 @@ import threading
 
 def end_with_parent(lifeline: int) -> None:
     """Nothing is written to `lifeline`, and it closes when the parent ends, in whatever way."""
-    # On Linux the kernel then sends this group SIGIO, which ends even a process that is stuck in native code.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if sys.platform == "linux":  # which then sends this group SIGIO, and so ends even a process stuck in native code
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
         os.read(lifeline, 1)

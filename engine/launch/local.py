@@ -73,8 +73,11 @@ class LocalCluster:
     address = "127.0.0.1"
 
     def __init__(self) -> None:
-        if os.name != "posix":
-            raise ConfigError("Roles on one machine need Linux or macOS. Use WSL, or run.cluster=local.")
+        if sys.platform == "win32":
+            raise ConfigError(
+                "Roles on one machine need Linux or macOS. Use WSL, or train in one process, with run.collectors=0, "
+                "run.evaluators=0 and run.learners=1."
+            )
         self.commons = Memory(new_memory())
         self._checked = monotonic()
 

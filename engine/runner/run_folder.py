@@ -1,5 +1,7 @@
 """The folder that holds a run's config, logs and checkpoints."""
 
+import re
+import sys
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from itertools import count
@@ -83,6 +85,8 @@ def _refuse_used(folder: Path) -> None:
 
 
 def new_folder(name: str) -> Path:
+    if sys.platform == "win32":
+        name = re.sub(r'[<>:"|?*]', "-", name)
     parent, stem = Path("runs"), f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     parent.mkdir(exist_ok=True)
     for attempt in count(1):

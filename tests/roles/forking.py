@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from engine.environ import changed_environment
 from tests.roles.parts import ROOT
 
-CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
 
 def start_server():

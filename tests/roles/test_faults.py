@@ -9,6 +9,7 @@ import pytest
 
 import treadle
 from engine import ConfigError, WorkerError, task
+from tests.platforms.needs import needs_linux
 from tests.roles.parts import ROOT, TREADLE, Faulty, alive, command, hang, rows_of, shared_memory, train, wait_for
 from treadle.training import use_recipe
 
@@ -118,6 +119,7 @@ def test_a_failed_evaluator_is_restarted_for_the_final_evaluation(said):
     assert result.eval_return >= 8  # the shortest that CartPole's episodes get
 
 
+@needs_linux
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_the_lead_by_five_seconds(blow):
     """One collector is stuck in native code, and each has a process for its environment."""

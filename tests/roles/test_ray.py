@@ -6,8 +6,11 @@ import psutil
 import pytest
 
 from engine import ConfigError
+from tests.platforms.needs import needs_linux
 from tests.roles.parts import alive, command, rows_of, train, wait_for
 from tests.roles.ray_nodes import kill, two_nodes
+
+pytestmark = needs_linux  # Ray joins several nodes only there
 
 ENVIRONMENT = """
 import os

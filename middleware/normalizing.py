@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import to_arrays
 from engine.data.columns import Columns, select
 from engine.data.layouts import last_of_stream, stream_rows, valid_of
+from engine.data.moments import moments_of
 from engine.data.returns import discounted_returns
+from engine.data.transfers import device_of, opened, to_host
 from engine.launch.crew import Shared
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
@@ -18,6 +19,8 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
 from policies.contract import Policy
+
+_FOR_RETURNS = {"reward", "terminated", "truncated", "valid", "restarted", "stream"}
 
 
 class _NormalizerUpdater:
@@ -29,13 +32,15 @@ class _NormalizerUpdater:
         name, batch = flow.collected(ctx)
         if batch is None:
             return
-        columns = to_arrays(batch)
+        normalizer, columns = self._normalizer, opened(batch)
         valid = valid_of(columns)
-        if self._normalizer.scales_rewards and valid.any():
-            self._normalizer.count_returns(self.returns(columns, name))
-        boxes = {path: box[valid] for path, box in self._normalizer.boxes_of(columns["obs"]).items()}
+        needed = Columns({key: columns[key] for key in columns.keys() & _FOR_RETURNS if normalizer.scales_rewards})
+        needed["moments"] = {path: moments_of(box, valid) for path, box in normalizer.boxes_of(columns["obs"]).items()}
+        needed = needed if device_of(needed) is None else to_host(needed)
+        if normalizer.scales_rewards and valid_of(needed).any():
+            normalizer.count_returns(self.returns(needed, name))
         yield  # training must see the observations as the collectors' policy did, or PPO's ratio would start off 1
-        self._normalizer.count_observations(boxes)
+        normalizer.count_moments(needed["moments"])
 
     def state_dict(self) -> dict[str, Any]:
         return {"unfinished": {first: returns.copy() for first, returns in self._unfinished.items()}}

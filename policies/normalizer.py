@@ -12,9 +12,9 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from engine.data.batch import as_array
 from engine.data.columns import Columns
-from engine.data.moments import deviation_of, merged_moments
+from engine.data.moments import deviation_of, merged_moments, moments_of
+from engine.data.transfers import Parcel, to_device
 from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError, TreadleError
@@ -32,8 +32,9 @@ _REWARD_COLUMNS = ("reward", "bonus", "nstep_reward")
 class Normalizer:
     """Batches and replay hold raw values, and the policy passes them through this on the way to its hooks.
 
-    `statistics` are among the policy's weights. They are changed in place, so that traced code sees them. New data
-    reaches them only through the two `count_` methods, which `normalizer_updater` calls.
+    `statistics` are among the policy's weights. They are on the host in float64, and a device has a copy. Both are
+    changed in place, so that traced code sees them. New data reaches them only through the `count_` methods, which
+    `normalizer_updater` calls.
     """
 
     def __init__(
@@ -54,29 +55,41 @@ class Normalizer:
         self.statistics: dict[str, Tensor] = {}
         for path, shape in (boxes | ({_RETURNS: ()} if settings.rewards else {})).items():
             start = torch.zeros((), dtype=torch.int64), torch.zeros(shape).double(), torch.ones(shape).double()
-            self.statistics.update(zip(_names(path), (tensor.to(device) for tensor in start), strict=True))
+            self.statistics.update(zip(_names(path), start, strict=True))
+        self._device, self._in_use, self._parcel = device, self.statistics, None
+        if device.type != "cpu" and self.statistics:
+            self._parcel = Parcel(self._by_path(), device)
+            self._in_use = {name: tensor for (name,), tensor in self._parcel.send(self._by_path()).items()}
 
     def get_statistics(self) -> dict[str, Tensor]:
         with self._lock:
-            return {name: tensor.to("cpu", copy=True) for name, tensor in self.statistics.items()}
+            return {name: tensor.clone() for name, tensor in self.statistics.items()}
 
     def set_statistics(self, weights: Mapping[str, Tensor]) -> None:
         with self._lock:
             for name, tensor in self.statistics.items():
                 tensor.copy_(weights[name])
+            self._update_device()
 
     def boxes_of(self, obs: Any) -> dict[Path, Any]:
         """The parts of these observations that are normalised."""
         return {path: reduce(getitem, path[1:], obs) for path in self._paths}
 
     def count_observations(self, boxes: Mapping[Path, np.ndarray]) -> None:
-        with self._lock:
-            for path, rows in boxes.items():
-                self._count(path, rows)
+        self.count_moments({path: moments_of(rows) for path, rows in boxes.items()})
 
     def count_returns(self, returns: np.ndarray) -> None:
+        self.count_moments({_RETURNS: moments_of(returns)})
+
+    def count_moments(self, moments: Mapping[Path, Columns]) -> None:
+        """Count the rows that these are the `moments_of`, by the paths that `boxes_of` gives."""
         with self._lock:
-            self._count(_RETURNS, returns)
+            for path, more in moments.items():
+                count, mean, variance = arrays = [self.statistics[name].numpy() for name in _names(path)]
+                for array, value in zip(arrays, merged_moments(int(count), mean, variance, more), strict=True):
+                    array[...] = value
+            if moments:
+                self._update_device()
 
     def normalized(self, raw: Mapping[str, Any]) -> Columns:
         """These columns of tensors, with observations standardised and rewards scaled. `raw` is left as it is."""
@@ -104,12 +117,12 @@ class Normalizer:
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Let any statistics among `weights` stand in for these."""
-        own = self.statistics
-        self.statistics = {name: weights.get(name, tensor).to(tensor.device) for name, tensor in own.items()}
+        own = self._in_use
+        self._in_use = {**own, **to_device({name: weights[name] for name in own if name in weights}, self._device)}
         try:
             yield
         finally:
-            self.statistics = own
+            self._in_use = own
 
     def _standardized(self, obs: Any, path: Path) -> Any:
         if isinstance(obs, dict):
@@ -117,7 +130,7 @@ class Normalizer:
         if path not in self._paths:
             return obs
         _, mean, variance = self._moments(path)
-        return ((obs.double() - mean) / deviation_of(variance)).clamp(-_CLIP, _CLIP).float()
+        return ((obs.to(mean.dtype) - mean) / deviation_of(variance)).clamp(-_CLIP, _CLIP).float()
 
     def _rewards_in(self, columns: Mapping[str, Any]) -> list[str]:
         return [name for name in _REWARD_COLUMNS if self.scales_rewards and name in columns]
@@ -129,13 +142,14 @@ class Normalizer:
         return torch.where(square > 0, square, 1).sqrt().float()
 
     def _moments(self, path: Path) -> list[Tensor]:
-        return [self.statistics[name] for name in _names(path)]
+        return [self._in_use[name] for name in _names(path)]
 
-    def _count(self, path: Path, rows: np.ndarray) -> None:
-        count, mean, variance = tensors = self._moments(path)
-        merged = merged_moments(int(count), as_array(mean), as_array(variance), rows)
-        for tensor, value in zip(tensors, merged, strict=True):
-            tensor.copy_(torch.from_numpy(np.array(value)))
+    def _update_device(self) -> None:
+        if self._parcel is not None:
+            self._parcel.send(self._by_path())
+
+    def _by_path(self) -> dict[Path, Tensor]:
+        return {(name,): tensor for name, tensor in self.statistics.items()}
 
 
 def _names(path: Path) -> list[str]:

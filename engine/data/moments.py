@@ -1,19 +1,42 @@
-"""A running mean and variance."""
+"""A running mean and variance. They are kept on the host in float64, which not every device has."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+
+from engine.data.batch import as_array
+from engine.data.columns import Columns
+from engine.data.transfers import is_on_device, to_device, to_host
+from engine.devices import widest_float
 
 
-def merged_moments(count: int, mean: np.ndarray, variance: np.ndarray, rows: np.ndarray) -> tuple[int, Any, Any]:
-    """The count, mean and population variance of `count` earlier rows together with these (Chan 1979)."""
-    if not len(rows):
+def moments_of(rows: Any, valid: Any = None) -> Columns:
+    """The `count`, `mean` and population `variance` of the rows, or of those that a mask over the first axes picks.
+
+    They lie where the rows do, and finding them there waits for nothing.
+    """
+    if not is_on_device(rows):
+        rows = as_array(rows) if valid is None else as_array(rows)[as_array(valid)]
+        if not len(rows):
+            return Columns(count=0)
+        return Columns(count=len(rows), mean=rows.mean(0, dtype=np.float64), variance=rows.var(0, dtype=np.float64))
+    valid = (
+        torch.ones(len(rows), dtype=torch.bool, device=rows.device) if valid is None else to_device(valid, rows.device)
+    )
+    rows = rows.flatten(0, valid.ndim - 1).to(widest_float(rows.device))
+    count, valid = valid.sum(), valid.reshape(len(rows), *[1] * (rows.ndim - 1))
+    mean = rows.where(valid, 0).sum(0) / count
+    return Columns(count=count, mean=mean, variance=(rows - mean).where(valid, 0).square().sum(0) / count)
+
+
+def merged_moments(count: int, mean: np.ndarray, variance: np.ndarray, more: Columns) -> tuple[int, Any, Any]:
+    """The count, mean and variance of `count` earlier rows together with the `moments_of` more (Chan 1979)."""
+    if not (added := int(more["count"])):
         return count, mean, variance
-    share = len(rows) / (count + len(rows))
-    gap = rows.mean(axis=0, dtype=np.float64) - mean
-    variance = (1 - share) * (variance + share * gap**2) + share * rows.var(axis=0, dtype=np.float64)
-    return count + len(rows), mean + share * gap, variance
+    share, gap = added / (count + added), more["mean"] - mean
+    return count + added, mean + share * gap, (1 - share) * (variance + share * gap**2) + share * more["variance"]
 
 
 def deviation_of(variance: Any) -> Any:
@@ -33,8 +56,12 @@ class RunningMoments:
     def deviation(self) -> np.ndarray:
         return deviation_of(self.variance)
 
-    def update(self, rows: np.ndarray) -> None:
-        self.count, self.mean, self.variance = merged_moments(self.count, self.mean, self.variance, rows)
+    def update(self, rows: Any) -> None:
+        self.merge(to_host(moments_of(rows)) if is_on_device(rows) else moments_of(rows))
+
+    def merge(self, more: Columns) -> None:
+        """Count the rows that these are the `moments_of`. They must be on the host."""
+        self.count, self.mean, self.variance = merged_moments(self.count, self.mean, self.variance, more)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "mean": np.array(self.mean), "variance": np.array(self.variance)}

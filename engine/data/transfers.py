@@ -81,7 +81,7 @@ def batch_in_one_place(columns: Columns) -> Batch:
 
 def copied(columns: Any) -> Any:
     """A copy of each array or tensor, where it lies."""
-    return map_columns(lambda column: column.clone() if isinstance(column, Tensor) else column.copy(), columns)
+    return map_columns(lambda column: column.clone() if isinstance(column, Tensor) else np.copy(column), columns)
 
 
 def indexable(column: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ class Demonstrated(LearnedReward):
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
         super().__init__(cfg, settings_for(cfg, self.name))
         self._cfg, self._envs = cfg, envs
-        self._inputs = RowInputs(envs.observation_space, envs.action_space if self._reads_actions else None, self.clip)
+        actions = envs.action_space if self._reads_actions else None
+        self._inputs = RowInputs(envs.observation_space, self._device, actions, self.clip)
         self._fitted: dict[str, Any] | None = None  # what `_fit` found
         self._fingerprint: Mapping[str, Any] | None = None
         if self._inputs.images and not self.takes_images:
@@ -68,6 +69,10 @@ class Demonstrated(LearnedReward):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._fitted, self._fingerprint = deepcopy(state["fitted"]), state["demonstrations"]
+        if self._fitted is not None:
+            self._fitted.update(
+                {name: self._here(each) for name, each in self._fitted.items() if torch.is_tensor(each)}
+            )
 
     @property
     def _reads_actions(self) -> bool:
@@ -92,11 +97,11 @@ class Demonstrated(LearnedReward):
     def _new_clone(self) -> Any:
         settings = {"learn": {"learning_rate": _CLONE_LEARNING_RATE}}
         spaces = self._envs.observation_space, self._envs.action_space
-        return BCPolicy(*spaces, settings, seed=self._seed, device="cpu", compile=False)
+        return BCPolicy(*spaces, settings, seed=self._seed, device=str(self._device), compile=False)
 
     def _trained(self, clone: Any) -> Any:
         """The clone, having learned to act as the demonstrator does."""
         rows = Columns({name: self.demonstrations.rows[name] for name in ("obs", "action")})
         for _ in range(self.settings.clone_updates):
-            clone.learn_on_batch(take(rows, self._draw(len(self.demonstrations), _CLONE_BATCH).numpy()))
+            clone.learn_on_batch(take(rows, self._draw(len(self.demonstrations), _CLONE_BATCH)))
         return clone

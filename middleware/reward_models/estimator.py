@@ -1,17 +1,20 @@
 """The stage that puts a reward model's estimate into the data about to be trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from engine.config.schema import setting
-from engine.data.batch import make_batch, to_arrays
-from engine.data.columns import Columns, map_columns, select
+from engine.data.batch import Batch, make_batch
+from engine.data.columns import Columns
 from engine.data.layouts import swap_axes, valid_of
+from engine.data.transfers import batch_in_one_place, copied, device_of, opened, to_device, to_host
+from engine.devices import choose_device
 from engine.errors import ConfigError, WiringError
 from engine.notices import log
-from engine.runner.context import Context
+from engine.runner.context import Context, hand_over
 from engine.runner.declaration import Middleware
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
@@ -21,12 +24,15 @@ from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.reward_models.combined import Combined
 from middleware.reward_models.settings import RewardModelSettings, models_in
+from middleware.reward_models.streams import rows_at
 from middleware.reward_models.weighted import Weighted, name_of_model
+
+_NUMBERS = {"valid", "reward", "env_reward", "bonus", "bonus_scale"}  # all that the estimator itself reads
 
 
 class _RewardEstimator:
     def __init__(self, cfg: Mapping[str, Any], models: list[Weighted]) -> None:
-        self._models = models
+        self._models, self._device = models, choose_device(task.settings.run.device)
         self._bonus_readers = [key for key in ("policy.bonus_head", "policy.family") if setting(cfg, key, None)]
         self.recorders = [each.name for each in models if each.records_columns]
         self._field: str | None = None
@@ -59,17 +65,20 @@ class _RewardEstimator:
         name, batch = flow.enhanced_now(ctx, self._field)
         if batch is None:
             return
-        columns = to_arrays(batch)
+        columns = opened(batch)
         if "value_gamma" in columns:
             raise WiringError(f"ctx.{name} is already folded. Put reward_estimator before nstep_reward_enhancer.")
-        valid = valid_of(columns)
+        columns.setdefault("env_reward", columns["reward"])
+        numbers = Columns({key: columns[key] for key in columns.keys() & _NUMBERS})
+        numbers = numbers if device_of(numbers) is None else to_host(numbers)
+        valid = valid_of(numbers)
         rows = np.nonzero(valid.T)[::-1] if name == "trajectories" else np.nonzero(valid)
         if not len(rows[0]):
             return
-        columns.setdefault("env_reward", columns["reward"])
-        ctx.log("reward/env", columns["env_reward"][rows].mean())
-        self._change_rewards(ctx, columns, rows)
-        setattr(ctx, name, make_batch(columns))
+        ctx.log("reward/env", numbers["env_reward"][rows].mean())
+        batch_for = self._copies_of(rows_at(columns, rows, valid.shape))
+        columns = Columns(columns, **self._changed_rewards(ctx, numbers, rows, batch_for))
+        hand_over(ctx, name, columns, batch_in_one_place)
         if name != "train_data":
             self._observed = getattr(ctx, name)
 
@@ -79,31 +88,40 @@ class _RewardEstimator:
         if fresh is None or fresh is self._observed or not (watchers := self._having("observe")):
             return
         time_first = swap_axes if name == "episodes" else Columns
-        columns, recorded = to_arrays(fresh), Columns()
+        columns, recorded = opened(fresh), Columns()
+        batch_for = self._copies_of(time_first(columns))
         for each in watchers:
-            recorded.update(time_first(each.observe(make_batch(map_columns(np.copy, time_first(columns))))))
+            recorded.update(time_first(each.observe(batch_for(each))))
         if recorded:
-            setattr(ctx, name, make_batch({**columns, **recorded}))
+            setattr(ctx, name, batch_in_one_place(Columns({**columns, **recorded})))
         self._observed = getattr(ctx, name)
 
-    def _change_rewards(self, ctx: Context, columns: Columns, rows: tuple[np.ndarray, ...]) -> None:
+    def _copies_of(self, columns: Columns) -> Callable[[Weighted], Batch]:
+        """Gives a model a copy to edit as it likes, where it works. The columns cross once at most, each way."""
+        if self._device.type == "cpu" and device_of(columns) is None:
+            return lambda each: make_batch(copied(columns))
+        placed = cache(lambda on_device: to_device(columns, self._device) if on_device else to_host(columns))
+        return lambda each: make_batch(copied(placed(each.works_on_device)))
+
+    def _changed_rewards(
+        self, ctx: Context, columns: Columns, rows: tuple[np.ndarray, ...], batch_for: Callable[[Weighted], Batch]
+    ) -> dict[str, np.ndarray]:
         reward, bonus = columns["reward"].astype(np.float32), np.zeros(columns["reward"].shape, np.float32)
         if any(each.replaces for each in self._models):
             reward[rows] = 0
         else:
             bonus += columns.get("bonus", 0)
         for each in self._models:
-            # Indexing copies, so a model that edits its batch reaches nothing else.
-            part = each.part(make_batch(select(columns, rows)), columns["reward"][rows], ctx.env_step)
+            part = each.part(batch_for(each), columns["reward"][rows], ctx.env_step)
             if not each.replaces:
                 part = part * columns["bonus_scale"][rows] if "bonus_scale" in columns else part
                 bonus[rows] += part
             reward[rows] += part
             ctx.log(f"reward/{each.name}", part.mean())
-            stats = each.update(make_batch(select(columns, rows))) if hasattr(each.model, "update") else {}
+            stats = each.update(batch_for(each)) if hasattr(each.model, "update") else {}
             for stat, value in stats.items():
                 ctx.log(f"reward/{each.name}/{stat}", value)
-        columns["reward"], columns["bonus"] = reward, bonus
+        return {"reward": reward, "bonus": bonus}
 
     def _having(self, method: str) -> list[Weighted]:
         return [each for each in self._models if hasattr(each.model, method)]
@@ -144,8 +162,9 @@ def reward_estimator(
     `weight` and `mode` default to those in `cfg.reward_model`. With no model it does nothing.
 
     The model is a function of a batch of rows, or an object with `estimate(batch)` and optionally `prepare()`,
-    `observe(trajectories)`, `update(batch)`, `replaces_reward` and `records_columns`. It returns one number per row,
-    or else edits the batch's reward (in place, or in a batch that it returns), and then its change is what is weighted.
+    `observe(trajectories)`, `update(batch)`, `replaces_reward`, `records_columns` and `works_on_device`. It returns
+    one number per row, or else edits the batch's reward (in place, or in a batch that it returns), and then its change
+    is what is weighted.
     """
     if reward_model is None:
         return task.void()

@@ -31,6 +31,11 @@ class FrozenReward:
         mode = self._saved["settings"]["mode"]
         return mode == "replace" if mode else getattr(self._model, "replaces_reward", False)
 
+    @property
+    def works_on_device(self) -> bool:
+        self.prepare()
+        return getattr(self._model, "works_on_device", False)
+
     def prepare(self) -> None:
         if self._model is None:
             folder, chosen = locate(self._settings.run)

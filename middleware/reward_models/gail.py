@@ -1,5 +1,6 @@
 """Generative adversarial imitation (Ho and Ermon 2016): pay for rows that a discriminator takes for the expert's."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,21 +21,22 @@ def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor, entropy_wei
 class GailRewardModel(Demonstrated):
     name = "gail"
 
-    @torch.no_grad()
-    def estimate(self, batch: Batch) -> Tensor:
+    def _estimate(self, rows: Columns) -> Tensor:
         """-log(1 - D)."""
-        return F.softplus(self._logits(self._features(batch)))
+        return F.softplus(self._logits(self._features(rows)))
 
     def update(self, batch: Batch) -> dict[str, float]:
-        own = self._features(batch)
+        """One pass over the batch, each minibatch against as many of the expert's rows."""
+        own, size = self._features(batch), self.settings.batch_size
+        order = self._rng.permutation(row_count(own))
+        drawn = [self._draw(len(self.demonstrations), len(order[at : at + size])) for at in range(0, len(order), size)]
+        minibatches = self._here(np.stack([np.concatenate(drawn), order])).split(size, dim=1)
 
         def loss(rows: Tensor) -> Tensor:
-            expert = select(self._expert, self._draw(len(self.demonstrations), len(rows)))
-            return discriminator_loss(
-                self._logits(expert), self._logits(select(own, rows)), self.settings.entropy_weight
-            )
+            logits = self._logits(select(self._expert, rows[0])), self._logits(select(own, rows[1]))
+            return discriminator_loss(*logits, self.settings.entropy_weight)
 
-        return {"loss": self._one_pass(row_count(own), loss)}
+        return {"loss": self._train(map(loss, minibatches))}
 
     def _logits(self, features: Columns) -> Tensor:
         return self.networks.discriminator(features).squeeze(1)

@@ -1,20 +1,21 @@
 """Guided cost learning (Finn 2016): the cost under which the expert's episodes are the most likely ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine.data.batch import Batch, to_arrays, to_tensors
-from engine.data.columns import Columns, concatenate, row_count, select
+from engine.data.batch import Batch
+from engine.data.columns import Columns, map_columns, row_count, select
+from engine.data.transfers import copied, to_host
 from engine.envs.masks import has_mask
 from engine.errors import ConfigError
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
-from middleware.reward_models.streams import EpisodeStates
+from middleware.reward_models.streams import EpisodeStates, flags_of, rows_at
 from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
 
@@ -34,47 +35,52 @@ class GuidedCostRewardModel(Demonstrated):
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> None:
-        fragment = to_arrays(trajectories)
+        fragment = self._here(trajectories)
+        flags = to_host(flags_of(fragment))
+        if not (valid := flags["valid"]).any():
+            return
+        rows = rows_at(fragment, np.nonzero(valid.T)[::-1], valid.shape)  # in the order of the visits
+        left = Columns(self._features(rows), log_q=self._log_prob(rows))
 
-        def visit(pieces: list[Any], times: np.ndarray, env: int, ends: bool) -> list[Any]:
-            rows = to_tensors(select(fragment, (times, env)))
-            pieces = [*pieces, to_arrays(Columns(self._features(rows), log_q=self._log_prob(rows)))]
+        def visit(pieces: list[Columns], times: np.ndarray, env: int, ends: bool) -> list[Columns]:
+            nonlocal left
+            pieces, left = [*pieces, copied(select(left, slice(len(times))))], select(left, slice(len(times), None))
             if ends:
-                self._sampled = [*self._sampled, concatenate(pieces)][-self.settings.recent_episodes :]
+                self._sampled = [*self._sampled, _joined(pieces)][-self.settings.recent_episodes :]
             return pieces
 
-        self._unfinished.advance(fragment, visit)
+        self._unfinished.advance(flags, visit)
 
-    @torch.no_grad()
-    def estimate(self, batch: Batch) -> Tensor:
+    def _estimate(self, rows: Columns) -> Tensor:
         """Minus the cost, and the entropy that the method asks the policy to maximise with it."""
-        rows = to_tensors(batch)
         reward, weight = -self._cost(self._features(rows)), self.settings.entropy_weight
         return reward - weight * self._log_prob(rows) if weight else reward
 
     def update(self, batch: Batch) -> dict[str, float]:
         if not self._sampled:
             return {}
-        return {"loss": float(np.mean([self._step(self._loss()) for _ in range(self.settings.updates)]))}
+        return {"loss": self._train(self._loss() for _ in range(self.settings.updates))}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "sampled": list(self._sampled)}
+        unfinished = _each_piece(to_host, self._unfinished.state_dict())
+        return {**super().state_dict(), "sampled": list(map(to_host, self._sampled)), "unfinished": unfinished}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._sampled = [to_arrays(episode) for episode in state["sampled"]]
+        self._sampled = list(map(self._here, state["sampled"]))
+        self._unfinished.load_state_dict(_each_piece(self._here, state["unfinished"]))
 
     def _loss(self) -> Tensor:
         bounds, log_q = self.fitted["bounds"], self.fitted["log_q"]
         expert = [
-            to_arrays(select(Columns(self._expert, log_q=log_q), slice(*bounds[index : index + 2])))
+            select(Columns(self._expert, log_q=log_q), slice(*bounds[index : index + 2]))
             for index in self._draw(len(bounds) - 1).tolist()
         ]
         costs, log_q = self._totals([*expert, *(self._sampled[index] for index in self._draw(len(self._sampled)))])
         return likelihood_loss(costs[: len(expert)], costs, log_q)
 
     def _totals(self, episodes: Sequence[Columns]) -> tuple[Tensor, Tensor]:
-        rows, lengths = to_tensors(concatenate(episodes)), [row_count(episode) for episode in episodes]
+        rows, lengths = _joined(episodes), [row_count(episode) for episode in episodes]
         costs, log_q = ([part.sum() for part in each.split(lengths)] for each in (self._cost(rows), rows.log_q))
         return torch.stack(costs), torch.stack(log_q)
 
@@ -96,12 +102,17 @@ class GuidedCostRewardModel(Demonstrated):
         """The expert's own probabilities are unknown, so a clone's stand in for them."""
         clone, log_q = self._trained(self._new_clone()), []
         with torch.no_grad():
-            for rows in map(to_tensors, self.demonstrations.episodes()):
+            for rows in map(self._here, self.demonstrations.episodes()):
                 log_q.append(clone.distribution(rows["obs"]).log_prob(rows["action"]))
         return {"log_q": torch.cat(log_q), "bounds": np.cumsum([0, *map(len, log_q)])}
 
     def _make_networks(self) -> dict[str, nn.Module]:
         return {"cost": InputNetwork(self._inputs, [*self.settings.hidden_sizes, 1])}
 
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), "unfinished": self._unfinished}
+
+def _joined(parts: Sequence[Columns]) -> Columns:
+    return map_columns(lambda *columns: torch.cat(columns), *parts)
+
+
+def _each_piece(convert: Callable[[Columns], Columns], unfinished: Mapping[str, Any]) -> dict[str, Any]:
+    return {"by_stream": {stream: list(map(convert, pieces)) for stream, pieces in unfinished["by_stream"].items()}}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.data.batch import Batch, to_tensors
+from engine.data.batch import Batch
 from engine.data.columns import Columns, row_count, select
 from middleware.reward_models.inputs import ActionFeatures
 from middleware.reward_models.inverse import InverseModel
@@ -20,10 +20,10 @@ class IcmRewardModel(Novelty):
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
         super().__init__(cfg, settings_for(cfg, self.name), envs.observation_space)
-        self._action_space, self._actions = envs.action_space, ActionFeatures(envs.action_space)
+        self._action_space, self._actions = envs.action_space, ActionFeatures(envs.action_space, self._device)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        rows = self._read(to_tensors(batch))
+        rows = self._read(self._here(batch))
         return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
 
     def _loss(self, rows: Columns) -> Tensor:

@@ -6,6 +6,7 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from engine import imports
+from engine.devices import choose_device
 from engine.errors import ConfigError
 from engine.runner.roles import Role
 from engine.runner.task import task
@@ -40,7 +41,8 @@ def make_reward_model(cfg: Mapping[str, Any], envs: Any) -> Any:
     """The model or models that `reward_model.type` names, as one object; None for `none`.
 
     `envs` gives the spaces. A process that does not learn gets an empty stand-in. Your own function or class gets
-    `reward_model.kwargs`, and a class also whichever of `cfg`, `observation_space` and `action_space` it names.
+    `reward_model.kwargs`, and a class also whichever of `cfg`, `observation_space` and `action_space` it names, and
+    `device` too if it `works_on_device`.
     """
     chosen = models_in(cfg)
     if not chosen:
@@ -63,6 +65,8 @@ def _own(settings: OwnRewardModelSettings, cfg: Mapping[str, Any], envs: Any) ->
     found = imports.resolve(str(settings.type), "reward_model.type")
     if inspect.isclass(found):
         offered = {"cfg": cfg, "observation_space": envs.observation_space, "action_space": envs.action_space}
+        if getattr(found, "works_on_device", False) is True:
+            offered["device"] = choose_device(task.settings.run.device)
         named = {name: value for name, value in offered.items() if name in inspect.signature(found).parameters}
         _check_call(found, (), {**named, **settings.kwargs})
         return found(**named, **settings.kwargs)

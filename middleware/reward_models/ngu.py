@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine.data.batch import Batch, to_arrays, to_tensors
+from engine.data.batch import Batch
 from engine.data.columns import Columns, row_count, select
 from engine.data.moments import RunningMoments
+from engine.data.transfers import to_host
 from middleware.reward_models.distillation import distillation_error, distillation_networks
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.inverse import InverseModel
 from middleware.reward_models.learned import LearnedReward
 from middleware.reward_models.settings import settings_for
-from middleware.reward_models.streams import EpisodeStates
+from middleware.reward_models.streams import EpisodeStates, rows_at
 
 _KERNEL_WIDTH, _PSEUDO_COUNT = 1e-4, 1e-3
 _SAME_PLACE = 0.008  # embeddings drift as they train, so distances this small count as 0
@@ -35,21 +36,26 @@ class NguRewardModel(LearnedReward):
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
         super().__init__(cfg, settings_for(cfg, self.name))
-        self._inputs, self._action_space = Inputs(envs.observation_space), envs.action_space
+        self._inputs, self._action_space = Inputs(envs.observation_space, self._device), envs.action_space
         self._errors, self._distances = RunningMoments(), RunningMoments()
         self._memories = EpisodeStates(lambda: np.zeros((0, self.settings.features), np.float32))
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
-        """The episodic term depends on the steps before, so it is worked out here and kept with the row."""
-        fragment = to_arrays(trajectories)
-        valid = fragment["valid"]
-        next_obs = to_tensors(select(fragment, valid))["next_obs"]
-        self._inputs.count(next_obs)
-        seen = self._inputs(next_obs)
-        self._errors.update(distillation_error(self.networks, seen).numpy())
+        """The episodic term depends on the steps before, so it is worked out here and kept with the row.
+
+        Each step searches a memory that the one before has added to, so the embeddings cross to the host for that.
+        """
+        fragment = self._here(trajectories)
+        flags = self._inputs.count_fragment(fragment)
+        valid = flags["valid"]
+        seen = self._inputs(rows_at(fragment["next_obs"], valid.nonzero(), valid.shape))
+        found = to_host(
+            {"error": distillation_error(self.networks, seen), "embedding": self.networks.inverse.embed(seen)}
+        )
+        self._errors.update(found["error"])
         embeddings = np.zeros((*valid.shape, self.settings.features), np.float32)
-        embeddings[valid] = self.networks.inverse.embed(seen).numpy()
+        embeddings[valid] = found["embedding"]
         bonus = np.zeros(valid.shape, np.float32)
 
         def visit(memory: np.ndarray, times: np.ndarray, env: int, ends: bool) -> np.ndarray:
@@ -59,18 +65,16 @@ class NguRewardModel(LearnedReward):
             bonus[times, env] = [episodic_bonus(each, float(self._distances.mean)) for each in nearest]
             return memory[-self.settings.memory_size :]
 
-        self._memories.advance(fragment, visit)
+        self._memories.advance(flags, visit)
         return {"episodic_bonus": bonus}
 
-    @torch.no_grad()
-    def estimate(self, batch: Batch) -> Tensor:
-        rows = to_tensors(batch)
+    def _estimate(self, rows: Columns) -> Tensor:
         error = distillation_error(self.networks, self._inputs(rows["next_obs"]))
         lifelong = 1 + (error - float(self._errors.mean)) / float(self._errors.deviation)
         return rows["episodic_bonus"] * lifelong.clamp(1, self.settings.lifelong_cap)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        given = to_tensors(batch)
+        given = self._here(batch)
         rows = Columns(obs=self._inputs(given["obs"]), next_obs=self._inputs(given["next_obs"]), action=given["action"])
         return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
 

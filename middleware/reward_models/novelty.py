@@ -8,12 +8,13 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from engine.data.batch import Batch, to_tensors
-from engine.data.columns import Columns, select
+from engine.data.batch import Batch, as_array
+from engine.data.columns import Columns
 from engine.data.moments import RunningMoments
 from middleware import flow
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.learned import LearnedReward
+from middleware.reward_models.streams import rows_at
 
 
 class Novelty(LearnedReward):
@@ -21,29 +22,24 @@ class Novelty(LearnedReward):
 
     def __init__(self, cfg: Mapping[str, Any], settings: Any, observation_space: Space) -> None:
         super().__init__(cfg, settings)
-        self._inputs, self._returns = Inputs(observation_space), RunningMoments()
+        self._inputs, self._returns = Inputs(observation_space, self._device), RunningMoments()
         self._running_returns: dict[int, np.ndarray] = {}  # by a fragment's first stream
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> None:
         """Bring both normalisers up to date with a fresh [T, envs] fragment."""
-        fragment = to_tensors(trajectories)
-        valid, rows = fragment["valid"].numpy(), select(fragment, fragment["valid"])
-        self._inputs.count(rows["next_obs"])
-        returns = np.zeros(valid.shape)
-        returns[valid] = self._error(rows).numpy()
-        running = self._running_returns.get(flow.first_stream(fragment), np.zeros(0))
+        fragment = self._here(trajectories)
+        flags = self._inputs.count_fragment(fragment)
+        valid, returns = flags["valid"], np.zeros(flags["valid"].shape)
+        returns[valid] = as_array(self._error(rows_at(fragment, valid.nonzero(), valid.shape)))
+        running = self._running_returns.get(flow.first_stream(flags), np.zeros(0))
         if len(running) != valid.shape[1]:
             running = np.zeros(valid.shape[1])
         for errors, stepped in zip(returns, valid, strict=True):
             errors += running * np.where(stepped, self.settings.discount_factor, 1)
             running = errors
-        self._running_returns[flow.first_stream(fragment)] = running
+        self._running_returns[flow.first_stream(flags)] = running
         self._returns.update(returns[valid])
-
-    @torch.no_grad()
-    def estimate(self, batch: Batch) -> Tensor:
-        return self._error(to_tensors(batch)) / float(self._returns.deviation)
 
     def state_dict(self) -> dict[str, Any]:
         running = {stream: returns.copy() for stream, returns in self._running_returns.items()}
@@ -52,6 +48,9 @@ class Novelty(LearnedReward):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._running_returns = {stream: returns.copy() for stream, returns in state["running_returns"].items()}
+
+    def _estimate(self, rows: Columns) -> Tensor:
+        return self._error(rows) / float(self._returns.deviation)
 
     def _error(self, rows: Columns) -> Tensor:
         raise NotImplementedError

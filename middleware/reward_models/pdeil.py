@@ -11,8 +11,8 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import MultivariateNormal
 
-from engine.data.batch import Batch, to_tensors
-from engine.data.columns import select
+from engine.data.batch import Batch
+from engine.data.columns import Columns, select
 from engine.envs.spaces import leaf_spaces
 from middleware.reward_models.demonstrated import Demonstrated
 
@@ -38,6 +38,7 @@ class PdeilRewardModel(Demonstrated):
 
     name = "pdeil"
     takes_images = False
+    stays_on_host = True  # its densities need float64
     clip = math.inf
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
@@ -45,14 +46,13 @@ class PdeilRewardModel(Demonstrated):
         self._recent = np.zeros((0, self._state_size), np.float32)
 
     def observe(self, trajectories: Batch) -> None:
-        fragment = to_tensors(trajectories)
+        fragment = self._here(trajectories)
         states = self._features(select(fragment, fragment["valid"])).vector[:, : self._state_size]
         self._recent = np.concatenate([self._recent, states.numpy()])[-self.settings.recent_rows :]
         self.fitted["policy"] = gaussian_fit(torch.from_numpy(self._recent), self.settings.ridge)
 
-    @torch.no_grad()
-    def estimate(self, batch: Batch) -> Tensor:
-        fitted, rows, share = self.fitted, to_tensors(batch), self.settings.expert_share
+    def _estimate(self, rows: Columns) -> Tensor:
+        fitted, share = self.fitted, self.settings.expert_share
         pairs = self._features(rows).vector
         expert, own = (log_density(fitted[whose], pairs[:, : self._state_size]) for whose in ("expert", "policy"))
         if self._classifier is None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import Batch, to_arrays
+from engine.data.batch import Batch
 from engine.data.columns import select
+from engine.data.transfers import to_host
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.streams import EpisodeStates
 
@@ -25,6 +26,7 @@ class PwilRewardModel(Demonstrated):
     name = "pwil"
     records_columns = True
     takes_images = False
+    stays_on_host = True  # each step sorts what the one before has left
     clip = math.inf
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
@@ -33,7 +35,7 @@ class PwilRewardModel(Demonstrated):
 
     def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
         """A step's reward depends on those before it, so it is worked out here and kept with the row."""
-        fragment, settings = to_arrays(trajectories), self.settings
+        fragment, settings = to_host(trajectories), self.settings
         atoms, horizon = self.fitted["atoms"], self.fitted["horizon"]
         reward = np.zeros(fragment["valid"].shape, np.float32)
 

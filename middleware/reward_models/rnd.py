@@ -25,7 +25,7 @@ class RndRewardModel(Novelty):
         super().__init__(cfg, settings_for(cfg, self.name), observation_space)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        seen = self._inputs(to_tensors(batch)["next_obs"])
+        seen = self._inputs(self._here(to_tensors(batch)["next_obs"]))
         loss = self._one_pass(
             row_count(seen), lambda rows: distillation_error(self.networks, select(seen, rows)).mean()
         )

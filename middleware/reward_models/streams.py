@@ -6,8 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.columns import Columns
+from engine.data.columns import Columns, merge_axes, select
+from engine.data.transfers import device_of, take_rows
 from middleware import flow
+
+_FLAGS = {"valid", "terminated", "truncated", "restarted", "stream"}
+
+
+def flags_of(fragment: Columns) -> Columns:
+    """The columns that say which rows make up which episode. The host needs them."""
+    return Columns({name: fragment[name] for name in fragment.keys() & _FLAGS})
+
+
+def rows_at(columns: Any, places: tuple[np.ndarray, ...], shape: tuple[int, ...]) -> Any:
+    """The rows at these places along the first one or two axes, which have this `shape`. They may not be a copy."""
+    if device_of(columns) is None:
+        return select(columns, places)
+    columns, numbers = merge_axes(columns) if len(shape) == 2 else columns, np.ravel_multi_index(places, shape)
+    return columns if np.array_equal(numbers, np.arange(np.prod(shape))) else take_rows(columns, numbers)
 
 
 class EpisodeStates:

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.config.schema import EngineSettings
-from engine.data.batch import Batch
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.errors import ConfigError
 from middleware.recording import Behaviour, recorded
@@ -30,11 +29,10 @@ class TrexRewardModel(Demonstrated):
     name = "trex"
     needs_rewards = True
 
-    @torch.no_grad()
-    def estimate(self, batch: Batch) -> Tensor:
+    def _estimate(self, rows: Columns) -> Tensor:
         """The lowest of the networks', since each goes its own way where there was no data."""
         fitted = self.fitted
-        return ((self._raw(self._features(batch)) - fitted["mean"]) / fitted["deviation"]).amin(1)
+        return ((self._raw(self._features(rows)) - fitted["mean"]) / fitted["deviation"]).amin(1)
 
     def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
         """Episodes, and a score for each. Only the order of the scores counts."""
@@ -52,13 +50,13 @@ class TrexRewardModel(Demonstrated):
         for _ in range(self.settings.updates):
             losses = []
             for network in self.networks.values():
-                rows, real = self._snippets(lengths, scores)
+                rows, real = map(self._here, self._snippets(lengths, scores))
                 worse, better = network(select(features, rows.flatten())).reshape(rows.shape)
                 losses.append(ranking_loss(worse, better, real, self.settings.output_penalty))
             loss = self._step(torch.stack(losses).mean())
         with torch.no_grad():
-            rewards = self._raw(select(features, self._draw(lengths.sum(), _SAMPLE)))
-        return {"loss": loss, "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
+            rewards = self._raw(select(features, self._here(self._draw(lengths.sum(), _SAMPLE))))
+        return {"loss": loss.item(), "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
 
     def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[Tensor, Tensor]:
         """The rows of [worse and better, pairs, steps], and which of [pairs, steps] are not padding."""

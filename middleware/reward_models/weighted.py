@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import Batch, as_array, to_arrays
+from engine.data.batch import Batch, as_array
 from engine.data.columns import Columns, leaves
+from engine.data.transfers import is_on_device, to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.schedules import value_at
 from middleware.reward_models.settings import RewardModelSettings
@@ -34,6 +35,10 @@ class Weighted:
         mode = self._settings.mode
         return mode == "replace" if mode else getattr(self.model, "replaces_reward", False)
 
+    @property
+    def works_on_device(self) -> bool:
+        return bool(getattr(self.model, "works_on_device", False))
+
     def part(self, batch: Batch, reward: np.ndarray, env_step: int) -> np.ndarray:
         """What this model adds to the rows' `reward`, or puts in its place."""
         result = self._estimate(batch)
@@ -57,6 +62,8 @@ class Weighted:
         """Train the model, and give the stats to log. A number by itself is the loss."""
         result = self.model.update(batch)
         stats = {} if result is None else result if isinstance(result, Mapping) else {"loss": result}
+        if there := {stat: value for stat, value in stats.items() if is_on_device(value)}:
+            stats = {**stats, **to_host(there)}
         numbers = {stat: self._numbers(value, f"stat `{stat}`") for stat, value in stats.items()}
         for stat in (stat for stat, value in numbers.items() if value.size != 1):
             raise TreadleError(f"The reward model {self.name} should give one number as its stat `{stat}`.")
@@ -72,7 +79,7 @@ class Weighted:
             )
         if not self.records_columns:
             return Columns()
-        columns = to_arrays(result if isinstance(result, Batch) else dict(result))
+        columns = to_host(result if isinstance(result, Batch) else dict(result))
         for path, column in leaves(columns):
             if column.shape[:2] != shape or path[0] in _ENVIRONMENTS_COLUMNS:
                 raise TreadleError(

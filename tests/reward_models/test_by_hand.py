@@ -82,7 +82,7 @@ def test_ngus_episodic_term(distances, bonus):
 
 def test_ngus_memory_is_one_episode_of_one_environment_and_lasts_across_fragments():
     ngu = model("ngu", hidden_sizes=[], features=1)
-    ngu._inputs.count = lambda obs: None  # or the scale would move between the fragments
+    ngu._inputs.moments.merge = lambda more: None  # or the scale would move between the fragments
     first = ngu.observe(side_by_side(steps([1, 1]), steps([1, 1], ends=[1])))["episodic_bonus"]
     second = ngu.observe(side_by_side(steps([1, 4]), steps([1, 1])))["episodic_bonus"]
     assert pytest.approx(np.array([[0, 1, 0.707], [0, 1, 0]]), abs=0.002) == np.concatenate([first, second[:1]]).T

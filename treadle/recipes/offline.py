@@ -11,6 +11,7 @@ from middleware import (
     reward_estimator,
     trainer,
 )
+from middleware.reward_models.combined import observe_recorded
 from policies import Policy
 
 
@@ -20,7 +21,7 @@ def use_offline(cfg: Any, policy: Policy, dataset: Dataset) -> None:
     if (reward_model := make_reward_model(cfg, dataset)) is not None:
         if hasattr(reward_model, "observe"):
             for trajectories in dataset.fragments(cfg.policy.discount_factor):
-                reward_model.observe(trajectories)
+                observe_recorded(reward_model, trajectories)
         task.use(reward_estimator(cfg, reward_model))
     if cfg.policy.get("nstep", 1) > 1:
         task.use(nstep_reward_enhancer(cfg))

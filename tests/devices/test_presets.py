@@ -6,12 +6,14 @@ import torch
 from engine import task
 from tests.devices.runs import assert_trains_as_on_the_cpu, brief, weights_after
 from tests.resume.stopping import assert_stops_change_nothing, small
+from treadle import load_config
 from treadle.presets import presets
 
 
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_trains_as_on_the_cpu(preset, device):
-    assert_trains_as_on_the_cpu(device, *brief(preset))
+    """On the CPU a batch of sequences lies time first in memory, so its sums are taken in another order."""
+    assert_trains_as_on_the_cpu(device, *brief(preset), exactly="sequence" not in load_config(preset).policy)
 
 
 @pytest.mark.parametrize(

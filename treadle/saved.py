@@ -93,6 +93,7 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
     """A run's saved policy, and environments to evaluate it in. Of `changes` to its config, None changes nothing."""
     folder, cfg, saved = _open(run_dir, best)
     cfg = documents.merge(cfg, documents.expand({key: value for key, value in changes.items() if value is not None}))
+    cfg = documents.merge(cfg, {"run": {"device": "cpu"}})  # where the agent is, whatever it was trained on
     if EngineSettings.of(cfg).env.id is None:
         raise ConfigError(f"{run_dir} was trained with no environment. Name one with --env ID.")
     with Caution(folder, trust).active():

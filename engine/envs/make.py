@@ -66,8 +66,8 @@ class Envs:
             self.own_observation_space, self.action_space = example.observation_space, example.action_space
         self.frames = settings.frame_stack
         self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
-        use, kind = "Evaluation" if evaluation else "Training", type(self._inner).__name__
-        self._finite = FiniteCheck([f"{use} environment {index} ({kind})" for index in range(self.num_envs)])
+        use, self.name = "Evaluation" if evaluation else "Training", type(self._inner).__name__
+        self._finite = FiniteCheck([f"{use} environment {index} ({self.name})" for index in range(self.num_envs)])
 
     @cached_property
     def observation_space(self) -> spaces.Space:

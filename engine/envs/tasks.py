@@ -11,7 +11,7 @@ from engine.imports import takes
 def check_offers_tasks(envs: Envs) -> None:
     if missing := [name for name in ("sample_tasks", "set_task") if not takes(envs.attribute(name), "one argument")]:
         raise ConfigError(
-            f"Meta-learning needs a family of tasks, but {type(envs.example.unwrapped).__name__} has no "
+            f"Meta-learning needs a family of tasks, but {envs.name} has no "
             f"{' or '.join(missing)} of one argument. Give it sample_tasks(count), which returns a list, and "
             "set_task(task). treadle.envs:Navigation is an example."
         )

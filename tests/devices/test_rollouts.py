@@ -1,5 +1,7 @@
 """Environments that work in tensors stay on the device."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from tests.devices.test_graphs import replays  # noqa: F401
 from tests.engine.test_tensor_envs import CLASSIC, TENSOR, TENSOR_RUNS, by_copy, changed, collected, nan_at_two
 from tests.resume.stopping import resume
 from tests.tensor_envs import COUNTED, COUNTED_EPISODES, Counting, Lab, Mixed, Reach, Simulator
+from treadle.saved import evaluate_run
 
 
 def on(device, compile="true"):
@@ -142,3 +145,11 @@ def test_crossings_do_not_grow_with_steps_or_updates_and_carry_no_observation(pr
 def test_on_gymnasium_each_step_crosses_once_each_way_and_the_updates_once_an_epoch(graph_device):
     last = crossings_by_iteration(graph_device, *brief("ppo"), "policy.learn.batch_size=13")[-1]
     assert (last.uploads - 13, last.waits - 13) == (5, 5)
+
+
+def test_a_run_from_a_device_is_evaluated_on_a_machine_without_one(device):
+    folder = Path(treadle.train(*brief("ppo"), TENSOR, *on(device), progress=False).run_dir)
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace(f"device: {device}", "device: cuda:99"))
+    assert "cuda:99" in config.read_text()
+    assert evaluate_run(folder, 1, 0)["eval_return"] == 5

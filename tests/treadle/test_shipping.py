@@ -211,6 +211,6 @@ def test_the_suggested_command_does_not_read_a_projects_name_as_an_option(capsys
 def test_a_bundled_tensor_environment_is_filmed_in_gymnasiums_and_another_is_refused():
     folder = trained("ppo", "env.type=tensor")
     assert "Gymnasium's CartPole-v1" in (done := command("record", str(folder), "--steps", "3")).stderr, done.stderr
-    assert len(iio.imread(folder / "agent.gif")) > 1
+    assert iio.imread(folder / "agent.gif").shape[1:] == (400, 600, 3)
     own = trained("ppo", "env.type=tensor", "env.id=tests.tensor_envs:Reach")
     assert "draws no pictures. Name the same task's" in " ".join(command("record", str(own)).stderr.split())

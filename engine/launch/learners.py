@@ -1,6 +1,7 @@
 """Sums and broadcasts between learners, through torch.distributed: gloo on CPUs, NCCL on GPUs."""
 
 import os
+import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine.config.schema import RunSettings
+from engine.devices import best_device
 from engine.environ import changed_environment
 from engine.errors import ConfigError, WorkerError
 from engine.launch.activity import Meter
@@ -69,6 +71,7 @@ class LearnerGroup:
         self._store = None
 
     def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """gloo raises on a timeout. NCCL does so only under TORCH_NCCL_BLOCKING_WAIT, and else aborts the process."""
         try:
             with self._meter.waiting():
                 collective(*args, **kwargs)
@@ -80,10 +83,38 @@ class LearnerGroup:
             ) from None
 
 
+def with_device_to_share(run: RunSettings) -> RunSettings:
+    """The lead settles `auto` for all learners, since their machines may differ, and checks that each can have one."""
+    if run.learners == 1:
+        return run
+    name = run.device if run.device != "auto" else "cuda" if best_device() == "cuda" else "cpu"
+    kind = name.partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        raise ConfigError(
+            f"run.learners={run.learners} needs a CUDA GPU for each learner, or the CPU, and run.device={name} cannot "
+            "be shared out. Set run.learners=1, or run.device=cpu."
+        )
+    if kind == "cuda" and not run.cluster and (last := first_gpu(name) + run.learners - 1) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"run.learners={run.learners} needs a GPU for each learner, up to cuda:{last}, and this machine has "
+            f"{torch.cuda.device_count()}. Lower run.learners, or set run.device=cpu."
+        )
+    return run.model_copy(update={"device": name})
+
+
 def learner_device(run: RunSettings, rank: int) -> str:
     """Each of several learners takes a GPU of its own. Ray shows each of its actors just one."""
-    wants_gpu = run.device.startswith("cuda") or (run.device == "auto" and torch.cuda.is_available())
-    if run.learners == 1 or not wants_gpu:
+    if not takes_gpus(run):
         return run.device
-    first = torch.device(run.device).index or 0 if run.device != "auto" else 0
-    return "cuda:0" if run.cluster and rank else f"cuda:{first + rank}"
+    return "cuda:0" if run.cluster and rank else f"cuda:{first_gpu(run.device) + rank}"
+
+
+def takes_gpus(run: RunSettings) -> bool:
+    return run.learners > 1 and run.device.startswith("cuda")
+
+
+def first_gpu(name: str) -> int:
+    """The lead's."""
+    if not (found := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ConfigError(f"run.device: cannot use '{name}'. Use cuda, or a number after it, as in cuda:1.")
+    return int(found[1] or 0)

@@ -21,9 +21,10 @@ from engine.config.schema import RunSettings
 from engine.environ import changed_environment
 from engine.errors import ConfigError
 from engine.launch.assignment import Assignment
-from engine.launch.learners import learner_device
+from engine.launch.learners import first_gpu, takes_gpus
 from engine.launch.local import import_path
 from engine.launch.ray_actor import WorkerActor
+from engine.launch.ray_gpus import reserve_gpu
 from engine.launch.transport import Packet, WorkerLink, WorkerLostError, thread_limits
 from engine.launch.uploads import EXCLUDED, folder_to_upload
 from engine.notices import log
@@ -83,10 +84,13 @@ class RayCluster:
         if self._owns_connection:
             self._connect(script)
         self.address = ray.util.get_node_ip_address()
-        gpus = sum(self._needs_gpu(rank) for rank in range(1, run.learners))
-        if gpus > ray.cluster_resources().get("GPU", 0):
+        self._holders = reserve_gpu(first_gpu(run.device)) if takes_gpus(run) else []
+        if takes_gpus(run) and (left := ray.cluster_resources().get("GPU", 0) - len(self._holders)) < run.learners - 1:
             self.close()
-            raise ConfigError(f"The further learners need {gpus} GPUs, and Ray has fewer. Lower run.learners.")
+            raise ConfigError(
+                f"run.learners={run.learners} needs a GPU for each learner, and beside the lead's Ray has {left:g}. "
+                "Lower run.learners, or set run.device=cpu."
+            )
         threads = run.threads or 1
         wanted, free = (run.processes - 1) * threads, ray.available_resources().get("CPU", 0)
         self._cpus = threads if wanted <= free else 0
@@ -99,7 +103,7 @@ class RayCluster:
             assignment = replace(assignment, script=assignment.script.relative_to(self._uploaded))
         actor = ray.remote(WorkerActor).options(
             num_cpus=0 if assignment.router.restarts else self._cpus,  # its CPU may have gone with its node
-            num_gpus=int(assignment.role is Role.LEARNER and self._needs_gpu(assignment.router.index)),
+            num_gpus=int(assignment.role is Role.LEARNER and takes_gpus(self._run)),
             max_concurrency=4,
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": thread_limits(self._run.threads or 1)},
@@ -117,11 +121,10 @@ class RayCluster:
         return [link for link in links if link.fetched or link.arrived]
 
     def close(self) -> None:
+        while self._holders:
+            ray.kill(self._holders.pop())
         if self._owns_connection:
             ray.shutdown()
-
-    def _needs_gpu(self, rank: int) -> bool:
-        return learner_device(self._run, rank).startswith("cuda")
 
     def _connect(self, script: Path | None) -> None:
         address = self._run.cluster

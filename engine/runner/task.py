@@ -18,7 +18,7 @@ from engine.errors import ConfigError, TreadleError
 from engine.launch.assignment import lead_roles
 from engine.launch.crew import Crew, counters_of
 from engine.launch.launch import Launch, current_launch
-from engine.launch.learners import learner_device
+from engine.launch.learners import learner_device, with_device_to_share
 from engine.launch.team import Team
 from engine.notices import Notices
 from engine.runner.context import Context, fresh, own_fields, renew
@@ -194,6 +194,7 @@ class Task:
             self.crew, self.roles, self.router, self.run_dir = worker, {place.role}, place.router, place.run_dir
             run = place.run
         elif run.processes > 1:
+            run = with_device_to_share(run)
             self.crew, self.roles, self.router = Team(run, self._launch), lead_roles(run), Router(is_active=True)
         else:
             return

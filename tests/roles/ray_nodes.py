@@ -21,9 +21,11 @@ from pathlib import Path
 from ray.cluster_utils import Cluster
 
 cluster, raylets = Cluster(), []
-for name in ("head", "other"):
+for name, gpus in zip(("head", "other"), map(int, sys.argv[1:])):
     os.environ["NODE_NAME"] = name
-    node = cluster.add_node(include_dashboard=False, dashboard_agent_listen_port=0, plasma_directory=os.getcwd())
+    node = cluster.add_node(
+        num_gpus=gpus, include_dashboard=False, dashboard_agent_listen_port=0, plasma_directory=os.getcwd()
+    )
     raylets.append(node.all_processes["raylet"][0].process.pid)
 Path("partial").write_text(json.dumps([cluster.address, *raylets]))
 Path("partial").rename("started")
@@ -40,12 +42,15 @@ def kill(node):
 
 
 @contextmanager
-def two_nodes():
-    """Gives the `address`, the `environment` that a driver needs, and the process of the `other` node."""
+def two_nodes(gpus=(0, 0)):
+    """Gives the `address`, the `environment` that a driver needs, and the process of the `other` node.
+
+    Its `gpus` are logical: Ray hands out their numbers, and never touches one.
+    """
     with tempfile.TemporaryDirectory() as folder:  # a test's own is too long for Ray's sockets
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         environment, started = {**PRIVATE_RAY, **token, "RAY_TMPDIR": folder}, Path(folder, "started")
-        command = [sys.executable, "-c", KEEPER]
+        command = [sys.executable, "-c", KEEPER, *map(str, gpus)]
         with psutil.Popen(command, env={**os.environ, **environment}, cwd=folder, stdin=subprocess.PIPE) as keeper:
             try:
                 wait_for(lambda: started.exists() or keeper.poll() is not None)

@@ -72,7 +72,7 @@ class Mirror:
                 writes.append((block, indexable(values), places, sources[chosen]))
         sent = self._sent(each for write in writes for each in write[2:])
         for block, values, places, sources in writes:
-            block[sent(places)] = values[sent(sources)]
+            block[sent(places)] = values[sent(sources)].to(block.dtype)
         self._is_ahead = True
 
     def fetch(self) -> None:
@@ -80,7 +80,7 @@ class Mirror:
         for copy in self._copies.values() if self._is_ahead else ():
             for numbers in _in_chunks(copy.array, np.flatnonzero(copy.ahead)):
                 values = _gathered(parts := copy.reads(numbers), self._sent(e for part in parts for e in part[1:]))
-                copy.array[numbers] = to_host(values).view(copy.array.dtype)
+                copy.array[numbers] = to_host(values)
             copy.ahead[:] = False
         self._is_ahead = False
 

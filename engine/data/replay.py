@@ -48,6 +48,7 @@ class ReplayBuffer:
         self._observations = Observations(Columns(), {})
         self.device: torch.device | None = None
         self._mirror: Mirror | None = None
+        self._dtypes: Mapping[tuple[str, ...], np.dtype] = {}  # of the observations' parts, if not the first push's
         self._columns = Columns()
         self._form: set[tuple[Any, ...]] = set()
         self._fitting: Hashable = None  # the form of the last rows that did
@@ -97,6 +98,10 @@ class ReplayBuffer:
             self.device, self._mirror = device, None
             if len(self):
                 self._make_mirror()
+
+    def store_as(self, dtypes: Mapping[tuple[str, ...], np.dtype]) -> None:
+        """Hold each part of an observation in its space's dtype, which a device may have widened or narrowed."""
+        self._dtypes = dtypes
 
     def push(self, trajectories: Any) -> None:
         """Store the valid rows of a [T, envs] fragment, or [T] rows of one environment.
@@ -289,6 +294,8 @@ class ReplayBuffer:
             return
         rows.pop("valid", None)
         priorities, restarted = rows.pop("priority", None), rows.pop("restarted", np.False_)
+        if self._dtypes:
+            self._convert_observations(rows)
         if not len(self):
             self._allocate(rows, streams, stacking_axes(rows["obs"], rows["next_obs"]))
         self._check_fits(rows, streams)
@@ -307,6 +314,8 @@ class ReplayBuffer:
     def _store_on_device(self, fragment: Columns, numbers: np.ndarray | None, streams: int) -> None:
         """Only the columns with one number in a row cross to the host, in one copy."""
         example = Columns({k: map_columns(_blank_row, v) for k, v in fragment.items() if k not in _NOT_STORED})
+        if self._dtypes:
+            self._convert_observations(example)
         if not len(self):
             self._allocate(example, streams, {})
         self._check_fits(example, streams)
@@ -332,6 +341,10 @@ class ReplayBuffer:
         mirror.put(
             (to, values[path], source[spare] if path[0] == "next_obs" else source) for path, to in leaves(places)
         )
+
+    def _convert_observations(self, rows: Columns) -> None:
+        for name in ("obs", "next_obs"):
+            rows[name] = map_paths(lambda path, part: part.astype(self._dtypes[path], copy=False), rows[name])
 
     def _append(
         self, rows: Columns, stream: np.ndarray, follows: np.ndarray, priorities: np.ndarray | None

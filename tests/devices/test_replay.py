@@ -1,13 +1,15 @@
 """Replay, n-step and HER on a device. They only move values, so the results are the host's on any device."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import treadle
-from engine import ConfigError, Context, ReplayBuffer, Task, checkpoint, make_batch
+from engine import ConfigError, Context, ReplayBuffer, Task, TensorEnv, checkpoint, make_batch
 from engine.data import mirror
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves, map_columns, select
@@ -262,3 +264,53 @@ def test_replay_device_may_change_as_a_run_resumes(device, preset):
     first = treadle.train(*settings, progress=False)
     more = f"run.env_steps={first.env_steps + 26}"
     assert treadle.train(None, "replay.device=cpu", more, resume=first.run_dir, progress=False).updates > first.updates
+
+
+class Ranger(TensorEnv):
+    """It observes dtypes that a device does not work in."""
+
+    observation_space = spaces.Dict(depth=spaces.Box(0, 65_535, (2,), np.uint16), time=spaces.Box(0, 9, (1,), float))
+    action_space, max_episode_steps = spaces.Discrete(2), 7
+
+    def reset(self, n):
+        return torch.zeros(n, 1)
+
+    def step(self, state, action):
+        return state + 1, action.float(), state[:, 0] < 0
+
+    def observe(self, state):
+        return {"depth": (65_535 - state).repeat(1, 2), "time": state}
+
+
+class HybridRanger(Ranger):
+    action_space = spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
+
+    def step(self, state, action):
+        return super().step(state, action[0] * action[1][:, 0])
+
+
+@pytest.mark.parametrize(("preset", "logged"), [("sil", "sil"), ("mbpo", "mbpo"), ("td3-vae", "vae")])
+def test_the_enhancers_take_a_tensor_environments_fragments(device, preset, logged):
+    settings = [*brief(preset), "env.type=tensor", f"run.device={device}", "run.env_steps=104"]
+    settings += [f"env.id={__name__}:HybridRanger", "policy.normalize.observations=true"] * (preset == "td3-vae")
+    settings += ["policy.learn.updates_per_step=0.05"] * (preset != "sil")
+    assert f"{logged}/loss" in Path(treadle.train(*settings, progress=False).run_dir, "metrics.jsonl").read_text()
+
+
+def assert_stores_the_spaces_dtypes(*devices):
+    """A run begins on the first device, and resumes on each of the others."""
+    settings = [*brief("dqn"), "env.type=tensor", f"env.id={__name__}:Ranger", "policy.learn.updates_per_step=0.05"]
+    result = treadle.train(*settings, f"run.device={devices[0]}", "run.env_steps=78", progress=False)
+    for more in devices[1:]:
+        longer = f"run.env_steps={result.env_steps + 26}"
+        result = treadle.train(None, f"run.device={more}", longer, resume=result.run_dir, progress=False)
+    buffer_ = ReplayBuffer(150)
+    buffer_.load_state_dict(checkpoint.load(checkpoint.latest(Path(result.run_dir)))["parts"]["replay"])
+    obs = buffer_.gather(buffer_.draw(500, np.random.default_rng(0))).obs
+    assert (len(buffer_), obs.depth.dtype, obs.time.dtype) == (result.env_steps, np.uint16, np.float64)
+    assert set(obs.time[:, 0]) == set(range(7))
+    np.testing.assert_array_equal(obs.depth, (65_535 - obs.time).repeat(2, 1))
+
+
+def test_a_tensor_environments_observations_are_stored_in_their_own_dtypes_on_any_device(device):
+    assert_stores_the_spaces_dtypes(device, "cpu", device)

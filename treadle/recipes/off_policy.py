@@ -3,6 +3,7 @@
 from typing import Any
 
 from engine import ReplayBuffer, task
+from engine.envs.spaces import leaf_spaces
 from middleware import (
     ContextExchanger,
     HerRewardModel,
@@ -37,6 +38,8 @@ def use_off_policy(cfg: Any, policy: Policy, envs: Any) -> None:
 def off_policy_stages(cfg: Any, policy: Policy, envs: Any) -> list[Any]:
     """The learner's."""
     buffer_ = ReplayBuffer(cfg.replay.size)
+    if getattr(envs, "device", None) is not None:
+        buffer_.store_as({path: leaf.dtype for path, leaf in leaf_spaces(envs.observation_space)})
     update = [_sampler(cfg, buffer_, policy, envs)]
     if (reward_model := make_reward_model(cfg, envs)) is not None:
         update.append(reward_estimator(cfg, reward_model))

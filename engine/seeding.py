@@ -59,7 +59,8 @@ class Generators:
             "python": (version, np.array(words), gauss),
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+            "cuda": None,
+            **{kind: module.get_rng_state() for kind, module in _accelerators_in_use().items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -71,5 +72,14 @@ class Generators:
             random.setstate((version, tuple(words.tolist()), gauss))
             np.random.set_state(state["numpy"])
             torch.set_rng_state(state["torch"])
-            if state["cuda"] is not None and torch.cuda.is_initialized():
-                torch.cuda.set_rng_state(state["cuda"])
+            for kind, module in _accelerators_in_use().items():
+                if state.get(kind) is not None:
+                    module.set_rng_state(state[kind])
+
+
+def _accelerators_in_use() -> dict[str, Any]:
+    """Torch's module for the accelerator, by its name. Not one that has yet to start, which this would make it do."""
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return {}
+    module = torch.get_device_module(accelerator)
+    return {accelerator.type: module} if getattr(module, "is_initialized", module.is_available)() else {}

@@ -44,10 +44,11 @@ class _ConsensusMixer:
         self._parameters = [policy.optimizers["model"].parameters for policy in self._policies.values()]
         self._check_alike()
         first = next(iter(self._policies.values()))
-        self._mixing = mixing_matrix(first.cfg.graph, list(self._policies)).to(first.device)
+        mixing = mixing_matrix(first.cfg.graph, list(self._policies))
+        self._mixing = mixing.to(first.device)
         # One row for each policy. From zeros, the first round makes each tracker that policy's own gradient.
         self._trackers, self._gradients = torch.zeros_like(self._weights()), torch.zeros_like(self._weights())
-        reached = torch.linalg.matrix_power((self._mixing > 0).double(), len(self._policies))[0] > 0
+        reached = torch.linalg.matrix_power((mixing > 0).double(), len(self._policies))[0] > 0
         if apart := [name for name, joined in zip(self._policies, reached, strict=True) if not joined]:
             log.warning(f"policy.graph has no path from {first.seat.name} to {apart[0]}, so they cannot agree.")
 

@@ -57,14 +57,17 @@ def act_untraced(policy: Any) -> None:
 
 
 def best_scoring(policy: Any, step: Columns) -> dict[str, Tensor]:
-    model = policy.model
-    scores = model.scores(model.features(step.obs), step.exploration["alpha"], policy.rng) if step.explore else None
-    return {"action": policy.distribution(step.obs, scores).mode()}
+    model, scores = policy.model, None
+    obs = model.here(step.obs)
+    if step.explore:
+        scores = model.scores(model.features(obs), model.here(step.exploration["alpha"]), policy.rng)
+    return {"action": policy.distribution(obs, scores).mode().to(policy.device)}
 
 
 def add_rewards(policy: Any, batch: Columns) -> dict[str, Tensor]:
+    batch = policy.model.here(batch)
     features, actions = policy.model.features(batch.obs), batch.action.long() - int(policy.action_space.start)
-    chosen = torch.arange(len(actions)), actions
+    chosen = torch.arange(len(actions), device=actions.device), actions
     error = policy.model.estimate(features)[0][chosen] - batch.reward
     policy.model.add(actions, features[chosen], batch.reward)
     return {"squared_error": error.square().mean()}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.data.columns import Columns, row_count, select
 from engine.data.returns import trace_continues
+from engine.devices import widest_float
 from engine.launch.learners import LearnerGroup
 
 
@@ -42,8 +43,8 @@ class Share:
         if "priority" in outputs:
             own, outputs["priority"] = outputs["priority"], outputs["priority"].new_zeros(self._count)
             outputs["priority"][self._rows] = own / self._copies
-        prints = torch.zeros(self._learners.size, device=self._policy.device, dtype=torch.float64)
-        prints[self._learners.rank] = sum(tensor.sum(dtype=torch.float64) for tensor in _state(self._policy))
+        prints = torch.zeros(self._learners.size, device=self._policy.device, dtype=widest_float(self._policy.device))
+        prints[self._learners.rank] = sum(tensor.sum(dtype=prints.dtype) for tensor in _state(self._policy))
         *totals, prints = self._sums([*outputs.values(), prints])
         outputs.update(zip(list(outputs), totals, strict=True))
         if (prints != prints[0]).any():

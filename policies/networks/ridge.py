@@ -1,11 +1,13 @@
 """Ridge regression from a bandit's observations to each action's reward, with its uncertainty."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from engine.data.transfers import device_of, to_device
+from engine.devices import widest_float
 from engine.envs.masks import MASK
 from engine.errors import NonFiniteError
 from policies.networks.encoding import FlatEncoder
@@ -26,7 +28,7 @@ def context_space(space: Space) -> Space | None:
 
 
 class RidgeModels(nn.Module):
-    """One model for each arm, or one that all items share. Everything is float64.
+    """One model for each arm, or one that all items share. Everything is float64, on the host if need be.
 
     `gram` is B = ridge * I + sum(x x'), and `moment` is b = sum(r x). `whitener` is W, with W'W the inverse of B. It
     is worked out from B again at each update, so no error builds up in it.
@@ -48,8 +50,17 @@ class RidgeModels(nn.Module):
         self.register_buffer("moment", identity.new_zeros(identity.shape[:2]))
         self.register_buffer("whitener", identity / ridge**0.5)
 
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """It does not move to a device that has no float64."""
+        device = torch.empty(0).to(*args, **kwargs).device
+        return super().to(*args, **kwargs) if widest_float(device) is torch.float64 else self
+
+    def here(self, columns: Any) -> Any:
+        """These tensors, where the model is."""
+        return to_device(columns, self.gram.device) if device_of(columns) and self.gram.is_cpu else columns
+
     def forward(self, obs: Any) -> Tensor:
-        return self.estimate(self.features(obs))[0]
+        return self.estimate(self.features(self.here(obs)))[0]
 
     def features(self, obs: Any) -> Tensor:
         """[B, actions, size]. An item's are its own, then their products with each feature of the context."""

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from engine.data.columns import Columns
 from engine.data.transfers import to_device, to_host
 from engine.envs.make import Envs
 from engine.errors import ConfigError
@@ -17,6 +16,14 @@ from engine.notices import log
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 Values = np.ndarray | torch.Tensor
+
+
+class Goals(NamedTuple):
+    """For each step: the goal that it reached, the one that it had, and the one that it is given."""
+
+    achieved: Values
+    original: Values
+    new: Values
 
 
 class GoalJudge:
@@ -42,24 +49,21 @@ class GoalJudge:
         if terminal_reward is None and self._terminated is not None:
             self._check_batched("compute_terminated", self._terminated, space[DESIRED])
 
-    def judge(self, goals: Columns, paid: np.ndarray, was: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Reward and termination under the `new` goal, for rows that `achieved` another and had the `original` one.
-
-        An ending that `was`, and that the original goal does not explain, such as a fall, stays.
-        """
+    def judge(self, goals: Goals, paid: np.ndarray, was: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Reward and termination under the new goal. An ending that the original does not explain, a fall, stays."""
         ended = was.any()
         if ended and self._terminated is None and self._terminal_reward is None:
             raise ConfigError(
                 "An episode terminated, and HER cannot tell whether reaching the goal ended it. Give the environment "
                 f"compute_terminated({ACHIEVED}, {DESIRED}, info), or set her.terminal_reward to the reward of success."
             )
-        goals = goals if self.device is None else to_device(goals, self.device)
-        found = Columns(reward=_call(self._reward, goals["achieved"], goals["new"]))
-        found["reached"] = self._ends(goals["achieved"], goals["new"], found["reward"])
+        achieved, original, new = goals if self.device is None else to_device(goals._asdict(), self.device).values()
+        reward = _call(self._reward, achieved, new)
+        found: Any = {"reward": reward, "reached": self._ends(achieved, new, reward)}
         if self._checks_left:
-            found["due"] = _call(self._reward, goals["achieved"], goals["original"])
+            found["due"] = _call(self._reward, achieved, original)
         if ended:
-            found["explained"] = self._ends(goals["achieved"], goals["original"], found.get("due"))
+            found["explained"] = self._ends(achieved, original, found.get("due"))
         found = found if self.device is None else to_host(found)
         if self._checks_left:
             self._check_rewards(found["due"], paid)
@@ -68,7 +72,10 @@ class GoalJudge:
     def _ends(self, achieved: Values, goal: Values, reward: Values | None) -> Values:
         if self._terminal_reward is not None:
             return (_call(self._reward, achieved, goal) if reward is None else reward) >= self._terminal_reward
-        return np.zeros(len(goal), bool) if self._terminated is None else _call(self._terminated, achieved, goal) != 0
+        if self._terminated is None:
+            return np.zeros(len(goal), bool)
+        ends = _call(self._terminated, achieved, goal)
+        return ends.astype(bool, copy=False) if isinstance(ends, np.ndarray) else ends.bool()
 
     def _check_rewards(self, due: np.ndarray, paid: np.ndarray) -> None:
         """Warn if early batches show that `compute_reward` is not what the environment paid."""
@@ -106,7 +113,7 @@ class GoalJudge:
 
 def _call(function: Callable[..., Any], achieved: Values, goal: Values) -> Values:
     result = function(achieved, goal, [{}] * len(goal))
-    if isinstance(result, torch.Tensor) and isinstance(goal, torch.Tensor):
+    if not isinstance(goal, np.ndarray) and isinstance(result, torch.Tensor):
         return result if result.ndim else result.expand(len(goal))
     result = np.asarray(result)
     return result if result.ndim else np.full(len(goal), result)

@@ -1,6 +1,6 @@
 """Replay: columns of transitions in one ring per environment."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -112,9 +112,9 @@ class ReplayBuffer:
         columns = _complete(opened(trajectories))
         if columns["reward"].ndim == 1:
             columns = select(columns, np.s_[:, None])
-        if not len(columns["reward"]):
+        numbers, (steps, streams) = None, columns["reward"].shape[:2]
+        if not steps:
             return
-        numbers, streams = None, columns["reward"].shape[1]
         if "stream" in columns:
             numbers, streams = as_array(columns.pop("stream"))[0], int(columns.pop("streams")[0, 0])
         if device_of(columns) is not None:
@@ -302,7 +302,9 @@ class ReplayBuffer:
         self._catch_up()
         rows["obs"], rows["next_obs"] = self._observations.encoded(rows["obs"], rows["next_obs"])
         follows = self._observations.follows(rows["obs"], rows["next_obs"], stream, self.rings.latest_places())
-        slots, rows = self._append(rows, stream, follows & ~restarted, priorities)
+        if priorities is not None:
+            rows["priority"] = priorities
+        slots, rows = self._append(rows, stream, follows & ~restarted)
         successors = self.rings.successor[slots]
         self._observations.write(successors, rows["next_obs"])
         self._observations.write(slots, rows["obs"])
@@ -310,6 +312,7 @@ class ReplayBuffer:
         if self._mirror is not None:
             wide = [Rows(array, slots) for _, array in leaves(self._wide_columns())]
             self._mirror.refresh([*wide, *self._observations.written(np.union1d(slots, successors))])
+        self._rank_new(slots, rows.get("priority"))
 
     def _store_on_device(self, fragment: Columns, numbers: np.ndarray | None, streams: int) -> None:
         """Only the columns with one number in a row cross to the host, in one copy."""
@@ -319,51 +322,52 @@ class ReplayBuffer:
         if not len(self):
             self._allocate(example, streams, {})
         self._check_fits(example, streams)
-        mirror, stored, observed = self._mirror, self._wide_columns(), self._observations.locate
+        mirror, stored = self._mirror, self._wide_columns()
         assert mirror is not None
         wide = to_tensors({name: fragment.pop(name) for name in ("obs", "next_obs", *stored)})
         wide = to_device(map_columns(indexable, wide), mirror.device)
         numbers = np.arange(streams) if numbers is None else numbers
-        latest = mirror.take(observed(self.rings.latest_places()[numbers]))
+        latest = mirror.take(self._observations.locate(self.rings.latest_places()[numbers]))
         narrow = to_host(Columns(fragment, _follows=follows_on_device(wide["obs"], wide["next_obs"], latest)))
         valid = valid_of(narrow)
-        narrow["_follows"][1:] &= valid[:-1]
+        narrow["_follows"][1:] &= valid[:-1]  # an invalid row's next_obs is not stored, so it cannot be shared
         rows, env = stream_rows(Columns(narrow, _source=np.arange(valid.size).reshape(valid.shape)), time_axis=0)
-        if not len(env):
-            return
-        follows = rows["_follows"] & ~rows.get("restarted", np.False_)
-        slots, rows = self._append(rows, numbers[env], follows, rows.get("priority"))
-        put({name: column for name, column in self._columns.items() if name not in stored}, slots, rows)
-        successors, source = self.rings.successor[slots], rows["_source"]
+        if len(env):
+            slots, rows = self._append(rows, numbers[env], rows["_follows"] & ~rows.get("restarted", np.False_))
+            put({name: column for name, column in self._columns.items() if name not in stored}, slots, rows)
+            mirror.put(self._writes(slots, merge_axes(wide), rows["_source"]))
+            self._rank_new(slots, rows.get("priority"))
+
+    def _writes(self, slots: np.ndarray, wide: Columns, sources: np.ndarray) -> Iterator[tuple[Rows, Any, np.ndarray]]:
+        """What `Mirror.put` needs to store these rows of the `wide` columns."""
+        successors, values = self.rings.successor[slots], dict(leaves(wide))
         spare = successors >= self.size  # any other next_obs is the following row's obs
-        places = Columns(map_columns(partial(Rows, numbers=slots), stored), obs=observed(slots))
-        places["next_obs"], values = observed(successors[spare]), dict(leaves(merge_axes(wide)))
-        mirror.put(
-            (to, values[path], source[spare] if path[0] == "next_obs" else source) for path, to in leaves(places)
-        )
+        places = map_columns(partial(Rows, numbers=slots), self._wide_columns())
+        places.update(obs=self._observations.locate(slots), next_obs=self._observations.locate(successors[spare]))
+        for path, rows in leaves(places):
+            yield rows, values[path], sources[spare] if path[0] == "next_obs" else sources
 
     def _convert_observations(self, rows: Columns) -> None:
         for name in ("obs", "next_obs"):
             rows[name] = map_paths(lambda path, part: part.astype(self._dtypes[path], copy=False), rows[name])
 
-    def _append(
-        self, rows: Columns, stream: np.ndarray, follows: np.ndarray, priorities: np.ndarray | None
-    ) -> tuple[np.ndarray, Columns]:
-        """Give the rows their slots and priorities. Returns those that are to be written, after their slots."""
+    def _append(self, rows: Columns, stream: np.ndarray, follows: np.ndarray) -> tuple[np.ndarray, Columns]:
+        """Give the rows their slots. Returns the slots and rows that are to be written."""
         slots = self.rings.append(stream, follows, (rows["terminated"] | rows["truncated"]).astype(bool, copy=False))
         self._observations.make_room(self.rings.places)
         if len(slots) > self.rings.capacity[-1]:  # the push may have gone right round a ring
             kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
             slots, rows = slots[kept], take(rows, kept)
-            priorities = None if priorities is None else priorities[kept]
         self._written[slots] = True
+        return slots, rows
+
+    def _rank_new(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:
         if self._tree is not None and priorities is None:
             # A sequence that has grown is as new as its latest rows.
             self._tree.set_to_top(slots if self.sequences is None else self.sequences.covering(self.rings, slots))
         elif self._tree is not None:
             self.update_priorities(self.rings.row_ids(slots), priorities)
         self._keep_starts(slots)
-        return slots, rows
 
     def _allocate(self, rows: Columns, streams: int, stacked: Mapping[tuple[str, ...], int]) -> None:
         if self.size < streams:

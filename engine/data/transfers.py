@@ -35,13 +35,16 @@ def device_of(columns: Any) -> torch.device | None:
     if not isinstance(columns, dict):
         return columns.device if is_on_device(columns) else None
     for column in columns.values():
-        if type(column) is not np.ndarray and (device := device_of(column)) is not None:
+        on_host = type(column) is np.ndarray or (type(column) is Tensor and column.is_cpu)
+        if not on_host and (device := device_of(column)) is not None:
             return device
     return None
 
 
 def opened(batch: Any) -> Any:
     """`Columns` that share the batch's memory: arrays for those on the host, and tensors for those on a device."""
+    if type(batch) is Tensor:
+        return as_array(batch) if batch.is_cpu else batch
     if type(batch) is Columns:
         return Columns({key: value if type(value) is np.ndarray else opened(value) for key, value in batch.items()})
     columns = batch if isinstance(batch, dict | np.ndarray) else to_tensors(batch)
@@ -65,7 +68,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def to_host(batch: Any) -> Any:
     """`Columns` of arrays. Those that were on the host already are not copied."""
-    columns = opened(batch)
+    if device_of(columns := opened(batch)) is None:
+        return columns
     small = {path: each for path, each in leaves(columns) if is_on_device(each) and each.nbytes < _LARGE}
     arrived = unpacked(packed(small).numpy(force=True), small) if len(small) > 1 else {}
     return map_paths(lambda path, each: arrived[path] if path in arrived else as_array(each), columns)

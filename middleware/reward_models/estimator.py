@@ -76,7 +76,8 @@ class _RewardEstimator:
         if not len(rows[0]):
             return
         ctx.log("reward/env", numbers["env_reward"][rows].mean())
-        batch_for = self._copies_of(rows_at(columns, rows, valid.shape))
+        is_whole = valid.ndim == 1 and len(rows[0]) == len(valid)
+        batch_for = self._copies_of(columns if is_whole else rows_at(columns, rows, valid.shape))
         columns = Columns(columns, **self._changed_rewards(ctx, numbers, rows, batch_for))
         hand_over(ctx, name, columns, batch_in_one_place)
         if name != "train_data":

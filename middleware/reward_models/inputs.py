@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, merge_axes
 from engine.data.moments import RunningMoments, moments_of
-from engine.data.transfers import to_device, to_host
+from engine.data.transfers import device_of, opened, to_device, to_host
 from engine.envs.spaces import leaf_spaces, parts_of
 from engine.envs.tensor.spaces import EnvActions
 from middleware.reward_models.streams import flags_of
@@ -59,17 +59,20 @@ class Inputs:
     def __call__(self, obs: Any, action: Any = None) -> Columns:
         if self._scale_of is not self.moments.mean:
             self._scale_of = self.moments.mean
-            self._scale = to_device(Columns(mean=self.moments.mean, deviation=self._deviation()), self._device)
-        standard = (self._vector(obs, action) - self._scale["mean"]) / self._scale["deviation"]
-        vector = standard.clamp(-self._clip, self._clip).float()
+            scale = Columns(mean=self.moments.mean, deviation=self._deviation())
+            self._scale = scale if self._device.type == "cpu" else to_device(scale, self._device)  # NumPy is quicker
+        standard = (opened(self._vector(obs, action)) - self._scale["mean"]) / self._scale["deviation"]
+        vector = to_tensors(standard.clip(-self._clip, self._clip)).float()
         return Columns({f"image{index}": _at(obs, path) for index, path in enumerate(self.images)}, vector=vector)
 
     def count_fragment(self, fragment: Columns) -> Columns:
         """Count each valid `next_obs`. Returns the `flags_of` the fragment, which cross in the same copy."""
         moments = moments_of(self._vector(merge_axes(fragment["next_obs"]), None), fragment["valid"].flatten())
-        flags = to_host(Columns(flags_of(fragment), moments=moments))
-        self.moments.merge(flags.pop("moments"))
-        return flags
+        flags = flags_of(fragment)
+        if device_of(moments) is not None:
+            flags, moments = to_host(Columns(flags=flags, moments=moments)).values()
+        self.moments.merge(moments)
+        return opened(flags)
 
     def _deviation(self) -> np.ndarray:
         return self.moments.deviation

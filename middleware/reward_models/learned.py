@@ -45,8 +45,9 @@ class LearnedReward:
     @torch.no_grad()
     def estimate(self, batch: Batch) -> Tensor:
         rows = to_tensors(batch)
-        estimate = self._estimate(self._here(rows))
-        return estimate.cpu() if device_of(rows) is None else estimate
+        if device_of(rows) is not None:
+            return self._estimate(self._here(rows))
+        return self._estimate(rows) if self._device.type == "cpu" else self._estimate(self._here(rows)).cpu()
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}

@@ -8,9 +8,10 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from engine.data.batch import Batch, as_array
+from engine.data.batch import Batch, as_array, to_tensors
 from engine.data.columns import Columns
 from engine.data.moments import RunningMoments
+from engine.data.transfers import opened
 from middleware import flow
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.learned import LearnedReward
@@ -31,7 +32,8 @@ class Novelty(LearnedReward):
         fragment = self._here(trajectories)
         flags = self._inputs.count_fragment(fragment)
         valid, returns = flags["valid"], np.zeros(flags["valid"].shape)
-        returns[valid] = as_array(self._error(rows_at(fragment, valid.nonzero(), valid.shape)))
+        rows = to_tensors(rows_at(opened(fragment), valid.nonzero(), valid.shape))
+        returns[valid] = as_array(self._error(rows))
         running = self._running_returns.get(flow.first_stream(flags), np.zeros(0))
         if len(running) != valid.shape[1]:
             running = np.zeros(valid.shape[1])

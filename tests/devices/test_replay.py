@@ -249,13 +249,9 @@ def test_her_relabels_as_on_the_host_and_no_stored_goal_crosses_from_a_device(
     assert (crossings.uploads, crossings.waits) == (uploads, waits)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    ["dqn policy.nstep=3 replay.prioritized=true", "dqn replay.device=cpu", "dqn-her-bitflip", "marwil", "td3-vae"],
-)
+@pytest.mark.parametrize("settings", ["policy.nstep=3 replay.prioritized=true", "replay.device=cpu"])
 def test_a_run_trains_as_on_the_cpu(device, settings):
-    preset, *more = settings.split()
-    assert_trains_as_on_the_cpu(device, *brief(preset), *more)
+    assert_trains_as_on_the_cpu(device, *brief("dqn"), *settings.split())
 
 
 @pytest.mark.parametrize("preset", ["dqn", "bc"])

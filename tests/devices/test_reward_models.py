@@ -13,6 +13,7 @@ from engine import Context, Task, checkpoint
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves
 from engine.data.transfers import device_of, to_host
+from engine.devices import widest_float
 from middleware import RndRewardModel, make_reward_model, normalizer_updater, reward_estimator
 from middleware.reward_models.inputs import ActionFeatures
 from policies import PPOPolicy
@@ -207,6 +208,7 @@ def test_the_normaliser_counts_where_the_fragment_lies(device, arrives, waits):
 
     *there, crossings = counted(device, device if waits else "cpu")
     *here, _ = counted("cpu", "cpu")
-    torch.testing.assert_close(there, here)
+    narrow = widest_float(torch.device(device)) is torch.float32
+    torch.testing.assert_close(there, here, **({"rtol": 1e-4, "atol": 1e-5} if narrow else {}))
     assert (crossings.uploads, crossings.waits) == (2, waits)
     assert crossings.bytes_down < OBS_BYTES / 8

@@ -35,7 +35,7 @@ setup(
         "cloudpickle>=3",
         "easydict>=1.13",
         "filelock>=3.20.1",
-        "gymnasium>=1.2",
+        "gymnasium>=1.4",
         "lazy-loader>=0.4",
         "matplotlib>=3.8.4",
         "numba>=0.61",

@@ -76,7 +76,7 @@ def test_what_envpool_cannot_do_is_refused(assignment, message):
 @pytest.mark.parametrize(
     ("assignment", "command"),
     [
-        ("env.type=envpool", "pip install 'envpool>=1.2'"),
+        ("env.type=envpool", "pip install 'envpool>=1.2.5'"),
         ("env.id=FetchPush-v4", "pip install 'gymnasium-robotics>=1.4' 'mujoco<"),
         ("env.id=LunarLander-v3", "pip install 'box2d>=2.3.10' pygame-ce"),
         ("env.id=MiniGrid-Empty-5x5-v0", "pip install 'minigrid"),

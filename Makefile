@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+UV := $(BIN)/uv
+COMPILER_TESTS := tests/policies/test_native.py tests/policies/test_tuned_path.py
+NEWEST_TORCH := 2.16.0
+PYTHONS := 3.12 3.13 3.14
 
 .PHONY: demo test test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
+.PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -14,6 +19,24 @@ test-gpu: .venv/installed
 	$(BIN)/pytest tests/devices --device auto
 	$(BIN)/python benchmarks/gpu.py
 
+$(PYTHONS:%=test-python-%): test-python-%: .venv/python-%/installed
+	.venv/python-$*/bin/pytest --numprocesses 2
+
+test-lowest: .venv/lowest/installed
+	.venv/lowest/bin/pytest --numprocesses 2
+
+test-clang: .venv/installed
+	CXX=clang++ $(BIN)/pytest --numprocesses 2 $(COMPILER_TESTS)
+
+test-aarch64: .venv/installed
+	for compiler in gcc clang; do \
+		$(BIN)/python -m pytest --numprocesses 2 -p tests.platforms.aarch64 --cross-compiler=$$compiler \
+			tests/platforms/aarch64.py $(COMPILER_TESTS) || exit; \
+	done
+
+test-distributions: .venv/installed
+	$(BIN)/pytest -m distributions tests/platforms
+
 learning: .venv/installed
 	$(BIN)/pytest --numprocesses 2 -m learning
 
@@ -22,6 +45,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-workflows:
+	actionlint .github/workflows/*.yml
 
 benchmark: .venv/installed .venv/sbx/installed .venv/rllib/installed .venv/di-engine/installed
 	$(PIP) --editable '.[benchmark]'
@@ -44,6 +70,21 @@ benchmark-roles: .venv/installed .venv/rllib/installed
 	$(BIN)/python benchmarks/scaling.py --rllib .venv/rllib/bin/python
 	$(BIN)/python benchmarks/message_costs.py
 
+$(PYTHONS:%=.venv/python-%/installed): .venv/python-%/installed: setup.py engine/extras.toml Makefile | $(UV)
+	$(UV) venv --quiet --clear --python $* $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python pip torch==$(NEWEST_TORCH) --editable '.[dev]'
+	touch $@
+
+# pip installs torch, as it does for .venv, since it may be set up to find a smaller build than uv would.
+.venv/lowest/installed: setup.py engine/extras.toml constraints.txt | $(UV)
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --no-deps torch
+	$(UV) pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --editable '.[dev]'
+	touch $@
+
+$(UV): | .venv/installed
+	$(PIP) uv
+
 .venv/sbx/installed: setup.py constraints.txt | .venv/installed
 	$(PYTHON) -m venv .venv/sbx
 	.venv/sbx/bin/python -m pip install --quiet --constraint constraints.txt torch sbx-rl --editable .
@@ -63,7 +104,7 @@ benchmark-roles: .venv/installed .venv/rllib/installed
 		--override benchmarks/di-engine-overrides.txt DI-engine
 	touch $@
 
-.venv/installed: setup.py constraints.txt
+.venv/installed: setup.py engine/extras.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[dev]'

@@ -132,5 +132,5 @@ class Actor:
                 graph = cuda_graph(self.sample, step, tuning.device, tuning.compiling_acting)
                 self._programs[key] = lambda step: to_host(graph(step))
             else:
-                self._programs[key] = native_program(self.sample, step)
+                self._programs[key] = native_program(self.sample, step, tuning.compiling_acting)
         return self._programs.get(key, self._eager)

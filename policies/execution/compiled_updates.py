@@ -15,8 +15,10 @@ _STEADY_UPDATES = 100
 class CompiledUpdates:
     """Compiles `update(phases, batch)` for the configured batch size, and for any other size that proves steady."""
 
-    def __init__(self, update: Callable[..., Any], tuning: Tuning, batch_size: int | None) -> None:
-        self._update, self._tuning = update, tuning
+    def __init__(
+        self, update: Callable[..., Any], stat_names: Callable[..., list[str]], tuning: Tuning, batch_size: int | None
+    ) -> None:
+        self._update, self._stat_names, self._tuning = update, stat_names, tuning
         self._batch_size = batch_size
         self._sizes: set[int] = set()  # that have been compiled
         self._forms: dict[tuple[Any, ...], Callable[[Columns], Any]] = {}
@@ -41,15 +43,19 @@ class CompiledUpdates:
                 if tuning.uses_graphs:
                     self._forms[form] = cuda_graph(update, batch, tuning.device, tuning.compiling)
                 else:
-                    self._forms[form] = native_program(update, batch)
+                    self._forms[form] = native_program(
+                        update, batch, tuning.compiling, partial(self._stat_names, phases)
+                    )
         elif changed:
             self._tuning.say("gets batches of varying size, and runs the odd ones eagerly")
         return self._forms.get(form)
 
     def state_dict(self) -> dict[str, Any]:
         """Compiled and eager updates round differently, so a resumed run must choose between them as this would."""
-        return {"sizes": sorted(self._sizes), "last_size": self._last_size, "streak": self._streak}
+        state = {"sizes": sorted(self._sizes), "last_size": self._last_size, "streak": self._streak}
+        return {**state, "mismatches": dict(self._tuning.mismatches)} if self._tuning.mismatches else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sizes = set(state["sizes"])
         self._last_size, self._streak = state["last_size"], state["streak"]
+        self._tuning.recall(state.get("mismatches", {}))

@@ -4,7 +4,7 @@ Both lean on private parts of torch, which any release may change. So they are i
 where a failure means running eagerly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,11 +15,25 @@ from engine.data.columns import Columns
 Function = Callable[[Columns], Any]
 Guard = Callable[[], AbstractContextManager[None]]
 
+FIRST_CHECKS = 3
+_LATER_CHECK, _CHECKS_APART = 256, 4
 
-def native_program(function: Function, example: Columns) -> Function:
-    from policies.execution.native.program import Program
 
-    return Program(function, example)
+class MismatchError(ValueError):
+    """Compiled code does not, or would no longer, do what eager torch does."""
+
+
+def next_check(calls: int) -> int:
+    """The next call to hold against eager torch: each of the first three, and then 256, 1024, 4096 and so on."""
+    return calls + 1 if calls < FIRST_CHECKS else max(_LATER_CHECK, calls * _CHECKS_APART)
+
+
+def native_program(
+    function: Function, example: Columns, guard: Guard, stat_names: Callable[[], Sequence[str]] = list
+) -> Function:
+    from policies.execution.checked_program import CheckedProgram
+
+    return CheckedProgram(function, example, guard, stat_names)
 
 
 def cuda_graph(function: Function, example: Columns, device: torch.device, guard: Guard) -> Function:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +12,10 @@ from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves, map_columns, map_paths
 from engine.data.transfers import Parcel, Path, can_be_packed, to_device
 from policies.execution.branches import Branches, can_branch
+from policies.execution.compilers import FIRST_CHECKS, Function, Guard, MismatchError, next_check
 from policies.execution.native.recording import UntraceableError
+from policies.execution.python_state import PythonState
 from policies.execution.watch import Watch, address_of
-
-# CUDA's libraries set themselves up in the first call, as they cannot during a capture. The next two must agree.
-_WARM_UP_CALLS = 3
-_FIRST_CHECK, _CHECKS_APART = 256, 4  # the calls that run eagerly, to be held against the graph: 256, 1024 and so on
 
 
 class Graph:
@@ -27,23 +25,20 @@ class Graph:
     what a graph cannot repeat, that is raised within `guard()`. If that swallows it, the function goes on eagerly.
     """
 
-    def __init__(
-        self,
-        function: Callable[[Columns], Any],
-        example: Columns,
-        device: torch.device,
-        guard: Callable[[], AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, function: Function, example: Columns, device: torch.device, guard: Guard) -> None:
         self._function, self._guard = function, guard
         self._device, self._gpu = device, torch.get_device_module(device)
         self._stream = self._gpu.Stream()
         self._inputs = _Inputs(example, device)
-        self._given_up = False
+        self._python, self._given_up = PythonState(function), False
+        self._calls, self._next_check = 0, 1
         self._start_again()
 
     def __call__(self, columns: Columns) -> Any:
         if self._graph is not None and [*map(_start, self._weights)] != self._addresses:  # a `.data` has been rebound
             self._start_again()
+        if self._graph is not None and (change := self._python.changed_since()):
+            self._keeping(partial(self._refuse, change))
         self._calls += 1
         if self._graph is not None and self._calls != self._next_check:
             self._inputs.fill(columns, only_used=True)
@@ -52,27 +47,27 @@ class Graph:
         self._inputs.fill(columns)
         if self._given_up:
             return self._run()
-        if self._calls == _WARM_UP_CALLS + 1:
+        if self._calls == FIRST_CHECKS + 1:
             return self._captured()
-        if self._calls == self._next_check:
-            self._next_check *= _CHECKS_APART
+        self._next_check = next_check(self._calls)
         return self._watched()
 
     def _start_again(self) -> None:
         self._graph: Any = None
         self._watch = Watch()  # the latest; it keeps alive all the memory that the graph reads
-        self._calls, self._next_check = 0, _FIRST_CHECK
+        self._calls, self._next_check = 0, 1
 
     def _run(self) -> Any:
         return self._function(map_columns(Tensor.detach, self._inputs.columns))
 
     def _watched(self) -> Any:
-        watch, main = Watch(self._watch.trace if self._calls >= _WARM_UP_CALLS else None), self._gpu.current_stream()
+        watch, main = Watch(self._watch.trace if self._calls >= FIRST_CHECKS else None), self._gpu.current_stream()
         self._stream.wait_stream(main)
-        with self._gpu.stream(self._stream), watch:
+        with self._gpu.stream(self._stream), self._python.watching(), watch:
             outputs = self._run()
         main.wait_stream(self._stream)
-        if self._calls > 1:  # the first may make constants, and keep them
+        if self._calls > 1:  # in the first, CUDA's libraries set themselves up, and caches fill
+            watch.obstacle = watch.obstacle or self._python.side_effect()
             self._keeping(lambda: self._accept(watch))
         return outputs
 
@@ -95,8 +90,11 @@ class Graph:
 
     def _accept(self, watch: Watch) -> None:
         if watch.obstacle:
-            raise UntraceableError(watch.obstacle)
+            self._refuse(watch.obstacle)
         self._watch = watch
+
+    def _refuse(self, reason: str) -> None:
+        raise (MismatchError if self._calls > FIRST_CHECKS else UntraceableError)(reason)
 
     def _keeping(self, attempt: Callable[[], None]) -> None:
         """Give the graph up, unless this succeeds."""

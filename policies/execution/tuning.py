@@ -1,7 +1,7 @@
 """Deciding where a policy runs, and which of its parts are compiled."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
 from engine.runner.roles import Role
 from engine.runner.task import task
+from policies.execution.compilers import MismatchError
 from policies.execution.native.building import missing_compiler
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 
@@ -33,6 +34,7 @@ class Tuning:
         mode = settings.run.compile if asked is None else asked
         steps = 0 if task.cfg is None else settings.run.env_steps
         self.required = mode is True
+        self.mismatches: dict[str, str] = {}  # why the "update" or "acting" went back to eager torch
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
@@ -69,10 +71,20 @@ class Tuning:
 
     def give_up(self, reason: str) -> None:
         """Compiling should have worked, and did not."""
-        if self.required:
-            raise ConfigError(f"Cannot compile {self._name}: {reason}. With run.compile=auto it runs eagerly.")
+        self._stop_if_required(reason)
         self.compiles = False
         self.warn(f"runs eagerly: {reason}")
+
+    def recall(self, mismatches: Mapping[str, str]) -> None:
+        """What a saved run had gone back to running eagerly stays so, or it would round in another way."""
+        self.mismatches = {} if self.required else dict(mismatches)
+        self.lean &= "acting" not in self.mismatches
+        if "update" in self.mismatches:
+            self.stay_eager(f"before it was saved, {self.mismatches['update']}")
+
+    def _stop_if_required(self, reason: str) -> None:
+        if self.required:
+            raise ConfigError(f"Cannot compile {self._name}: {reason}. With run.compile=auto it runs eagerly.")
 
     def warn(self, message: str) -> None:
         self._notices.warn(f"{self._name} {message}.")
@@ -93,6 +105,9 @@ class Tuning:
             yield
         except TreadleError:
             raise
+        except MismatchError as error:
+            self.give_up(f"its compiled update is not the eager one: {error}")
+            self.mismatches["update"] = str(error)
         except Exception as error:
             self.give_up(f"compiling failed with {type(error).__name__}: {in_one_line(error)}")
 
@@ -101,6 +116,11 @@ class Tuning:
         """Act eagerly from now on if the work inside fails."""
         try:
             yield
+        except MismatchError as error:
+            reason = f"its compiled acting is not the eager one: {error}"
+            self._stop_if_required(reason)
+            self.lean, self.mismatches["acting"] = False, str(error)
+            self.warn(f"acts through torch: {reason}")
         except Exception as error:
             self.lean = False
             self.warn(f"acts through torch, which is slower: {in_one_line(error)}")

@@ -41,8 +41,9 @@ class Updater:
             if not phases:
                 raise ConfigError(f"{self._name} has no gradients for several learners to share. Set run.learners=1.")
             policy.tuning.stay_eager("several learners share its update")
-        self._compiled = CompiledUpdates(self._update, policy.tuning, policy.cfg.learn.batch_size)
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
+        names, size = self._stat_names.__getitem__, policy.cfg.learn.batch_size
+        self._compiled = CompiledUpdates(self._update, names, policy.tuning, size)
 
     def update(self, batch: Columns) -> dict[str, Any]:
         if self._hooks.update_fn:

@@ -1,21 +1,14 @@
 """Noting the operations that one call gives a device. A graph can stand for a function only if they never change."""
 
-import contextlib
-import os
-import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from policies.execution.native.recording import UntraceableError, check_traceable
+from policies.execution.user_code import users_line, with_line
 
-_TREADLE = [Path(__file__).parents[2] / package for package in ("engine", "policies", "middleware", "treadle")]
-_LIBRARIES = (*(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *_TREADLE)), contextlib.__file__)
-_CALLER = str(Path(__file__).with_name("graph.py"))
 _COPIES = ("_to_copy", "copy_")
 
 
@@ -48,13 +41,11 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = list(tensors_in((args, kwargs)))
-        self.is_built_in = self.is_built_in and _users_line() is None
+        self.is_built_in = self.is_built_in and users_line() is None
         try:
-            check_traceable(operation, given)
+            check_traceable(operation, given, kwargs)
         except UntraceableError as error:
-            self._note(str(error))
-        if kwargs.get("generator") is not None:
-            self._note("it draws from a torch.Generator of its own")
+            self.obstacle = self.obstacle or str(error)
         self._add((operation, self._described(args), self._described(tuple(kwargs.items()))))
         result = self._run(operation, args, kwargs, given)
         made, known = list(tensors_in(result)), set(map(address_of, given))
@@ -99,8 +90,7 @@ class Watch(TorchDispatchMode):
             self._note(f"{operation} works on a tensor of the host's")
 
     def _note(self, obstacle: str) -> None:
-        if self.obstacle is None:
-            self.obstacle = f"{obstacle} ({line})" if (line := _users_line()) else obstacle
+        self.obstacle = self.obstacle or with_line(obstacle, users_line())
 
 
 def address_of(tensor: Tensor) -> int:
@@ -113,14 +103,3 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
     elif isinstance(tree, list | tuple | dict):
         for part in tree.values() if isinstance(tree, dict) else tree:
             yield from tensors_in(part)
-
-
-def _users_line() -> str | None:
-    """The innermost line that is neither torch's nor Treadle's, within the function that is being watched."""
-    for frame, line in traceback.walk_stack(None):
-        file = frame.f_code.co_filename
-        if file == _CALLER:
-            break
-        if not file.startswith(_LIBRARIES):
-            return f"line {line} of {Path(file).name}"
-    return None

@@ -1,5 +1,8 @@
 """Updates and acting as CUDA graphs, held against eager torch."""
 
+import itertools
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -114,8 +117,9 @@ UNREPEATABLE = {
     "a literal": (lambda policy, batch: torch.tensor([2.0], device=policy.device)[0], "from Python values"),
     "a mask": (lambda policy, batch: batch.weight[batch.weight > 0.5].mean(), "depends on values"),
     "a counter": (lambda policy, batch: 1 + policy.updates, "differs between calls"),
-    "NumPy's draws": (lambda policy, batch: policy.rng.random(), "differs between calls"),
-    "a rebound tensor": (rebinding, "differs between calls"),
+    "an iterator": (lambda policy, batch: next(vars(policy).setdefault("n", itertools.count())), "differs between"),
+    "NumPy's draws": (lambda policy, batch: policy.rng.random(), "draws from `policy.rng`"),
+    "a rebound tensor": (rebinding, "changes `policy.running`"),
 }
 
 
@@ -131,12 +135,20 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_and_the_line_is_named(case, gra
         assert_learn_alike(policy, twin(policy, device=graph_device, compile=True), tolerance=np.inf)
 
 
-def test_a_value_that_changes_later_is_found_by_the_next_check(graph_device, replays, said):
+@pytest.mark.parametrize(("is_seen", "reason", "right_from"), [(True, "reads `factors`", 20), (False, "differs", 255)])
+def test_a_value_that_changes_later_is_found(is_seen, reason, right_from, graph_device, replays, said, monkeypatch):
+    """At once if the loss's names lead to it, and else by the next check."""
+    factors = [1.0]
+    factor = (lambda policy, batch: factors[0]) if is_seen else (lambda policy, batch: float(os.getenv("FACTOR", "1")))
     with task.start({"seed": 0}):
-        policy = scaled_by(lambda policy, batch: float(policy.updates < 200))(VECTOR, THREE, device=graph_device)
-    batch = random_batch(twin(policy, device="cpu", compile=False))
-    losses = [policy.learn_on_batch(batch)["loss"] for _ in range(258)]
-    assert (len(replays), losses[255:], said("differs between calls")) == (252, [0, 0, 0], [True])
+        policy = scaled_by(factor)(VECTOR, THREE, device=graph_device)
+    batch, losses = random_batch(twin(policy, device="cpu", compile=False)), []
+    for update in range(right_from + 3):
+        if update == 20:
+            factors[0] = 0.0
+            monkeypatch.setenv("FACTOR", "0")
+        losses.append(policy.learn_on_batch(batch)["loss"])
+    assert (len(replays), losses[right_from:], said(reason)) == (right_from - 3, [0, 0, 0], [True])
 
 
 def test_dropout_draws_afresh_in_each_replay_as_it_does_eagerly(graph_device, replays):

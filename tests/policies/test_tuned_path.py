@@ -27,8 +27,8 @@ from policies import (
     TD3Policy,
 )
 from policies.execution import compiled_updates
+from policies.execution.compilers import native_program
 from policies.execution.native.building import missing_compiler
-from policies.execution.native.program import Program
 from policies.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
 from tests.policies.recipes import Strict, brief, briefly_trained
@@ -104,9 +104,10 @@ def compiled_calls(monkeypatch):
     """Counts the updates that really ran compiled code."""
     calls = []
 
-    def counting(function, example):
-        compiled = Program(function, example)
-        assert [each for each in map(str, compiled.left_to_torch) if not re.search("convolution|elu", each)] == []
+    def counting(function, example, *checking):
+        compiled = native_program(function, example, *checking)
+        left = map(str, compiled._program.left_to_torch)
+        assert [each for each in left if not re.search("convolution|elu", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)
 
     monkeypatch.setattr(compiled_updates, "native_program", counting)
@@ -206,7 +207,7 @@ def test_compiling_is_the_default_for_runs_long_enough_to_repay_it(run, compiles
 def test_only_the_configured_or_a_steady_batch_size_is_compiled(sizes, compiled, monkeypatch):
     seen = []
 
-    def noting(update, batch):
+    def noting(update, batch, *checking):
         seen.append(len(batch.reward))
         return lambda batch: update(to_tensors(batch))
 

@@ -1,11 +1,14 @@
 """Operations that are recorded as simpler ones. Each returns NotImplemented for a case that it leaves alone."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from policies.execution.native.operations import LONGEST_FLOAT_SUM
 
 aten = torch.ops.aten
 _FOREACH = "_foreach_"
@@ -61,6 +64,15 @@ def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return torch.where((x == x.amax(dim, True)) | (x != x), places, x.shape[dim]).amin(dim, keepdim)
 
 
+def _long_sum(
+    total: Callable[..., Tensor], x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    terms = math.prod(x.shape[dim] for dim in dims) if dims and x.ndim else x.numel()
+    if terms <= LONGEST_FLOAT_SUM or (dtype or x.dtype) is not torch.float32:
+        return NotImplemented
+    return total(x.double(), dims, keepdim).float()
+
+
 def _placed(part: Tensor, shape: Sequence[int], place: Callable[[Tensor], Tensor], fill: float = 0) -> Tensor:
     whole = torch.full(shape, fill, dtype=part.dtype)
     place(whole).copy_(part)
@@ -85,6 +97,8 @@ _EXPANSIONS: dict[Any, Callable[..., Any]] = {
     aten.var.correction: _variance,
     aten.std.correction: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
     aten.linalg_vector_norm.default: _norm,
+    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList], partial(_long_sum, torch.sum)),
+    **dict.fromkeys([aten.mean.default, aten.mean.dim], partial(_long_sum, torch.mean)),
     aten.argmax.default: _argmax,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
     aten.constant_pad_nd.default: _pad,

@@ -44,10 +44,10 @@ INLINE float exp(float x) {
   return x != x ? x : series * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
-// A minimax fit of tanh(x) / x as a ratio of polynomials in x * x, up to where tanh rounds to 1.
+// A minimax fit of tanh(x) / x as a ratio of polynomials in x * x. By 8.6 it has passed 1, where it is cut off.
 INLINE float tanh(float x) {
-  x = x > 7.9f ? 7.9f : x;
-  x = x < -7.9f ? -7.9f : x;
+  x = x > 8.6f ? 8.6f : x;
+  x = x < -8.6f ? -8.6f : x;
   const float s = x * x;
   const float above = 1 + s * (0.134528588f + s * (0.00358164339f + s * (2.20669448e-05f + s * 1.54896385e-08f)));
   const float below = 1 + s * (0.467861885f + s * (0.026202339f + s * (0.000342798445f + s * 8.62372046e-07f)));

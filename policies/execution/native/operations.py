@@ -10,6 +10,7 @@ from torch import Tensor
 from policies.execution.native.steps import C_TYPES, Assignment, Kernel, Step, View
 
 _PANEL_DEPTH = 512  # the product's kernel keeps this many rows on the stack
+LONGEST_FLOAT_SUM = 2**16  # terms. Added one after another in float32, more would lose the later ones
 _WORTH_THREADS = 2**26  # multiplications in a product
 
 # `{i}` is the operation's argument i, in the result's type. The functions are in kernels.h.
@@ -146,7 +147,7 @@ def _stack(writer: Writer, out: Tensor, parts: list[Tensor], dim: int) -> None:
 
 
 def _cumsum(writer: Writer, out: Tensor, x: Tensor, dim: int, dtype: Any) -> bool:
-    if not x.ndim or not x.numel():
+    if not x.ndim or not x.numel() or x.shape[dim] > LONGEST_FLOAT_SUM:
         return False
     rest = x.shape[dim] - 1
     writer.assign(out, "{0}", x)

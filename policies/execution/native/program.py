@@ -34,8 +34,7 @@ class Program:
         self._compile(example)
 
     def __call__(self, columns: Columns) -> Columns:
-        if [*map(Tensor.data_ptr, self._weights)] != self._addresses:  # a `.data` has been rebound
-            self._compile(columns)
+        self.follow_weights(columns)
         for path, place in self._inputs:
             column: Any = columns
             for key in path:
@@ -46,6 +45,11 @@ class Program:
                 raise IndexError("An index in compiled code is out of range. Set run.compile=false to see where.")
         return map_columns(np.ndarray.copy, self._outputs)
 
+    def follow_weights(self, example: Columns) -> None:
+        """Compile again if a weight's `.data` has been rebound."""
+        if [*map(Tensor.data_ptr, self.weights)] != self._addresses:
+            self._compile(example)
+
     def _compile(self, example: Columns) -> None:
         recording = record(self._function, to_tensors(example))
         steps = fused(recording.steps, {view.buffer for view in recording.outputs.values()})
@@ -55,8 +59,13 @@ class Program:
         self._inputs = [(path, memory.tensor(view).numpy()) for path, view in inputs.items()]
         self._outputs = nest((path, memory.tensor(view).numpy()) for path, view in recording.outputs.items())
         self._parts = _parts(steps, memory)
-        self._weights = [tensor for tensor in recording.found if isinstance(tensor, nn.Parameter)]
-        self._addresses = [weight.data_ptr() for weight in self._weights]
+        self.weights = [tensor for tensor in recording.found if isinstance(tensor, nn.Parameter)]
+        self._addresses = [weight.data_ptr() for weight in self.weights]
+        # All the lasting memory that a call may change, and which of those are weights.
+        written = {view.buffer: view.dtype for step in recording.steps for view in step.writes if view.buffer.lasting}
+        self.written = [_as_array(buffer.storage, dtype) for buffer, dtype in written.items()]
+        held = {weight.untyped_storage().data_ptr() for weight in self.weights}
+        self.written_weights = {index for index, buffer in enumerate(written) if buffer.storage.data_ptr() in held}
         self._storages = memory.storages  # the kernels hold bare addresses
         self.left_to_torch = [step.operation for step in steps if isinstance(step, TorchCall)]
 
@@ -83,7 +92,14 @@ class _Memory:
     def tensor(self, view: View) -> Tensor:
         storage = view.buffer.storage if view.buffer.lasting else self._block
         offset = self._starts.get(view.buffer, 0) // view.dtype.itemsize + view.offset
-        return torch.empty(0, dtype=view.dtype).set_(storage, offset, view.shape, view.strides)
+        tensor = torch.empty(0, dtype=view.dtype).set_(storage, offset, view.shape, view.strides)
+        tensor = tensor.conj() if view.conjugate else tensor
+        return torch.ops.aten._neg_view(tensor) if view.negative else tensor
+
+
+def _as_array(storage: torch.UntypedStorage, dtype: torch.dtype) -> np.ndarray:
+    """Values of a type that NumPy lacks are seen as their bytes."""
+    return torch.empty(0, dtype=dtype if dtype in C_TYPES else torch.uint8).set_(storage).numpy()
 
 
 def _padded(buffer: Buffer) -> int:

@@ -1,5 +1,7 @@
 """Running a function of tensors once, to note what it does. No tensor that was there before is changed."""
 
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,14 +16,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from engine.data.columns import Columns, leaves, map_columns
 from policies.execution.native.expansions import expansion_of
 from policies.execution.native.operations import Writer, lower
+from policies.execution.native.rewrites import REWRITES, is_validator
 from policies.execution.native.steps import C_TYPES, Buffer, Step, TorchCall, View
+from policies.execution.user_code import is_users_frame, users_line, with_line
 
 Path = tuple[str, ...]
-_READS_VALUES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+_READS_VALUES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.apply_}
+_READS_VALUES |= {Tensor.data_ptr, Tensor.__reduce_ex__}
+_SETS_DATA = vars(Tensor.__base__)["data"].__set__
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
 
 class UntraceableError(ValueError):
     """What the function does depends on the values in its tensors."""
+
+
+def untraceable(reason: str) -> UntraceableError:
+    return UntraceableError(with_line(reason, users_line()))
 
 
 @dataclass
@@ -45,19 +56,33 @@ def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -
 def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
     live, kept = {view.buffer for view in outputs.values()}, []
     for step in reversed(steps):
-        if any(view.buffer.lasting or view.buffer in live for view in step.writes):
+        is_needed = isinstance(step, TorchCall) and step.is_needed
+        if is_needed or any(view.buffer.lasting or view.buffer in live for view in step.writes):
             live.update(view.buffer for view in step.reads)
             kept.append(step)
     return kept[::-1]
 
 
 class NoPeeking(TorchFunctionMode):
-    """These ways to read a value never reach the dispatcher."""
+    """Refuses the ways to read a value, or to rebind one, that never reach the dispatcher."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function in _READS_VALUES:
-            raise UntraceableError("it turns a tensor into an array or a list")
-        return function(*args, **(kwargs or {}))
+            raise untraceable("it takes a tensor's values out of torch, as an array, a list or text")
+        if function == _SETS_DATA:
+            raise untraceable("it assigns to a tensor's `.data`; change the tensor in place, with `copy_`")
+        listed = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+        if function in _FROM_LISTS and _tensors(listed):
+            raise untraceable("it makes a tensor from a list of tensors, through Python; use torch.stack")
+        if function in REWRITES and "out" not in kwargs:
+            result = REWRITES[function](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if function is torch.autograd.grad:  # hooks and custom functions run within it
+            with self:
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
+        return function(*args, **kwargs)
 
 
 class _Recorder(TorchDispatchMode):
@@ -91,7 +116,12 @@ class _Recorder(TorchDispatchMode):
         lasting = [tensor for tensor in given if self.view(tensor).buffer.lasting]
         if operation is torch.ops.aten.lift_fresh.default:  # a literal, which the function may go on to change
             operation = torch.ops.aten.clone.default
-        check_traceable(operation, given)
+        if operation is _TO_NUMBER and given[0].dtype is torch.bool and _is_validating():
+            answer = operation(given[0])
+            with self:
+                torch.ops.aten._assert_async.msg(given[0] if answer else ~given[0], _INVALID)
+            return answer
+        check_traceable(operation, given, kwargs)
         with self:
             result = expansion_of(operation)(*args, **kwargs)
         if result is not NotImplemented:
@@ -100,7 +130,7 @@ class _Recorder(TorchDispatchMode):
             return self._noting(operation(*args, **kwargs))
         result = self._noting(_run_harmlessly(operation, args, kwargs, lasting))
         writer = Writer(self.view)
-        plain = all(tensor.dtype in C_TYPES for tensor in [*given, *_tensors(result)])
+        plain = all(tensor.dtype in C_TYPES and not tensor.is_neg() for tensor in [*given, *_tensors(result)])
         if plain and lower(writer, operation, args, kwargs, result):
             self.steps += writer.steps
         else:
@@ -113,7 +143,8 @@ class _Recorder(TorchDispatchMode):
         results = [self.view(each) if isinstance(each, Tensor) else None for each in tree_leaves(result)]
         fresh = [None if view in given else view for view in results]
         arguments = tree_map_only(Tensor, self.view, (args, kwargs))
-        self.steps.append(TorchCall(given, [*given, *filter(None, fresh)], operation, arguments, fresh))
+        is_needed = torch.Tag.nondeterministic_seeded in operation.tags or not operation._schema.returns
+        self.steps.append(TorchCall(given, [*given, *filter(None, fresh)], operation, arguments, fresh, is_needed))
 
     def _noting(self, result: Any) -> Any:
         for tensor in _tensors(result):
@@ -123,18 +154,28 @@ class _Recorder(TorchDispatchMode):
     def _view(self, tensor: Tensor, lasting: bool) -> View:
         storage = tensor.untyped_storage()
         buffer = self._buffers.setdefault(storage._cdata, Buffer(storage, lasting))
-        return View(buffer, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+        return View(buffer, tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
 
 
 _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+_TO_NUMBER = torch.ops.aten._local_scalar_dense.default
+_INVALID = "One of torch's checks on its arguments failed in compiled code. Set run.compile=false to see which."
 
 
-def check_traceable(operation: Any, given: list[Tensor]) -> None:
+def _is_validating() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_validator(next((each for each in frames if is_validator(each) or is_users_frame(each)), sys._getframe()))
+
+
+def check_traceable(operation: Any, given: list[Tensor], kwargs: Mapping[str, Any]) -> None:
+    if kwargs.get("generator") is not None:
+        raise untraceable("it draws from a torch.Generator of its own")
     if torch.Tag.data_dependent_output in operation.tags:
-        raise UntraceableError("it turns a tensor into a Python number")
+        raise untraceable("it turns a tensor into a Python number")
     by_numbers = operation is torch.ops.aten.index.Tensor and all(each.dtype is torch.int64 for each in given[1:])
     if torch.Tag.dynamic_output_shape in operation.tags and not by_numbers:
-        raise UntraceableError(f"the shape of what {operation} gives depends on values")
+        raise untraceable(f"the shape of what {operation} gives depends on values")
 
 
 def _run_harmlessly(operation: Any, args: Any, kwargs: Any, lasting: list[Tensor]) -> Any:

@@ -30,6 +30,8 @@ class View(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    conjugate: bool = False  # torch leaves these two to whatever reads the view
+    negative: bool = False
 
 
 @dataclass(eq=False)
@@ -68,3 +70,4 @@ class TorchCall(Step):
     operation: Any
     arguments: tuple[Any, Any]
     results: Sequence[View | None]
+    is_needed: bool = False  # even if nothing reads its results: it draws random numbers, or asserts

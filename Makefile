@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UV := $(BIN)/uv
+UV_PIP := $(UV) pip install --quiet --compile-bytecode
 COMPILER_TESTS := tests/policies/test_native.py tests/policies/test_tuned_path.py
 NEWEST_TORCH := 2.16.0
 PYTHONS := 3.12 3.13 3.14
@@ -72,14 +73,14 @@ benchmark-roles: .venv/installed .venv/rllib/installed
 
 $(PYTHONS:%=.venv/python-%/installed): .venv/python-%/installed: setup.py engine/extras.toml Makefile | $(UV)
 	$(UV) venv --quiet --clear --python $* $(@D)
-	$(UV) pip install --quiet --python $(@D)/bin/python pip torch==$(NEWEST_TORCH) --editable '.[dev]'
+	$(UV_PIP) --python $(@D)/bin/python pip torch==$(NEWEST_TORCH) --editable '.[dev]'
 	touch $@
 
 # pip installs torch, as it does for .venv, since it may be set up to find a smaller build than uv would.
 .venv/lowest/installed: setup.py engine/extras.toml constraints.txt | $(UV)
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --no-deps torch
-	$(UV) pip install --quiet --python $(@D)/bin/python --resolution lowest-direct --editable '.[dev]'
+	$(UV_PIP) --python $(@D)/bin/python --resolution lowest-direct --editable '.[dev]'
 	touch $@
 
 $(UV): | .venv/installed

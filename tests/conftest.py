@@ -4,6 +4,7 @@ import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -50,6 +51,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+@pytest.fixture(autouse=True)
+def quoted_for_sh(monkeypatch):
+    """So that a test can expect one text of a message on every system."""
+    monkeypatch.setattr("engine.shell.sys", SimpleNamespace(platform="linux"))
 
 
 @pytest.fixture

@@ -259,7 +259,7 @@ def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project
     from treadle.starter import write_project
 
     script, config = write_project(folder)
-    argument = f"./{script}" if str(script).startswith("-") else str(script)  # or Python would read it as an option
+    argument = f"./{script.as_posix()}" if str(script).startswith("-") else script  # or it reads as an option
     print(f"Wrote {script} and {config}. To train, run: python {quoted(argument)}")
 
 

@@ -17,6 +17,8 @@ jobs:
         python: ["3.11", "3.14"]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
+    env:
+      PYTHONUTF8: 1 # the tests read the commands' output through pipes, which on Windows have a narrow code page
     steps:
       - uses: actions/checkout@v5
       - uses: astral-sh/setup-uv@v7

@@ -13,6 +13,7 @@ import struct
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -28,8 +29,9 @@ def new_memory() -> int:
     """The descriptor of an empty piece of shared memory."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("treadle")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    descriptor, path = tempfile.mkstemp(prefix="treadle-memory-")  # on macOS, and in conda's Python
+    Path(path).unlink()
+    return descriptor
 
 
 class Memory:

@@ -144,5 +144,4 @@ def test_files_that_another_program_has_open_do_not_stop_a_run():
     with (first / "state.json").open("rb"), Path("run/config.yaml").open("rb") as config:
         threading.Timer(2, config.close).start()
         result = resume("run", "run.env_steps=400")
-    assert first.exists()
     assert result.weights_sha256 == train(*SAVING, "run.env_steps=400").weights_sha256

@@ -87,7 +87,7 @@ def shared_memory(pid="self"):
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             held.append(str(descriptor.readlink()))
-    return [line for line in held if "memfd:treadle" in line]
+    return [line for line in held if "memfd:treadle" in line or "/treadle-memory-" in line]
 
 
 def alive(processes):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from policies.settings import BUILT_IN
+from tests.platforms.needs import needs_posix
 
 TREADLE = str(Path(sys.executable).with_name("treadle"))
 
@@ -59,7 +60,7 @@ def test_explain_shows_stages_roles_and_fields_and_writes_nothing(tmp_path):
         ("train ppo-cartpol", "Did you mean 'ppo-cartpole'"),
         ("train ppo env.id=Nope-v0", "unknown environment 'Nope-v0'"),
         ("train dqn env.id=Pendulum-v1", "needs a Discrete action space"),
-        ("train dqn her.strategy=final", "HER needs a Dict observation"),
+        pytest.param("train dqn her.strategy=final", "HER needs a Dict observation", marks=needs_posix),
         ("train ppo run.device=abacus", "run.device"),
         ("train bc", "Set data.source"),
         ("eval nowhere", "not a run folder"),

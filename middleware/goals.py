@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -84,7 +84,7 @@ class GoalJudge:
             self._checks_left = 0
             log.warning(
                 "The environment's rewards differ from its compute_reward, so HER is mixing two kinds of reward. "
-                "Make the change in compute_reward or in a reward model, and not in a wrapper."
+                "Make the change in compute_reward or in a reward model, and not in a wrapper or from `info`."
             )
 
     def _check_batched(self, name: str, function: Callable[..., Any], space: spaces.Space) -> None:
@@ -102,7 +102,12 @@ class GoalJudge:
             singly = np.ravel([results(achieved[[row]], goal[[row]]) for row in range(len(goal))])
             together = results(achieved, goal)
             problem = None if together.shape == singly.shape and np.allclose(together, singly) else "its results differ"
-        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        except _ReadsInfoError as error:
+            raise ConfigError(
+                f"The environment's {name} reads info[{error}], but replay keeps no info, so HER cannot call it. "
+                f"Make that value a part of '{ACHIEVED}', or add what depends on it with a reward model."
+            ) from None
+        except (ValueError, TypeError, LookupError, RuntimeError, AttributeError) as error:
             problem = f"it raises {error!r}"
         if problem:
             raise ConfigError(
@@ -111,8 +116,27 @@ class GoalJudge:
             )
 
 
+class _ReadsInfoError(KeyError):
+    pass
+
+
+class _NoInfo(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise _ReadsInfoError(key)
+
+
+class _Infos(list[Any]):
+    """One empty info for each row. A function that takes it for a single info finds that empty too."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default
+
+    def __getitem__(self, key: Any) -> Any:
+        return _NoInfo()[key] if isinstance(key, str) else super().__getitem__(key)
+
+
 def _call(function: Callable[..., Any], achieved: Values, goal: Values) -> Values:
-    result = function(achieved, goal, [{}] * len(goal))
+    result = function(achieved, goal, _Infos([_NoInfo()] * len(goal)))
     if not isinstance(goal, np.ndarray) and isinstance(result, torch.Tensor):
         return result if result.ndim else result.expand(len(goal))
     result = np.asarray(result)

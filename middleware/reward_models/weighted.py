@@ -1,6 +1,6 @@
 """One reward model with its weight, as the estimator calls it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.data.batch import Batch, as_array
 from engine.data.columns import Columns, leaves
+from engine.data.rows import Rows, are_transitions, column_of, took_a_name_for_a_transition, transitions_of
 from engine.data.transfers import is_on_device, to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.schedules import value_at
@@ -26,6 +27,7 @@ class Weighted:
         self.name, self.model, self._settings = name, model, settings
         self.silent: bool | None = None  # whether every call so far has returned None and changed nothing
         self.records_columns = bool(getattr(model, "records_columns", False))
+        self._loop_over_rows: list[Callable[[Any], Any]] = []
         self._estimate = getattr(model, "estimate", model)
         if isinstance(model, type) or not callable(self._estimate):
             raise ConfigError(f"A reward model is a function, or an object with estimate(batch). Got {model!r}.")
@@ -41,7 +43,7 @@ class Weighted:
 
     def part(self, batch: Batch, reward: np.ndarray, env_step: int) -> np.ndarray:
         """What this model adds to the rows' `reward`, or puts in its place."""
-        result = self._estimate(batch)
+        result = self._estimated(batch)
         edited = result is None or isinstance(result, Batch | Mapping)
         returned = batch if result is None else result
         if edited and "reward" not in returned:
@@ -58,9 +60,32 @@ class Weighted:
         weight = value_at(self._settings.weight, env_step)
         return weight * (estimate - reward if edited and not self.replaces else estimate)
 
+    def _estimated(self, batch: Batch) -> Any:
+        """Transitions that the model has edited, or returned, are a batch again."""
+        transitions, result = self._call(self._estimate, batch)
+        if (edited := result if are_transitions(result) else transitions if result is None else None) is None:
+            return result
+        reward = column_of(edited, "reward", batch["reward"], f"The reward model {self.name}")
+        if result is not None:
+            return {"reward": reward}
+        batch["reward"] = reward
+        return None
+
+    def _call(self, method: Callable[[Any], Any], batch: Batch) -> tuple[list[Columns] | None, Any]:
+        """One that loops over the batch for transitions starts again with a list of them, and gets one from then on."""
+        if method not in self._loop_over_rows:
+            try:
+                return None, method(Rows.of(batch))
+            except Exception as error:
+                if not took_a_name_for_a_transition(error):
+                    raise
+                self._loop_over_rows.append(method)
+                return self._call(method, batch)  # in here, so that a second error shows the first
+        return (transitions := transitions_of(batch)), method(transitions)
+
     def update(self, batch: Batch) -> dict[str, float]:
         """Train the model, and give the stats to log. A number by itself is the loss."""
-        result = self.model.update(batch)
+        _, result = self._call(self.model.update, batch)
         stats = {} if result is None else result if isinstance(result, Mapping) else {"loss": result}
         if there := {stat: value for stat, value in stats.items() if is_on_device(value)}:
             stats = {**stats, **to_host(there)}

@@ -53,4 +53,4 @@ def test_it_installs_and_trains_a_compiled_preset(kind, sources, programs, monke
     assert output(programs / "treadle", "--version") == sources["wheel"].name.split("-")[1]
     trained = output(programs / "treadle", "train", "ppo-cartpole", "run.compile=true", "run.env_steps=3e4", "--json")
     assert json.loads(trained)["eval_return"] > 100  # random play gets 22
-    assert len(list(Path("compiled").glob("*.so"))) >= 2  # for the update, and for acting
+    assert len(list(Path("compiled").glob("*/*.so"))) >= 2  # for the update, and for acting

@@ -1,5 +1,6 @@
 """The compiler, held against torch one operation at a time and on random programs."""
 
+import os
 import platform
 import shlex
 from pathlib import Path
@@ -225,11 +226,26 @@ def test_a_library_is_built_once_and_again_if_it_is_damaged(monkeypatch):
     source = 'extern "C" int answer() { return 42; }'
     monkeypatch.setenv("TREADLE_CACHE_DIR", "a cache")
     assert [building.build(source).answer() for _ in range(2)] == [42, 42]
-    (library,) = Path("a cache").iterdir()
-    Path("damaged").mkdir()
-    Path("damaged", library.name).touch()
+    (library,) = Path("a cache").glob("*/*")
+    damaged = Path("damaged", *library.parts[1:])
+    damaged.parent.mkdir(0o700, parents=True)
+    damaged.write_bytes(library.read_bytes()[: library.stat().st_size // 2])
     monkeypatch.setenv("TREADLE_CACHE_DIR", "damaged")
     assert (building.build(source).answer(), sum(runs)) == (42, 2)
+
+
+def test_the_cache_is_private_and_one_that_others_can_write_is_not_used(monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", "cache")
+    before = os.umask(0)
+    try:
+        building.build("")
+    finally:
+        os.umask(before)
+    (folder,) = Path("cache").iterdir()
+    assert [each.stat().st_mode & 0o777 for each in (folder.parent, folder)] == [0o755, 0o700]
+    folder.chmod(0o770)
+    with pytest.raises(PermissionError, match="others can write"):
+        building.build("")
 
 
 @pytest.mark.parametrize("as_path", [False, True])

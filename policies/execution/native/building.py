@@ -35,14 +35,30 @@ def missing_compiler() -> str | None:
 def build(source: str) -> ctypes.CDLL:
     source = f"{_HEADER}\nnamespace treadle {{\n{source}\n}}\n"
     name = hashlib.sha256(f"{_FLAGS}{_target(_compiler())}{source}".encode()).hexdigest()[:32]
-    library = Path(os.environ.get("TREADLE_CACHE_DIR") or user_cache_path("treadle")).absolute() / f"{name}.so"
-    with suppress(OSError):
-        return _load(library)
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=library.parent) as scratch:  # several processes may build it at once
-        _run(_compiler(), "-shared", "-o", f"{scratch}/built.so", source=source)
-        Path(scratch, "built.so").replace(library)
-    return _load(library)
+    folder = _private_folder()
+    for library in folder.glob(f"{name}-*.so"):
+        with suppress(OSError):
+            if library.name == _checked_name(name, library):  # loading one that is cut short would crash
+                return _load(library)
+    with TemporaryDirectory(dir=folder) as scratch:  # several processes may build it at once
+        built = Path(scratch, "built.so")
+        _run(_compiler(), "-shared", "-o", str(built), source=source)
+        return _load(built.replace(folder / _checked_name(name, built)))
+
+
+def _private_folder() -> Path:
+    """The cache holds code that will run, so each user has a folder that no other can write."""
+    cache = Path(os.environ.get("TREADLE_CACHE_DIR") or user_cache_path("treadle")).absolute()
+    cache.mkdir(0o755, parents=True, exist_ok=True)
+    folder = cache / f"user-{os.getuid()}"
+    folder.mkdir(0o700, exist_ok=True)
+    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"others can write {folder}; remove it, or set TREADLE_CACHE_DIR to another place")
+    return folder
+
+
+def _checked_name(name: str, library: Path) -> str:
+    return f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
 def _load(library: Path) -> ctypes.CDLL:

@@ -36,6 +36,17 @@ def seeded_weights(seed: int, owner: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def global_generators_put_back() -> Iterator[None]:
+    """Whatever is seeded or drawn inside, the process-wide generators afterwards go on from where they were."""
+    generators = Generators()
+    before = generators.state_dict()
+    try:
+        yield
+    finally:
+        generators.load_state_dict(before)
+
+
 class Generators:
     """The generators that a process has handed out, and the process-wide ones."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from engine.config.schema import RunSettings, group
 from engine.errors import ConfigError
@@ -54,9 +54,12 @@ class _MetricsLogger:
         else:
             path.unlink(missing_ok=True)  # a link to nothing would have this write elsewhere
         self._file = path.open("ab")
-        self._events = EventFileWriter(str(folder))
+        # TensorBoard's own file writer works in a thread, where a full or lost disk would end in a traceback.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._events = RecordWriter((folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}").open("xb"))
+        self._add_event(file_version="brain.Event:2")
         restart = SessionLog(status=SessionLog.START)  # TensorBoard drops earlier events from this step on
-        self._events.add_event(Event(wall_time=time.time(), step=ctx.env_step + 1, session_log=restart))
+        self._add_event(step=ctx.env_step + 1, session_log=restart)
         self._unread, self._start = ctx.metrics, time.perf_counter()
         task.defer(self._close)
 
@@ -108,9 +111,13 @@ class _MetricsLogger:
         self._file.write(f"{json.dumps(finite)}\n".encode())
         self._file.flush()
         summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in row.items()])
-        self._events.add_event(Event(wall_time=time.time(), step=int(row["env_step"]), summary=summary))
+        self._add_event(step=int(row["env_step"]), summary=summary)
         for sink in self._sinks:
             sink(row)
+
+    def _add_event(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
 
     def _close(self) -> None:
         with suppress(OSError), self._file, closing(self._events):  # a full disk has been reported by now

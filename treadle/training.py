@@ -12,6 +12,7 @@ from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict, unsaveable
 from engine.datasets.dataset import placeholder
 from engine.notices import log
+from engine.seeding import global_generators_put_back
 from engine.trust import Caution, current_caution
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker, warm_starter
 from policies import A3CPolicy, PolicyGroup
@@ -67,7 +68,7 @@ def run(cfg: Any, out: Any, resume: Any, progress: bool, sinks: Sequence[Sink] =
                 "Build the environment in a function of a module, and name that in env.id."
             )
     role = partial(_run_role, settings, current_caution())
-    with roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
+    with global_generators_put_back(), roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
         policy = use_recipe(cfg, progress, sinks)
         running.run()
     ctx = running.ctx

@@ -15,9 +15,11 @@ from engine.checkpoint import shelf
 from engine.config.changes import changes_returns, refuse_changes
 from engine.config.schema import RunSettings
 from engine.data.columns import leaves
-from engine.errors import ConfigError, NonFiniteError, TreadleError
+from engine.errors import ConfigError, NonFiniteError, TreadleError, WorkerError
 from engine.notices import log
 from engine.runner.run_folder import METRICS_FILE, write_config
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Keeper:
@@ -71,13 +73,22 @@ class Keeper:
 
     @contextmanager
     def explaining(self, how_to_go_on: str) -> Iterator[None]:
-        """Say what is left of a run that a NaN or a full disk stops."""
+        """Say what is left of a run that a NaN, a worker or its disk stops."""
         try:
             yield
         except NonFiniteError as error:
             raise NonFiniteError(f"{error} {self._what_is_left()}") from None
+        except WorkerError as error:
+            summary, newline, traceback = str(error).partition("\n")
+            raise WorkerError(f"{summary} {self._what_is_left()}{newline}{traceback}") from None
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            is_own = isinstance(error.filename, str) and Path(error.filename).is_relative_to(self._run_dir)
+            if is_own and error.errno not in _DISK_IS_FULL:
+                raise TreadleError(
+                    f"Cannot write in the run folder {self._run_dir} ({error.strerror}). If it has moved or its "
+                    "disk is gone, resume the run from where the folder is now."
+                ) from error
+            if error.errno not in _DISK_IS_FULL:
                 raise
             advice = f"Make room. {how_to_go_on}"
             raise TreadleError(f"Cannot write ({error.strerror}). {self._what_is_left()} {advice}") from error

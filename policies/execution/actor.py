@@ -20,6 +20,11 @@ from policies.networks.noisy import draw_factors
 from policies.networks.stand_in import with_weights
 
 _MOST_FORMS = 8
+# A column of a policy's own with one of these names would be taken for the collector's or replay's.
+_RESERVED_COLUMNS = frozenset(
+    {"obs", "next_obs", "reward", "terminated", "truncated", "discount", "valid", "restarted"}
+)
+_RESERVED_COLUMNS |= {"weight", "row_id", "stream", "streams", "cut"}
 
 
 class Actor:
@@ -107,7 +112,13 @@ class Actor:
         if "state" in sampled:
             columns["state"] = sampled["state"]
         if hooks.extra_action_out_fn is not None:
-            columns.update(hooks.extra_action_out_fn(policy, step, sampled))
+            recorded = hooks.extra_action_out_fn(policy, step, sampled)
+            if taken := sorted(_RESERVED_COLUMNS.intersection(recorded)):
+                raise TreadleError(
+                    f"{type(policy).__name__} records a column `{taken[0]}`, a name that Treadle's stages use for one "
+                    "of their own. Give it another."
+                )
+            columns.update(recorded)
         return columns
 
     def _eager(self, step: Columns, params: Mapping[str, Tensor] | None = None) -> Columns:

@@ -1,4 +1,6 @@
 import json
+import random
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,7 +13,8 @@ import treadle
 from engine import TreadleError
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_yaml
-from policies import PGPolicy
+from engine.seeding import seed_globals
+from policies import DQNPolicy, PGPolicy
 from tests.helpers import Counter
 from tests.recordings import demonstrations_for, few_updates, steps_for
 from treadle.presets import presets
@@ -115,3 +118,31 @@ def test_a_policy_class_from_python_is_trained_and_named_when_it_is_missing():
     with pytest.raises(TreadleError, match=r"policy=Mine"):
         treadle.load(config.parent)
     assert type(treadle.load(config.parent, policy=mine).policy) is mine
+
+
+def test_training_hands_the_callers_generators_back():
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    for _ in range(2):  # some libraries draw as they are first imported
+        seed_globals(5)
+        train("pg", "run.env_steps=20", "policy.collect.steps_per_env=20", "eval.episodes=1")
+    got = draws()
+    seed_globals(5)
+    assert got == draws()
+
+
+def test_a_run_whose_folder_is_replaced_ends_with_a_message():
+    def move(row):
+        if Path("run").is_dir():
+            shutil.rmtree("run/checkpoints", ignore_errors=True)
+            Path("run/checkpoints").touch()
+
+    with pytest.raises(TreadleError, match="Cannot write in the run folder .*run"):
+        train("ppo-cartpole", "run.env_steps=600", "run.log_every=200", out="run", on_metrics=move)
+
+
+def test_a_recorded_column_cannot_take_the_name_of_replays_weights():
+    heavy = DQNPolicy.with_updates(extra_action_out_fn=lambda policy, step, sampled: {"weight": sampled.action * 0.0})
+    with pytest.raises(TreadleError, match="records a column `weight`"):
+        train("dqn", policy=heavy)

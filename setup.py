@@ -45,7 +45,7 @@ setup(
         "psutil>=6",
         "pydantic>=2.9",
         "pyyaml>=6",
-        "rich>=13",
+        "rich>=14",
         "safetensors>=0.6",  # earlier ones cannot write uint32, as in NumPy's generator
         "tensorboard>=2.18",
         "torch>=2.13",

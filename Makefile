@@ -21,10 +21,10 @@ test-gpu: .venv/installed
 	$(BIN)/python benchmarks/gpu.py
 
 $(PYTHONS:%=test-python-%): test-python-%: .venv/python-%/installed
-	.venv/python-$*/bin/pytest --numprocesses 2
+	.venv/python-$*/bin/pytest --numprocesses 2 $(TESTS)
 
 test-lowest: .venv/lowest/installed
-	.venv/lowest/bin/pytest --numprocesses 2
+	.venv/lowest/bin/pytest --numprocesses 2 $(TESTS)
 
 test-clang: .venv/installed
 	CXX=clang++ $(BIN)/pytest --numprocesses 2 $(COMPILER_TESTS)

@@ -1,7 +1,10 @@
 """Running a function of tensors as a CUDA graph, which launches all of its kernels in one call."""
 
+import gc
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +19,8 @@ from policies.execution.compilers import FIRST_CHECKS, Function, Guard, Mismatch
 from policies.execution.native.recording import UntraceableError
 from policies.execution.python_state import PythonState
 from policies.execution.watch import Watch, address_of
+
+_WAITED = "called a synchronizing CUDA operation"
 
 
 class Graph:
@@ -63,13 +68,31 @@ class Graph:
     def _watched(self) -> Any:
         watch, main = Watch(self._watch.trace if self._calls >= FIRST_CHECKS else None), self._gpu.current_stream()
         self._stream.wait_stream(main)
-        with self._gpu.stream(self._stream), self._python.watching(), watch:
+        with self._gpu.stream(self._stream), self._noting_waits(watch), self._python.watching(), watch:
             outputs = self._run()
         main.wait_stream(self._stream)
         if self._calls > 1:  # in the first, CUDA's libraries set themselves up, and caches fill
             watch.obstacle = watch.obstacle or self._python.side_effect()
             self._keeping(lambda: self._accept(watch))
         return outputs
+
+    @contextmanager
+    def _noting_waits(self, watch: Watch) -> Iterator[None]:
+        """Some kernels wait for the device within themselves, and CUDA does not recover well from a failed capture."""
+        before = self._gpu.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", _WAITED)
+            self._gpu.set_sync_debug_mode("warn")
+            caught.clear()  # of the notice that this mode is a prototype
+            try:
+                yield
+            finally:
+                self._gpu.set_sync_debug_mode(before)
+        for each in caught:
+            if str(each.message).startswith(_WAITED):
+                watch.obstacle = watch.obstacle or "one of its operations waits for the device, as `x[mask] = y` does"
+            else:
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
     def _captured(self) -> Any:
         self._keeping(self._capture)
@@ -81,7 +104,11 @@ class Graph:
     def _capture(self) -> None:
         graph, trace = self._gpu.CUDAGraph(), self._watch.trace
         watch = Branches(trace, self._device) if can_branch(self._watch) else Watch(trace)
-        with self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local"), watch:
+        with (
+            _no_garbage_collection(),
+            self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+            watch,
+        ):
             self._outputs = self._run()
         self._accept(watch)
         self._graph, self._weights = graph, list(watch.weights.values())
@@ -102,6 +129,18 @@ class Graph:
         with self._guard():
             attempt()
             self._graph, self._given_up = self._graph or graph, False
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It might destroy an earlier run's graph, which CUDA forbids during a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _start(weight: Tensor) -> int:

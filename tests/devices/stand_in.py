@@ -11,6 +11,7 @@ It is registered as any other vendor's device is, so the code under test is not 
 Under MPS's rules it has no float64 and no graphs.
 """
 
+import warnings
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from math import prod
@@ -112,6 +113,8 @@ def _check(operation, args, given, host, stays):
     if mixed:
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {NAME}:0 and cpu! ({operation})")
     crosses = not stays or (host and operation in COPIES) or any(each.ndim for each in host)
+    if gpu.sync_debug_mode and needs_values(operation, args):
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
     if gpu.capturing is not None and (crosses or needs_values(operation, args)):
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({operation})")
 
@@ -184,6 +187,7 @@ class Gpu(ModuleType):
     """`torch.sim`, with as much of `torch.cuda` as Treadle calls."""
 
     Stream = current_stream = Stream
+    sync_debug_mode = 0
     stream = nullcontext
 
     def __init__(self):
@@ -216,6 +220,12 @@ class Gpu(ModuleType):
 
     def set_per_process_memory_fraction(self, fraction):
         self.room = int(fraction * MEMORY)
+
+    def get_sync_debug_mode(self):
+        return self.sync_debug_mode
+
+    def set_sync_debug_mode(self, mode):
+        self.sync_debug_mode = mode
 
     def manual_seed(self, seed):
         self._generator.manual_seed(seed + 1)  # so that its draws are not the host's

@@ -151,6 +151,18 @@ def test_a_value_that_changes_later_is_found(is_seen, reason, right_from, graph_
     assert (len(replays), losses[right_from:], said(reason)) == (right_from - 3, [0, 0, 0], [True])
 
 
+def test_a_wait_within_an_operation_is_found_before_any_capture(graph_device, replays, said):
+    def masked(policy, batch):
+        weight = batch.weight.clone()
+        weight[weight > 0.5] = batch.reward[:1]
+        return weight.mean()
+
+    with task.start({"seed": 0}):
+        policy = scaled_by(masked)(VECTOR, THREE, seed=0, device=graph_device)
+    assert_learn_alike(twin(policy, device=graph_device, compile=False), policy, tolerance=1e-6)
+    assert (replays, said("waits for the device")) == ([], [True])
+
+
 def test_dropout_draws_afresh_in_each_replay_as_it_does_eagerly(graph_device, replays):
     weights = []
     for compile in (False, True):

@@ -1,6 +1,5 @@
 """Running a function of tensors as a CUDA graph, which launches all of its kernels in one call."""
 
-import gc
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from engine.data.transfers import Parcel, Path, can_be_packed, to_device
 from policies.execution.branches import Branches, can_branch
 from policies.execution.compilers import FIRST_CHECKS, Function, Guard, MismatchError, next_check
 from policies.execution.native.recording import UntraceableError
-from policies.execution.python_state import PythonState
+from policies.execution.python_state import PythonState, no_garbage_collection
 from policies.execution.watch import Watch, address_of
 
 _WAITED = "called a synchronizing CUDA operation"
@@ -105,7 +104,7 @@ class Graph:
         graph, trace = self._gpu.CUDAGraph(), self._watch.trace
         watch = Branches(trace, self._device) if can_branch(self._watch) else Watch(trace)
         with (
-            _no_garbage_collection(),
+            no_garbage_collection(),  # it might destroy an earlier graph, which CUDA forbids during a capture
             self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
             watch,
         ):
@@ -129,18 +128,6 @@ class Graph:
         with self._guard():
             attempt()
             self._graph, self._given_up = self._graph or graph, False
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """It might destroy an earlier run's graph, which CUDA forbids during a capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _start(weight: Tensor) -> int:

@@ -3,6 +3,7 @@
 The state of a function is whatever the names in its code lead to: from its globals, its closure and its arguments.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -39,6 +40,17 @@ _SET_IN_EACH_CALL = {"training"}
 _MOST_READS = 200_000  # of slots, line by line. After those a change is still found, but not its line
 
 
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class PythonState:
     """Of the user's code that `function` runs within `watching()`. If it holds no such code, this costs nothing."""
 
@@ -70,7 +82,8 @@ class PythonState:
         tracer = sys.gettrace()
         sys.settrace(self._on_call)
         try:
-            yield
+            with no_garbage_collection():  # whose callbacks and finalisers would be taken for the function's own code
+                yield
         finally:
             sys.settrace(tracer)
             self._guarded = [slot for slot in self._slots.values() if slot.is_read]

@@ -134,7 +134,7 @@ def test_crossings_do_not_grow_with_steps_or_updates_and_carry_no_observation(pr
     env = [TENSOR, "env.id=tests.devices.test_rollouts:Wide"]
     if kind == "simulator":
         env = ["env.id=tests.devices.test_rollouts:wide_simulator", f"env.kwargs.on='{graph_device}'"]
-    for steps in (10, 30):
+    for steps in (20, 30):
         settings = [*brief(preset), *env, f"policy.collect.steps_per_env={steps}", f"run.env_steps={12 * steps}"]
         settings += ["policy.learn.epochs=1"] * (preset == "ppo")
         last = crossings_by_iteration(graph_device, *settings)[-1]

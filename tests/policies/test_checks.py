@@ -1,5 +1,6 @@
 """Compiled code never differs from eager torch in silence."""
 
+import gc
 import itertools
 import os
 import random
@@ -24,7 +25,7 @@ from tests.policies.batches import THREE, VECTOR, observations, random_batch
 pytestmark = pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
 
 SPACES = spaces.Box(-9, 9, (4,)), spaces.Discrete(4)
-SCALE = 1.0
+SCALE, COLLECTIONS = 1.0, []
 
 
 def batch_of(seed):
@@ -231,6 +232,22 @@ def beside_a_counter():
     shared = {"scale": 2.0, "passes": 0}
     count = {"noise_fn": lambda policy, rows: shared.update(passes=shared["passes"] + 1)}
     return {**scaled(lambda policy, batch: shared["scale"]), **count}
+
+
+def making_garbage():
+    def factor(policy, batch):
+        return len([[] for _ in range(5000)]) / 5000
+
+    return scaled(factor)
+
+
+def test_what_the_garbage_collector_calls_is_not_taken_for_the_loss():
+    gc.callbacks.append(lambda phase, info: COLLECTIONS.append(phase))
+    try:
+        assert trained(making_garbage, True)[0].tuning.compiles
+    finally:
+        gc.callbacks.pop()
+    assert COLLECTIONS
 
 
 def on_outputs(loss):

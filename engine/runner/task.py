@@ -80,13 +80,14 @@ class Task:
         launched = merge(cfg or {}, {"run": launch.run}) if launch.run else cfg
         self.settings = EngineSettings.of(launched)
         self.cfg, self._started = None if cfg is None else launched, True
+        outer = None if _current.get() is self else _current.get()
+        _current.set(outer)  # if starting fails, what is built later must not see this task's settings
         self.saving = Saving(self, launch, out, resume)
         self.ctx = self.ctx if ctx is None else ctx
         self._launch = launch
         self._take_place()
         self._cleanup.enter_context(launch.held())
-        outer = _current.get()
-        self.defer(_current.set, None if outer is self else outer)
+        self.defer(_current.set, outer)
         _current.set(self)
         if cfg is not None:
             seed_globals(derive_seed(self.settings.seed, "globals", self._seeding_node()))

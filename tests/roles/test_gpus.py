@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import ConfigError
+from engine import ConfigError, task
 from engine.config.schema import RunSettings
 from engine.launch.learners import learner_device, with_device_to_share
 from tests.roles.parts import ROOT, train
@@ -85,3 +85,4 @@ def test_the_lead_settles_auto_for_all(best, taken, monkeypatch):
 def test_a_device_that_cannot_be_shared_out_is_refused_by_name(name, why):
     with pytest.raises(ConfigError, match=why):
         train("dqn", f"run.device={name}", "run.learners=2")
+    assert task.settings.run.device == "cpu"

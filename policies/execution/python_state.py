@@ -80,13 +80,13 @@ class PythonState:
             yield
             return
         tracer = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            with no_garbage_collection():  # whose callbacks and finalisers would be taken for the function's own code
+        with no_garbage_collection():  # whose callbacks and finalisers would be taken for the function's own code
+            sys.settrace(self._on_call)
+            try:
                 yield
-        finally:
-            sys.settrace(tracer)
-            self._guarded = [slot for slot in self._slots.values() if slot.is_read]
+            finally:
+                sys.settrace(tracer)
+        self._guarded = [slot for slot in self._slots.values() if slot.is_read]
 
     def side_effect(self) -> str | None:
         if (slot := next(self._changed(), None)) is None:

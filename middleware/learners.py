@@ -10,7 +10,8 @@ from engine.config.schema import setting
 from engine.data.batch import Batch, make_batch, to_arrays
 from engine.data.columns import Columns
 from engine.data.layouts import last_of_stream, stream_rows
-from engine.data.transfers import device_of, opened, to_host
+from engine.data.transfers import device_of, join_rows, opened, to_host
+from engine.errors import ConfigError
 from engine.notices import log
 from engine.runner.context import Context, hand_over, peek
 from engine.runner.declaration import Middleware
@@ -23,6 +24,7 @@ from middleware.minibatches import shuffled_rows, shuffled_sequences, shuffled_s
 from middleware.normalizing import needs_normalizer_updater
 from policies.built import BuiltPolicy, is_built_in
 from policies.contract import Policy
+from policies.model_choice import layers_with_modes
 
 _STAGE_OF_GROUP = {
     "her": (flow.RELABELS, "her_data_enhancer"),
@@ -112,10 +114,17 @@ class _Trainer:
         self._epochs = setting(cfg, "policy.learn.epochs", None)
         self._batch_size = setting(cfg, "policy.learn.batch_size", None)
         self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
+        self._target_kl = setting(cfg, "policy.learn.target_kl", None)
         self._takes_columns = is_built_in(policy, "learn_on_batch")
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()
+        if self._epochs is not None and (layers := layers_with_modes(self._policy)):
+            log.warning(
+                f"{type(self._policy).__name__}'s network has {' and '.join(layers)}, which act in one way while "
+                "collecting and in another while training. So its update starts from another policy than the one "
+                "that acted. Use LayerNorm, and no dropout."
+            )
 
     def __call__(self, ctx: Context) -> None:
         if (batch := peek(ctx, "train_data") if self._takes_columns else ctx.train_data) is None:
@@ -152,7 +161,14 @@ class _Trainer:
                 ctx.train_iter += len(updates)
             else:
                 updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(rows)]
+            if self._target_kl is not None and self._mean_kl(updates) > self._target_kl:
+                break
         return updates
+
+    def _mean_kl(self, updates: list[dict[str, Any]]) -> float:
+        if "kl" not in updates[-1]:
+            raise ConfigError("policy.learn.target_kl needs a loss with the stat `kl`. Report that, or unset it.")
+        return fmean(each["kl"] for each in updates)
 
     def _learn(self, ctx: Context, batch: Any) -> dict[str, Any]:
         wrap = isinstance(batch, Columns) and not self._takes_columns
@@ -167,7 +183,10 @@ class _Trainer:
             return shuffled_sequences(batch, size, self._sequence_length, self._rng)
         if size >= count:
             return [batch]
-        return (shuffled_streams if in_order else shuffled_rows)(batch, size, self._rng)
+        parts = (shuffled_streams if in_order else shuffled_rows)(batch, size, self._rng)
+        if count % size == 1 and any("BatchNorm" in name for name in layers_with_modes(self._policy)):
+            parts[-2:] = [join_rows(parts[-2:])]  # one row has no variance
+        return parts
 
 
 def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:

@@ -65,3 +65,11 @@ def _configured_model(policy: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{_KEY}: {settings.type} gave a {type(model).__name__}. Have it return a torch.nn.Module.")
     return model
+
+
+def layers_with_modes(policy: object) -> list[str]:
+    """The kinds of torch's layers in a policy's network that compute differently in training."""
+    model = getattr(policy, "model", None)
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    names = {kind.__name__ for layer in layers if getattr(layer, "p", 1) for kind in type(layer).__mro__}
+    return sorted(name for name in names if hasattr(nn, name) and ("Dropout" in name or "BatchNorm" in name))

@@ -4,7 +4,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,15 +128,19 @@ def _settings(run_dir: Path) -> dict[str, str]:
     return {name: text for name, text in texts.items() if text != "null"}
 
 
-def _rows(run_dir: Path) -> list[dict[str, Any]]:
+def _rows(run_dir: Path) -> Iterator[dict[str, Any]]:
+    """One at a time, since a long run's rows take several times the file's size."""
     path = run_dir / METRICS_FILE
     try:
-        lines = path.read_bytes().splitlines()
-        if lines and not lines[-1].rstrip().endswith(b"}"):  # a run that is going on may have written half a line
-            lines.pop()
-        rows = [json.loads(line) for line in lines if line.strip()]
+        with path.open("rb") as file:
+            for line, following in pairwise(chain(file, [None])):
+                # A run that is going on may have written half of its last line.
+                if line and line.strip() and (following or line.rstrip().endswith(b"}")):
+                    row = json.loads(line)
+                    if not (isinstance(row, dict) and _is_number(row.get("env_step"))):
+                        raise ConfigError(f"{path} is not a run's: each of its lines should have an env_step.")
+                    yield row
+    except ConfigError:
+        raise
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
-    if not all(isinstance(row, dict) and _is_number(row.get("env_step")) for row in rows):
-        raise ConfigError(f"{path} is not a run's: each of its lines should have an env_step.")
-    return rows

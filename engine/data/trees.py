@@ -1,5 +1,6 @@
 """Nested values as JSON and flat arrays, for checkpoints and for messages between processes. There is no pickle."""
 
+from base64 import b64decode, b64encode
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +33,8 @@ def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
         if isinstance(value, list | tuple):
             items = [encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"$tuple": items}
+        if isinstance(value, bytes):
+            return {"$bytes": b64encode(value).decode("ascii")}
         if isinstance(value, Batch):
             return {"$batch": encode(to_arrays(value), path)}
         if isinstance(value, deque):
@@ -48,8 +51,8 @@ def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
         if isinstance(value, int | float | str):
             return value
         raise TreadleError(
-            f"Cannot {verb} {path}, a {type(value).__name__}. Use numbers, text, None, numeric arrays, tensors, "
-            "batches, and lists, tuples, deques and dicts of those."
+            f"Cannot {verb} {path}, a {type(value).__name__}. Use numbers, text, bytes, None, numeric arrays, "
+            "tensors, batches, and lists, tuples, deques and dicts of those."
         )
 
     return encode(tree, root), arrays
@@ -69,6 +72,8 @@ def join_tree(structure: Any, arrays: Mapping[str, Any]) -> Any:
                 return torch.as_tensor(arrays[name])
             case "$tuple", items:
                 return tuple(join_tree(items, arrays))
+            case "$bytes", text:
+                return b64decode(text)
             case "$batch", columns:
                 return make_batch(join_tree(columns, arrays))
             case "$deque", [items, most]:

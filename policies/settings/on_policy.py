@@ -67,6 +67,7 @@ class PPOSettings(OnPolicySettings):
         entropy_weight: Scheduled = 0.0
         standardize_advantages: bool = True
         sequence_length: Count = 16
+        target_kl: Positive | None = None
 
     class BonusHead(Settings):
         discount_factor: Fraction = 0.99

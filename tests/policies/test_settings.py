@@ -81,6 +81,7 @@ CHANGES = {
     "learn.ratio_cap": 0.5,
     "learn.kl_weight": 5,
     "learn.kl_target": 1e-3,
+    "learn.target_kl": 1e-12,
     "learn.standardize_advantages": False,
     "learn.sequence_length": 2,
     "learn.updates_per_step": 0.2,
@@ -106,6 +107,7 @@ CHANGES = {
 # These are functions of the usual value.
 RELATIVE = {"model.activation", "twin", "backup_entropy"}
 NEEDS = {
+    "learn.target_kl": {"learn.epochs": 3},  # the first update of a batch finds a divergence of 0
     "bonus_head": {"bonus_head": {}},
     "distributional": {"distributional": {}},
     "noise_scale": {"noisy": True},

@@ -1,3 +1,4 @@
+import collections
 import json
 import random
 import shutil
@@ -17,6 +18,7 @@ from engine.seeding import seed_globals
 from policies import DQNPolicy, PGPolicy
 from tests.helpers import Counter
 from tests.recordings import demonstrations_for, few_updates, steps_for
+from tests.resume.stopping import assert_stops_change_nothing, small
 from treadle.presets import presets
 from treadle.saved import evaluate_run
 
@@ -146,3 +148,46 @@ def test_a_recorded_column_cannot_take_the_name_of_replays_weights():
     heavy = DQNPolicy.with_updates(extra_action_out_fn=lambda policy, step, sampled: {"weight": sampled.action * 0.0})
     with pytest.raises(TreadleError, match="records a column `weight`"):
         train("dqn", policy=heavy)
+
+
+@pytest.mark.parametrize(("target", "epochs"), [(1e-12, 1), (10, 5)])
+def test_target_kl_ends_the_epochs_early(target, epochs):
+    settings = ["env.num_envs=1", "policy.collect.steps_per_env=64", "run.env_steps=64", "policy.learn.batch_size=16"]
+    result = train("ppo", *settings, "policy.learn.epochs=5", f"policy.learn.target_kl={target}")
+    assert result.updates == 4 * epochs
+
+
+class WithLayer(torch.nn.Sequential):
+    def __init__(self, observation_space, action_space, layer):
+        super().__init__(
+            torch.nn.Linear(4, 2), {"BatchNorm1d": torch.nn.BatchNorm1d(2), "Dropout": torch.nn.Dropout()}[layer]
+        )
+
+    def value(self, obs):
+        return self(obs).sum(1)
+
+
+@pytest.mark.parametrize(("layer", "updates"), [("BatchNorm1d", 1), ("Dropout", 2)])
+def test_a_layer_with_a_training_mode_is_pointed_out_and_gets_no_lone_row(layer, updates, said):
+    settings = ["env.num_envs=1", "policy.collect.steps_per_env=65", "run.env_steps=65", "policy.learn.epochs=1"]
+    assert train("ppo", *settings, policy={"model": {"type": WithLayer, "kwargs": {"layer": layer}}}).updates == updates
+    assert said(f"network has {layer}, which") == [True]
+
+
+class VisitCounts:
+    def __init__(self):
+        self.visits = collections.Counter()
+
+    def estimate(self, batch):
+        self.visits.update(obs.tobytes() for obs in batch.next_obs.numpy())
+        return [self.visits[obs.tobytes()] ** -0.5 for obs in batch.next_obs.numpy()]
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_reward_model_that_counts_by_bytes_resumes_exactly():
+    assert_stops_change_nothing("ppo-rnd-lock", *small("ppo-rnd-lock"), reward_model=VisitCounts, stops=(4,))

@@ -40,7 +40,7 @@ def keep_windows_rules(event, arguments):
 def main():
     for module, names in LACKING.items():
         for name in names.split():
-            delattr(module, name)
+            vars(module).pop(name, None)  # some builds of Python lack a few already
     sys.modules.update(dict.fromkeys(["fcntl", "termios", "pty", "grp"]))
     warnings.filterwarnings("error", category=EncodingWarning, module=r"(engine|policies|middleware|treadle)\.")
     sys.addaudithook(keep_windows_rules)

@@ -12,6 +12,7 @@ from engine.data.columns import Columns
 from engine.envs.spaces import SpaceReader
 from engine.errors import ConfigError
 from policies.networks.encoding import single_precision
+from policies.networks.front import name_flattened_images
 from policies.networks.joint import distribution_for
 from policies.unused import NETWORK_KEYS, must_read, refuse_changed
 
@@ -27,6 +28,8 @@ def choose_model(policy: Any, given: nn.Module | None) -> tuple[nn.Module, Any]:
         given = _configured_model(policy) if given is None else given
     with must_read(policy, keys, "has a make_model that does not read it"):
         made: Any = hooks.make_model and hooks.make_model(policy)
+    if given is None and made is not None:
+        name_flattened_images(policy.observation_space, settings)
     built, kind = made if isinstance(made, tuple) else (made, hooks.action_distribution)
     return built if given is None else given, kind or distribution_for(policy.action_space)
 

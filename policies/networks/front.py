@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
+from engine.notices import log
 from policies.networks.encoding import FlatEncoder
-from policies.networks.images import A3CEncoder, NatureEncoder, is_image, shorter_side
+from policies.networks.images import A3CEncoder, NatureEncoder, is_image, looks_like_image, shorter_side
 from policies.settings.base import HIDDEN_SIZES, ModelSettings
 
 _CONVOLUTIONS: dict[str, Any] = {"a3c": A3CEncoder, "nature": NatureEncoder}
@@ -64,6 +65,18 @@ def make_encoder(space: Space, settings: ModelSettings) -> Any:
 
 def has_convolutions(space: Space, settings: ModelSettings) -> bool:
     return set(_kinds(space, settings).values()) != {FlatEncoder}
+
+
+def name_flattened_images(space: Space, settings: ModelSettings) -> None:
+    """`auto` takes only bytes for pixels. Planes of flags or floats may be an image too, or may not."""
+    for path, leaf in leaf_spaces(space) if settings.encoder == "auto" else ():
+        if path != (MASK,) and looks_like_image(leaf) and not is_image(leaf):
+            where = "".join(f"[{key!r}]" for key in path)
+            log.warning(
+                f"observation{where} has the shape {list(leaf.shape)} of an image, but is flattened, since it holds "
+                f"{leaf.dtype} values that are not pixels from 0 to 255. For convolutions, make sure that it is a Box "
+                "and set policy.model.encoder=a3c. To keep it flat, set policy.model.encoder=flat."
+            )
 
 
 def _kinds(space: Space, settings: ModelSettings) -> dict[tuple[str, ...], Any]:

@@ -24,6 +24,13 @@ def is_image(space: Space) -> bool:
     return holds_pixels(space) and shorter_side(space) >= _SMALLEST_SIDE
 
 
+def looks_like_image(space: Space) -> bool:
+    """Whatever its values are. With two axes it is more likely a stack of vectors."""
+    if not (isinstance(space, spaces.Box | spaces.MultiBinary) and len(space.shape) in (3, 4)):
+        return False
+    return shorter_side(spaces.Box(0, 1, space.shape)) >= _SMALLEST_SIDE
+
+
 class Planes:
     """[B, ...] images to [B, planes, height, width] floats, with pixels in [0, 1].
 

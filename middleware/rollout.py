@@ -62,7 +62,8 @@ class Rollout:
             self.returns[index] += reward
             self.lengths[index] += step.valid[index]
         for index, success in step.ended.items():
-            self.finished.append(Episode(index, self.returns[index], self.lengths[index], success))
+            own_return = self._envs.own_return(index, self.returns[index])
+            self.finished.append(Episode(index, own_return, self.lengths[index], success))
             self.returns[index], self.lengths[index] = 0.0, 0
         if memory:
             extras = {**extras, "state_in": memory["state"]}

@@ -1,16 +1,20 @@
 """A trained policy, acting outside a run."""
 
 import reprlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
+from engine.envs.carried import Moments, freeze_moments, moments_fit
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import is_finite
 from engine.envs.frames import first_frames, frame_space, next_frames
+from engine.envs.layers import chains_of
 from engine.envs.masks import MASK, flat_mask, has_mask, with_mask
 from engine.envs.spaces import SpaceReader, each_env_action
 from engine.errors import NonFiniteError, TreadleError, did_you_mean
 from middleware.rollout import initial_memory
+
+Env = TypeVar("Env")
 
 
 def refuse_name(agent: Any) -> None:
@@ -20,6 +24,8 @@ def refuse_name(agent: Any) -> None:
 
 class Agent:
     """Acts on one observation at a time, in the environment's own spaces. It stacks frames itself."""
+
+    _statistics: Sequence[Moments] = ()  # of the wrappers that normalised its observations in training
 
     def __init__(self, policy: Any, frame_stack: int = 1) -> None:
         self.policy, self.action_space = policy, policy.action_space
@@ -48,6 +54,16 @@ class Agent:
         if self._memory:
             self._memory.update(state=state, prev_action=actions)
         return each_env_action(self.action_space, actions)[0]
+
+    def restore_statistics(self, env: Env) -> Env:
+        """Give the wrappers of `env` that normalise observations their statistics from training, and freeze them."""
+        if not self._statistics:
+            raise TreadleError("This run saved no wrapper's running statistics, so there are none to restore.")
+        if not moments_fit(chains_of(env)[0], self._statistics):
+            raise TreadleError(f"{env} does not normalise its observations as in training. Give it the same wrappers.")
+        for chain in chains_of(env):
+            freeze_moments(chain, self._statistics)
+        return env
 
     def _masked(self, obs: Any, mask: Any) -> Any:
         if not has_mask(self.observation_space):

@@ -56,8 +56,9 @@ def collect(
         for index, (run, share) in enumerate(product(runs, random_shares)):
             own_seed = derive_seed(seed, "collect", index)  # or the data would hold the evaluation's first states
             with playing(run, best, trust, {**changes, "seed": own_seed}) as opened:
-                behaviour = Behaviour(opened.policy, opened.envs, sample, share, own_seed)
-                longest = EngineSettings.of(opened.cfg).eval.max_episode_steps
+                settings = EngineSettings.of(opened.cfg).eval
+                explore, longest = sample or not settings.deterministic, settings.max_episode_steps
+                behaviour = Behaviour(opened.policy, opened.envs, explore, share, own_seed)
                 add_episodes(storage, recorded(behaviour, opened.envs, episodes, longest, played))
             log.info(f"{run}, {share:.0%} random: mean return {fmean(e.reward for e in played[-episodes:]):.4g}")
     return {

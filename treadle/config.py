@@ -14,6 +14,7 @@ import policies
 from engine import imports
 from engine.config import documents
 from engine.config.agent_settings import AgentSettings
+from engine.config.changes import as_when_saved
 from engine.config.data_settings import DataSettings
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
@@ -80,7 +81,8 @@ def config_to_train(
     run_dir = locate(resume)[0]
     caution = Caution(run_dir.resolve(), trust)
     with caution.active():
-        cfg = load_config(config_file(run_dir), *assignments, **overrides)
+        earlier = as_when_saved(documents.read_yaml(config_file(run_dir)))
+        cfg = load_config(config_file(run_dir), *earlier, *assignments, **overrides)
         given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
         if setting(given, "run.cluster", None) is None:
             caution.before_connecting(cfg.run.cluster)
@@ -223,6 +225,8 @@ def _checked_for_one(settings: Mapping[str, Any]) -> dict[str, Any]:
     dumped = _with_shares({**dumped, "reward_model": documents.plain(reward_models.resolved_group(own))}, own)
     checked = {**engine.model_dump(), **dumped}
     checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
+    kwargs, wrappers = engine.eval.env.kwargs, engine.eval.env.wrappers
+    checked["eval"]["env"].update(kwargs=kwargs, wrappers=None if wrappers is None else list(map(dict, wrappers)))
     return checked
 
 

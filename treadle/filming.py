@@ -22,6 +22,7 @@ from engine.extras import import_extra, install_command
 from engine.notices import log
 from engine.runner.run_folder import locate, saved_config
 from middleware.agent_rollout import rollout_of
+from middleware.evaluator import own_draws
 from treadle.outputs import save
 from treadle.saved import playing
 
@@ -43,6 +44,8 @@ def record(
 ) -> dict[str, Any]:
     changes = {"seed": seed, "env.id": env, "env.kwargs.render_mode": "rgb_array"}
     changes |= {"eval.num_envs": 1, "env.subprocess": False}
+    if "render_mode" in EngineSettings.of(saved_config(locate(run_dir)[0])).eval.env.kwargs:
+        changes["eval.env.kwargs.render_mode"] = "rgb_array"
     changes |= _drawn_by_gymnasium(run_dir, env)
     video = import_extra("imageio.v2", "treadle record", "video")
     with changed_environment(_without_display()), ExitStack() as stack:
@@ -56,6 +59,8 @@ def record(
             raise ConfigError("EnvPool draws no pictures. Name the same task's Gymnasium id with --env.")
         stack.callback(_release_mujoco, opened.envs.example)
         out, rollout = out or opened.folder / "agent.gif", rollout_of(opened.policy, opened.envs)
+        explore = not EngineSettings.of(opened.cfg).eval.deterministic
+        stack.enter_context(own_draws(opened.policy, opened.envs))
         fps = opened.envs.example.metadata.get("render_fps") or _USUAL_FPS
         is_gif = out.suffix.lower() == ".gif"
         stride = -(-fps // _FASTEST_GIF) if is_gif else 1
@@ -65,7 +70,7 @@ def record(
         with TemporaryDirectory() as scratch:
             made = Path(scratch, f"video{out.suffix.lower()}")
             with closing(video.get_writer(made, mode="I", **how)) as writer:  # on an error too, or ffmpeg goes on
-                for frame in islice(_frames(rollout, opened.envs, episodes), 0, steps, int(stride)):
+                for frame in islice(_frames(rollout, opened.envs, episodes, explore), 0, steps, int(stride)):
                     writer.append_data(frame if is_gif else _in_whole_blocks(frame))
             save(out, made.read_bytes())
     returns = [episode.reward for episode in rollout.finished]
@@ -85,7 +90,7 @@ def _drawn_by_gymnasium(run_dir: Path, env: str | None) -> dict[str, str]:
     return {"env.type": "gymnasium"}
 
 
-def _frames(rollout: Any, envs: Any, episodes: int) -> Iterator[np.ndarray]:
+def _frames(rollout: Any, envs: Any, episodes: int, explore: bool) -> Iterator[np.ndarray]:
     """What the agent sees before each step."""
     rollout.begin()
     shapes = set()
@@ -94,7 +99,7 @@ def _frames(rollout: Any, envs: Any, episodes: int) -> Iterator[np.ndarray]:
         shapes.add(picture.shape)
         if len(shapes) > 1:
             raise ConfigError(f"The environment's pictures change their size. {_TO_DRAW}")
-        rollout.step(False, {})  # before the yield, or the last picture's step would not be taken
+        rollout.step(explore, {})  # before the yield, or the last picture's step would not be taken
         yield picture
 
 

@@ -110,7 +110,8 @@ def pickled_function(function: Callable[[], Any], cfg: Mapping[str, Any] | None)
     """`function`, with what the config names and only this process knows: objects, and a registered environment."""
     names = [setting(cfg or {}, key, None) for key in _NAMING_KEYS]
     names += [model.type for model in models_in(cfg or {}).values()]
-    names += [wrapper.type for wrapper in EngineSettings.of(cfg).env.wrappers]
+    settings = EngineSettings.of(cfg)
+    names += [wrapper.type for wrapper in [*settings.env.wrappers, *(settings.eval.env.wrappers or [])]]
     try:
         return cloudpickle.dumps(partial(_call, function, imports.handed_over(names), _env_specs(names[0])))
     except Exception as error:

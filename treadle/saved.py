@@ -13,14 +13,18 @@ from torch import nn
 
 from engine import Task, checkpoint, make_agent_envs, make_envs
 from engine.config import documents
-from engine.config.changes import refuse_changes
+from engine.config.changes import as_when_saved, refuse_changes
 from engine.config.schema import EngineSettings, setting
 from engine.datasets.spaces import check_alike
+from engine.envs.agents import AgentEnvs
+from engine.envs.carried import Moments
+from engine.envs.masks import has_mask
 from engine.envs.spaces import are_same, is_saved_space, space_from_state
 from engine.errors import ConfigError, TreadleError
+from engine.notices import Notices
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
-from middleware.evaluator import evaluate
+from middleware.evaluator import check_fits, evaluate, share_statistics
 from policies.group import PolicyGroup, saved_policies, saved_spaces
 from policies.networks.ridge import RidgeModels
 from treadle.adapting import AdaptingAgent
@@ -53,7 +57,9 @@ def load(
     """
     folder, cfg, saved = _open(run_dir, best)
     with Caution(folder, trust).active():
-        return _agent(folder, cfg, saved, policy, model)
+        agent = _agent(folder, cfg, saved, policy, model)
+    agent._statistics = _statistics(saved)
+    return agent
 
 
 def evaluate_run(
@@ -100,8 +106,12 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
         policy = _agent(folder, cfg, saved).policy
         with Task().start(cfg):
             several = isinstance(policy, PolicyGroup)
-            envs = _fitting_agent_envs(cfg, policy) if several else make_envs(cfg, evaluation=True)
-            for name in () if several else ("observation_space", "action_space"):
+            envs: Any = (make_agent_envs if several else make_envs)(cfg, evaluation=True)
+            if has_own_env := EngineSettings.of(cfg).eval.env.is_set:
+                check_fits(policy, envs)
+            elif several:
+                _check_agents(envs, policy)
+            for name in () if several or has_own_env else ("observation_space", "action_space"):
                 if is_offline(cfg) or changes.get("env.id"):  # bounds that were inferred are not the environment's
                     check_alike(name, getattr(policy, name), getattr(envs, name), "The agent's")
                 elif not is_saved_space(getattr(envs, name), saved["parts"]["policy"][name]):
@@ -109,11 +119,16 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
                         f"The environment's {name} is now {getattr(envs, name)}, but the agent was trained on "
                         f"{getattr(policy, name)}. Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
                     )
+            share_statistics(envs, _statistics(saved), Notices())
             yield Playing(folder, cfg, saved, policy, envs)
 
 
-def _fitting_agent_envs(cfg: Mapping[str, Any], policies: PolicyGroup) -> Any:
-    envs = make_agent_envs(cfg, evaluation=True)
+def _statistics(saved: Mapping[str, Any]) -> list[Moments]:
+    """The best checkpoint holds no environments, and so has them apart."""
+    return saved.get("statistics") or saved["parts"].get("envs", {}).get("statistics", [])
+
+
+def _check_agents(envs: AgentEnvs, policies: PolicyGroup) -> None:
     for agent in dict.fromkeys([*envs.spaces, *policies.spaces]):
         now, then = envs.spaces.get(agent), policies.spaces.get(agent)
         if not (now and then and all(map(are_same, now, then))):
@@ -121,7 +136,6 @@ def _fitting_agent_envs(cfg: Mapping[str, Any], policies: PolicyGroup) -> Any:
                 f"The environment has {now or 'nothing'} for {agent}, but the run had {then or 'no such agent'}. "
                 f"Put env.id and env.kwargs in {CONFIG_FILE} back as they were."
             )
-    return envs
 
 
 def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], Mapping[str, Any]]:
@@ -131,6 +145,7 @@ def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], 
         raise ConfigError(f"{path} is one checkpoint, so there is no best to choose. Give the run folder.")
     chosen = chosen or (checkpoint.best if best else checkpoint.latest)(folder)
     cfg, saved = saved_config(folder), checkpoint.load(chosen)
+    cfg = documents.merge(cfg, documents.parse_overrides(as_when_saved(cfg)))
     refuse_changes(saved["config"], cfg, among=_SHAPE_THE_WEIGHTS)
     return folder.resolve(), cfg, saved
 
@@ -157,7 +172,7 @@ def _agent(
     loaded = _policy(folder, timed["policy"], state, policy, model=model)
     frames = setting(cfg, "env.frame_stack", 1)
     if loaded.adapts:
-        return AdaptingAgent(loaded, frames, setting(cfg, "env.mask_from_info", True))
+        return AdaptingAgent(loaded, frames, has_mask(loaded.observation_space))
     if not (isinstance(loaded.model, RidgeModels) and frames == 1):
         return Agent(loaded, frames)
     loaded.rng = np.random.default_rng()  # or every start of a service would explore in the same way

@@ -60,8 +60,9 @@ def train(
 
 
 def run(cfg: Any, out: Any, resume: Any, progress: bool, sinks: Sequence[Sink] = ()) -> tuple[Result, Task]:
-    settings = {**cfg, "env": dict(cfg.env)}  # unpickling an EasyDict would make one of env.kwargs
-    for kwargs in (cfg.env.kwargs, *(wrapper["kwargs"] for wrapper in cfg.env.wrappers)):
+    own = dict(cfg.eval.env)  # unpickling an EasyDict would make one of its kwargs
+    settings = {**cfg, "env": dict(cfg.env), "eval": {**cfg.eval, "env": own}}
+    for kwargs in (each["kwargs"] for each in (cfg.env, own, *cfg.env.wrappers, *(own["wrappers"] or ()))):
         for name in unsaveable(kwargs):
             log.warning(
                 f"config.yaml cannot hold the environment's argument `{name}`, so eval and --resume will not have it. "

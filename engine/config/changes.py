@@ -14,11 +14,13 @@ _FIXED = (
     "env.num_envs",
     "env.frame_stack",
     "env.mask_from_info",
+    "env.mask_from_method",
     "run.collectors",
     "run.evaluators",
     "run.init_from",
     "data.action_space",
     "data.observation_space",
+    "data.cut_at_time_limit",
     "agents.*",
     "policy.*",
     "replay.*",
@@ -56,6 +58,26 @@ _FREE_AMONG_THOSE = (
     "reward_model.learning_rate",
     "reward_model.*.learning_rate",
 )
+# What a run that was saved before these settings existed had in effect.
+_BEFORE_THE_SETTING = {"env.mask_from_method": "false", "data.cut_at_time_limit": "false"}
+_MEASURING: dict[str, Any] = {
+    "env.id": None,
+    "env.kwargs": None,
+    "env.wrappers": None,
+    "eval.max_episode_steps": None,
+    "eval.deterministic": True,
+    "eval.env.kwargs": {},
+    "eval.env.wrappers": None,
+}
+
+
+def as_when_saved(saved: Mapping[str, Any]) -> list[str]:
+    """The `key=value` texts to add to a run's own config, so that it goes on as it began."""
+    return [
+        f"{key}={value}"
+        for key, value in _BEFORE_THE_SETTING.items()
+        if saved.get(key.partition(".")[0]) and setting(saved, key, None) is None
+    ]
 
 
 def refuse_changes(
@@ -74,8 +96,7 @@ def refuse_changes(
 
 def changes_returns(saved: Mapping[str, Any] | None, cfg: Mapping[str, Any] | None) -> bool:
     """Whether an evaluation now measures something else."""
-    measured = ("env.id", "env.kwargs", "env.wrappers", "eval.max_episode_steps")
-    before, now = (str([plain(setting(each or {}, key, None)) for key in measured]) for each in (saved, cfg))
+    before, now = (str([plain(setting(each or {}, *key)) for key in _MEASURING.items()]) for each in (saved, cfg))
     return before != now
 
 

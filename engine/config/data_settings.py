@@ -37,6 +37,7 @@ class DataSettings(Settings):
     source: Location | None = None
     observation_space: SpaceSettings | None = None
     action_space: SpaceSettings | None = None
+    cut_at_time_limit: bool = True  # a file that does not say where its episodes were truncated
 
     @field_validator("source")
     @classmethod

@@ -131,10 +131,18 @@ def _plain_key(key: Any) -> Any:
 
 def to_easydict(settings: Mapping[str, Any]) -> EasyDict:
     """Keyword arguments stay plain dicts: in an EasyDict, a key such as `items` would hide a method."""
-    env = settings["env"]
-    kept = {"kwargs": dict(env["kwargs"]), "wrappers": list(env.get("wrappers", ()))}
-    cfg = EasyDict({**settings, "env": {**env, **dict.fromkeys(kept)}})
-    for name, value in kept.items():
-        dict.__setitem__(cfg.env, name, value)
-        object.__setattr__(cfg.env, name, value)
+    own = settings.get("eval", {}).get("env")
+    if own is None:
+        cfg = EasyDict({**settings, "env": {}})
+    else:
+        cfg = EasyDict({**settings, "env": {}, "eval": {**settings["eval"], "env": {}}})
+        _fill(cfg.eval.env, own)
+    _fill(cfg.env, {**settings["env"], "wrappers": settings["env"].get("wrappers", [])})
     return cfg
+
+
+def _fill(group: EasyDict, settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        copied = dict(value) if name == "kwargs" else list(value) if isinstance(value, list | tuple) else value
+        dict.__setitem__(group, name, copied)
+        object.__setattr__(group, name, copied)

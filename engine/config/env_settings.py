@@ -41,6 +41,17 @@ class WrapperSettings(Settings):
         return given
 
 
+class EvalEnvSettings(Settings):
+    """What evaluation's environment has in place of training's."""
+
+    kwargs: _Kwargs = {}  # noqa: RUF012 (each takes the place of the one with its name)
+    wrappers: Annotated[list[WrapperSettings], _as_list] | None = None  # the whole list
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.kwargs) or self.wrappers is not None
+
+
 class EnvSettings(Settings):
     type: Literal["gymnasium", "envpool", "pettingzoo", "tensor"] = "gymnasium"
     id: str | None = "CartPole-v1"  # an offline run has none unless it is given
@@ -50,7 +61,23 @@ class EnvSettings(Settings):
     wrappers: Annotated[list[WrapperSettings], _as_list] = []  # noqa: RUF012
     frame_stack: Count = 1
     mask_from_info: bool = True
+    mask_from_method: bool = True
     info_keys: Annotated[list[str], _as_list] = []  # noqa: RUF012
+
+    @property
+    def reads_mask_method(self) -> bool:
+        return self.mask_from_info and self.mask_from_method  # the method's masks go by way of `info`
+
+    @property
+    def names_atari(self) -> bool:
+        names = f"{self.id} {[getattr(each.type, '__name__', each.type) for each in self.wrappers]}"
+        in_envpool = self.type == "envpool" and str(self.id).endswith("-v5")
+        return in_envpool or any(sign in names for sign in ("ALE/", "ale_py", "NoFrameskip-v", "Atari"))
+
+    def evaluated(self, own: EvalEnvSettings) -> "EnvSettings":
+        """These, with what evaluation has of its own."""
+        wrappers = self.wrappers if own.wrappers is None else own.wrappers
+        return self.check({**dict(self), "kwargs": self.kwargs | own.kwargs, "wrappers": wrappers}, "eval.env")
 
     @model_validator(mode="after")
     def _envpool_can_obey(self) -> Self:

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, field_validator, model_validator
 
 from engine.config.data_settings import Location
-from engine.config.env_settings import EnvSettings
+from engine.config.env_settings import EnvSettings, EvalEnvSettings
 from engine.config.types import Count, Fraction, Natural, Number, Positive, ScheduledFraction, Settings
 from engine.errors import ConfigError
 
 Group = TypeVar("Group", bound=Settings)
+_LONGEST_ATARI_GAME = 108_000  # frames, after which ALE itself ends one
 
 
 class RunSettings(Settings):
@@ -64,6 +65,8 @@ class EvalSettings(Settings):
     num_envs: Count = 10
     max_episode_steps: Count = 10_000
     stop_value: Number | None = None
+    deterministic: bool = True
+    env: EvalEnvSettings = EvalEnvSettings()
 
     @model_validator(mode="after")
     def _stop_value_is_checked(self) -> Self:
@@ -101,7 +104,11 @@ class EngineSettings(Settings):
     @classmethod
     def of(cls, cfg: Mapping[str, Any] | None) -> Self:
         """The engine's part of a whole config."""
-        return cls.check({key: value for key, value in (cfg or {}).items() if key in cls.model_fields})
+        settings = cls.check({key: value for key, value in (cfg or {}).items() if key in cls.model_fields})
+        settings.env.evaluated(settings.eval.env)  # which refuses what this type of environment cannot obey
+        if settings.env.names_atari and "max_episode_steps" not in settings.eval.model_fields_set:
+            settings.eval = settings.eval.model_copy(update={"max_episode_steps": _LONGEST_ATARI_GAME})
+        return settings
 
 
 def group(cfg: Mapping[str, Any], name: str, settings: type[Group]) -> Group:

@@ -18,6 +18,7 @@ from engine.notices import log
 SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _OPTIONAL = ("next_observations", "timeouts")
+_USUAL_LIMIT = 200  # steps, the shortest among Gymnasium's control tasks
 # What other libraries call the optional ones. Passing over these would lose episodes' ends without a word.
 _OTHER_NAMES = {"next_obs": "next_observations", "truncations": "timeouts", "truncated": "timeouts"}
 
@@ -44,11 +45,18 @@ def read_arrays(path: Path, fitter: Fitter, needs_rewards: bool) -> Columns:
     return arrays
 
 
-def rows_of(arrays: Columns, observation_space: Space, action_space: Space, fitter: Fitter) -> Columns:
+def rows_of(
+    arrays: Columns, observation_space: Space, action_space: Space, fitter: Fitter, cuts: bool, limit: int | None
+) -> Columns:
+    """If it `cuts`, a file that does not show its truncations gets them from the environment's time `limit`."""
     terminated = fitter.flags("terminals", arrays.terminals)
     count = len(terminated)
     ends = terminated | (fitter.flags("timeouts", arrays.timeouts) if "timeouts" in arrays else False)
     ends[-1] = True
+    if cuts and not arrays.keys() & _OPTIONAL:
+        _cut_at_limit(ends, limit, fitter.source)
+    if "timeouts" not in arrays:
+        _name_limits_as_terminals(terminated, limit, fitter.source)
     obs = fitter.observations("observations", arrays.observations, observation_space)
     if "next_observations" in arrays:
         # Nothing acts on an episode's last observation, so that may lie outside the space.
@@ -73,6 +81,34 @@ def rows_of(arrays: Columns, observation_space: Space, action_space: Space, fitt
         truncated=ends & ~terminated,
         complete=complete,
     )
+
+
+def _cut_at_limit(ends: np.ndarray, limit: int | None, source: str) -> None:
+    """As D4RL's own readers do. This changes `ends`."""
+    lasts = np.flatnonzero(ends)
+    if limit is None:
+        if len(lasts) == 1 and len(ends) > _USUAL_LIMIT:
+            log.warning(
+                f"{source} has no `timeouts`, and no time limit is known, so its {len(ends):,} rows are one episode. "
+                "If they are not, add `timeouts`, or set env.id."
+            )
+        return
+    for first, last in zip(np.append(0, lasts[:-1] + 1), lasts, strict=True):
+        ends[first + limit - 1 : last : limit] = True
+    if cut := np.count_nonzero(ends) - len(lasts):
+        log.warning(
+            f"{source} has no `timeouts`, so {cut:,} episodes are cut at the environment's time limit of {limit:,} "
+            "steps. If it was recorded under another, add `timeouts`, or set data.cut_at_time_limit=false."
+        )
+
+
+def _name_limits_as_terminals(terminated: np.ndarray, limit: int | None, source: str) -> None:
+    """Old files have one flag, `done`, for both kinds of end."""
+    if count := np.count_nonzero(np.diff(np.flatnonzero(terminated), prepend=-1) == limit):
+        log.warning(
+            f"{source} has no `timeouts`, and {count:,} of its episodes have `terminals` at the time limit of "
+            f"{limit:,} steps. Nothing is bootstrapped there. If they were cut off, move those flags to `timeouts`."
+        )
 
 
 def _precision(arrays: Columns) -> float:

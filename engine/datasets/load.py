@@ -14,6 +14,8 @@ from engine.datasets.dataset import Dataset
 from engine.datasets.fitting import Fitter
 from engine.datasets.minari_format import MinariReader, data_folder, is_dataset_id, local_folder
 from engine.datasets.spaces import check_alike, inferred_action_space, inferred_observation_space, stated_space
+from engine.envs.layers import time_limit
+from engine.envs.make import Envs
 from engine.errors import ConfigError, did_you_mean
 
 _KINDS = "a Minari dataset's id or folder, or an .npz or HDF5 file"
@@ -42,7 +44,8 @@ def load_dataset(
     elif path.suffix.lower() in d4rl.SUFFIXES and path.is_file():
         fitter = Fitter(source)
         arrays = d4rl.read_arrays(path, fitter, needs_rewards)
-        rows_in = partial(d4rl.rows_of, arrays, fitter=fitter)
+        limit = envs.time_limit if isinstance(envs, Envs) else time_limit(envs)
+        rows_in = partial(d4rl.rows_of, arrays, fitter=fitter, cuts=settings.cut_at_time_limit, limit=limit)
     else:
         raise ConfigError(f"The dataset {source} should be {_KINDS} ({', '.join(d4rl.SUFFIXES)}).")
     observation_space, action_space = (_space(kind, arrays[f"{kind}s"], settings, reader, envs) for kind in _INFERRED)

@@ -1,15 +1,21 @@
 """`make_agent_envs`: the PettingZoo environments of one collector or evaluator."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from engine import imports
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
+from engine.envs.arguments import call_with_arrays
 from engine.envs.games import AgentSpaces, Game, Observer, ParallelGame, TurnBasedGame
-from engine.envs.make import first_seed, with_copies
+from engine.envs.make import first_seed, naming_eval_env, with_copies
 from engine.envs.masks import MASK
+from engine.envs.registries import registered_game
 from engine.envs.replaying import global_draws_undone
 from engine.errors import ConfigError
 from engine.extras import import_extra
@@ -69,6 +75,10 @@ class AgentEnvs:
                 "episodes, so this run will differ from one that never stopped."
             )
 
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that depends on the next reset's seed, and so needs no saving."""
+        return np.random.default_rng(derive_seed(self._seed, purpose))
+
     def close(self) -> None:
         for env in [game.env for game in self.games] or [self.example]:
             env.close()
@@ -90,27 +100,29 @@ class AgentEnvs:
 def make_agent_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None) -> AgentEnvs:
     """The PettingZoo environments that `cfg.env` describes. The current task closes them when it ends.
 
-    `env` takes the place of `cfg.env.id`: a module's name, `module:function`, or a function that builds one.
+    `env` takes the place of `cfg.env.id`: a registered id, a module's name, `module:function`, or a function.
     """
     settings = EngineSettings.of(cfg)
     own = EnvSettings.check({**dict(settings.env), "type": "pettingzoo"}, "env")
+    own = own.evaluated(settings.eval.env) if evaluation else own
+    group = "eval.env" if evaluation and settings.eval.env.wrappers is not None else "env"
     count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else own.num_envs
     pettingzoo = import_extra("pettingzoo", "env.type=pettingzoo", "pettingzoo")
     source = own.id if env is None else env
-    steps = [("env.id", partial(_maker(source), **own.kwargs))]
+    steps = [("env.id", partial(call_with_arrays, _maker(source, pettingzoo), **own.kwargs))]
     for index, wrapper in enumerate(own.wrappers):
-        key = f"env.wrappers.{index}"
+        key = f"{group}.wrappers.{index}"
         if isinstance(wrapper.type, str) and ":" not in wrapper.type:
             raise ConfigError(f"{key}: Gymnasium's wrappers do not fit PettingZoo. Name one that does, as module:Name.")
         function = imports.resolve(wrapper.type, key) if isinstance(wrapper.type, str) else wrapper.type
-        steps.append((key, partial(function, **wrapper.kwargs)))
+        steps.append((key, partial(call_with_arrays, function, **wrapper.kwargs)))
 
     def build() -> Any:
         built: tuple[Any, ...] = ()
         for key, make in steps:
             try:
                 built = (make(*built),)
-            except (TypeError, ValueError, AssertionError, ImportError) as error:
+            except Exception as error:
                 raise ConfigError(f"{key}: cannot build '{source}': {error!r}. Check its kwargs.") from error
             if not isinstance(built[0], pettingzoo.ParallelEnv | pettingzoo.AECEnv):
                 raise ConfigError(f"{key} gave {built[0]!r}, which is not a PettingZoo ParallelEnv or AECEnv.")
@@ -118,14 +130,17 @@ def make_agent_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any =
             raise ConfigError(f"env.id: '{source}' has no possible_agents. List every agent that may ever join there.")
         return built[0]
 
-    envs = AgentEnvs(build, count, first_seed(settings, evaluation, count), own, evaluation)
+    with naming_eval_env(settings, evaluation):
+        envs = AgentEnvs(build, count, first_seed(settings, evaluation, count), own, evaluation)
     task.defer(envs.close)
     return envs
 
 
-def _maker(source: Any) -> Callable[..., Any]:
+def _maker(source: Any, pettingzoo: ModuleType) -> Callable[..., Any]:
     if callable(source):
         return source
+    if re.search(r"/|-v\d+$", str(source).rpartition(":")[2]):
+        return partial(pettingzoo.make, *registered_game(pettingzoo, source))
     name, _, attribute = str(source).partition(":")
     known = name.startswith(_KNOWN_GAMES) and attribute in ("", *_MAKERS)
     if attribute and not known:

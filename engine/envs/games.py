@@ -12,6 +12,7 @@ from engine.data.columns import leaves
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import LARGEST_REWARD, is_finite
 from engine.envs.masks import MASK, UNUSED_MASK, checked_mask, has_mask, mask_size, masked_space, with_mask
+from engine.envs.members import as_number
 from engine.envs.replaying import LONGEST_LOG, global_generators
 from engine.envs.spaces import SpaceReader, each_env_action
 from engine.errors import ConfigError, NonFiniteError
@@ -139,9 +140,9 @@ class Game:
     def _pay(self, name: str, reward: Any) -> None:
         """A reward from before an agent's first action goes with that action."""
         self._check_known(name)
-        if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
+        if (number := as_number(reward)) is None:
             raise ConfigError(f"{name}'s reward should be one number, and is {reward!r}.")
-        if not abs(reward := float(np.asarray(reward).item())) <= LARGEST_REWARD:
+        if not abs(reward := number) <= LARGEST_REWARD:
             raise NonFiniteError(f"{self.env} gave {name} a reward of {reward} at step {self.steps}. Fix that.")
         if reward:
             self.returns[name] = self.returns.get(name, 0.0) + reward

@@ -10,6 +10,7 @@ from engine.envs.masks import MASK, UNUSED_MASK, InfoMasks
 from engine.errors import did_you_mean
 from engine.notices import Notices
 
+OWN_RETURN = "return_before_shaping"  # in an episode's last info, if a wrapper has changed its rewards
 _PATIENCE = 1_000  # steps, and one whole episode, before a key that has not appeared is pointed out
 _ABSENT = object()
 
@@ -66,6 +67,7 @@ class InfoReader:
     def __init__(self, masks: InfoMasks | None, numbers: InfoNumbers | None, masks_wanted: bool) -> None:
         self.masks, self.numbers = masks, numbers
         self.thorough = masks is not None or numbers is not None
+        self.own_returns: dict[int, float] = {}  # by environment, of the episode that last ended there
         self._would_miss_mask = masks_wanted and masks is None
         self._notices = Notices()
 
@@ -79,8 +81,10 @@ class InfoReader:
         if self.numbers is not None:
             self.numbers.on_step(info, ended)
 
-    def on_end(self, info: Mapping[str, Any]) -> bool | None:
+    def on_end(self, index: int, info: Mapping[str, Any]) -> bool | None:
         """Whether the episode was a success, if the environment says."""
+        if OWN_RETURN in info:
+            self.own_returns[index] = float(info[OWN_RETURN])
         if self._would_miss_mask and MASK in info:
             self._notices.warn(UNUSED_MASK)
         return bool(info["is_success"]) if "is_success" in info else None

@@ -1,6 +1,7 @@
 """`make_envs`: the environments of one collector or evaluator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -15,10 +16,14 @@ from engine.config.schema import EngineSettings
 from engine.data.batch import to_arrays
 from engine.data.columns import map_columns
 from engine.devices import choose_device
+from engine.envs.atari import ENVPOOL_OPTIONS, is_ale_vector
+from engine.envs.carried import Carried, Moments, freeze_moments, moments_fit, moments_in, normalisers, pooled
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
 from engine.envs.infos import InfoNumbers, InfoReader
+from engine.envs.layers import chains_of, time_limit
+from engine.envs.mask_method import METHOD, TURN_OFF, offers_masks, with_method_masks
 from engine.envs.masks import InfoMasks, gives_mask, has_mask, mask_size, masked_space, with_mask
 from engine.envs.pool import Pool
 from engine.envs.sources import EnvFactory, env_factory
@@ -35,9 +40,11 @@ from engine.envs.tensor.backend import TensorBackend, copied_to_host
 from engine.envs.tensor.copies import TensorCopies
 from engine.envs.tensor.sources import tensor_copies
 from engine.envs.tensor.vector import TensorVector, as_vector_if_batched
-from engine.envs.wrappers import with_wrappers
+from engine.envs.vectors import check_distant_members
+from engine.envs.wrappers import for_evaluation, for_training
 from engine.errors import ConfigError
 from engine.notices import log
+from engine.runner.roles import Role
 from engine.runner.task import task
 from engine.seeding import derive_seed
 
@@ -48,7 +55,8 @@ class Envs:
     def __init__(
         self, factory: EnvFactory, count: int, seed: int, settings: EnvSettings, evaluation: bool = False
     ) -> None:
-        self.example = example = factory()
+        self._build = partial(_with_method_masks, factory) if settings.reads_mask_method else factory
+        self.example = example = self._build()
         self.obs: Any = None  # what to act on next; None until the first reset
         self.checkpoint_name = "eval_envs" if evaluation else "envs"
         self._factory, self._settings, self._evaluation = factory, settings, evaluation
@@ -90,6 +98,33 @@ class Envs:
     def device(self) -> torch.device | None:
         """Where the environments' own functions take and give tensors. None if they work in NumPy."""
         return None if self.tensor_backend is None else self.tensor_backend.device
+
+    @property
+    def time_limit(self) -> int | None:
+        return time_limit(self.example.env if isinstance(self.example, TensorCopies) else self.example)
+
+    @property
+    def normaliser_names(self) -> list[str]:
+        """Of the wrappers that keep running statistics of the observations."""
+        return [type(layer).__name__ for layer, _ in normalisers(chains_of(self.example)[0])]
+
+    def statistics(self) -> list[Moments]:
+        """For each of those, the moments of all that the environments have seen."""
+        if not self.normaliser_names:
+            return []
+        stepper = vars(self).get("_stepper")
+        each = stepper.moments() if isinstance(stepper, SubprocessStepper) else map(moments_in, self._chains)
+        return [pooled(moments) for moments in zip(*each, strict=True)]
+
+    def use_statistics(self, statistics: list[Moments]) -> bool:
+        """Normalise by these from now on. False, and nothing changes, if they are of other wrappers."""
+        if not moments_fit(chains_of(self.example)[0], statistics):
+            return False
+        if statistics and isinstance(stepper := self._stepper, SubprocessStepper):
+            stepper.freeze_moments(statistics)
+        for chain in self._chains:
+            freeze_moments(chain, statistics)
+        return True
 
     def reset(self) -> Any:
         """Start new episodes everywhere, with seeds that no earlier reset used."""
@@ -133,19 +168,31 @@ class Envs:
             raise ConfigError(f"{purpose} needs environments of its own. Give env= a function that builds a new one.")
         return others
 
+    def own_return(self, index: int, shaped: float) -> float:
+        """Of the episode that has just ended there, before any wrapper shaped it for training."""
+        return self._infos.own_returns.pop(index, shaped)
+
     def take_info(self) -> dict[str, list[float]]:
         """The values that `env.info_keys` have had since the last call."""
         return {} if self._numbers is None else self._numbers.take()
 
     def state_dict(self) -> dict[str, Any]:
         """The next seed and, in training, the episodes under way. Each evaluation begins with a reset."""
-        if self.obs is None or self._evaluation:
-            return {"seed": self._seed}
+        state: dict[str, Any] = {"seed": self._seed}
+        if self._evaluation:
+            return state
+        if statistics := self.statistics():
+            state["statistics"] = statistics
+        if self.obs is None:
+            return state
+        episodes = self._stepper.episodes()
+        if episodes is None and any(carried := [Carried(chain).state() for chain in self._chains]):
+            state["carried"] = carried  # episodes that can be played again hold their own
         return {
-            "seed": self._seed,
+            **state,
             "obs": copied_to_host(self.obs),
             "episode_steps": self._finite.episode_steps,
-            "episodes": self._stepper.episodes(),
+            "episodes": episodes,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -155,6 +202,8 @@ class Envs:
             return
         if (count := len(state["episode_steps"])) != self.num_envs:
             raise ConfigError(f"The run was saved with env.num_envs={count}, which cannot change. Set that.")
+        for chain, carried in zip(self._chains, state.get("carried", ()), strict=False):
+            Carried(chain).restore(carried)
         problems = [NOT_REPLAYABLE] if state["episodes"] is None else self._stepper.replay(state["episodes"])
         for index, problem in enumerate(problems):
             if problem is not None:
@@ -192,6 +241,15 @@ class Envs:
     def _inner(self) -> object:
         return self.example.env if isinstance(self.example, TensorCopies) else self.example.unwrapped
 
+    @property
+    def _chains(self) -> list[list[Any]]:
+        """Of the environments that have been built in this process."""
+        return [chain for env in vars(self).get("_copies", [self.example]) for chain in chains_of(env)]
+
+    @cached_property
+    def _copies(self) -> list[gym.Env]:
+        return with_copies(self.example, self._build, self.num_envs)
+
     @cached_property
     def check_categories(self) -> CategoryCheck:
         return CategoryCheck(self.own_observation_space)
@@ -215,8 +273,13 @@ class Envs:
         if isinstance(self.example, VectorEnv):
             return VectorStepper(self.example, infos, replayable)
         if self._settings.subprocess:
-            return SubprocessStepper(self._factory, self.num_envs, self._first_seed, infos, replayable)
-        return SerialStepper(with_copies(self.example, self._factory, self.num_envs), infos, replayable)
+            return SubprocessStepper(self._build, self.num_envs, self._first_seed, infos, replayable)
+        return SerialStepper(self._copies, infos, replayable)
+
+
+def _with_method_masks(factory: EnvFactory) -> gym.Env | VectorEnv:
+    env = factory()
+    return env if isinstance(env, TensorCopies) else with_method_masks(env)
 
 
 def with_copies(example: Any, factory: Callable[[], Any], count: int) -> list[Any]:
@@ -242,9 +305,13 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     """
     settings = EngineSettings.of(cfg)
     count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else settings.env.num_envs
-    factory = with_wrappers(_factory(settings.env, env, count), settings.env.wrappers, evaluation)
-    envs = Envs(factory, count, first_seed(settings, evaluation, count), settings.env, evaluation)
+    with naming_eval_env(settings, evaluation):
+        factory = _evaluation_factory(settings, env, count) if evaluation else _training_factory(settings, env, count)
+        envs = Envs(factory, count, first_seed(settings, evaluation, count), settings.env, evaluation)
     task.defer(envs.close)
+    check_distant_members(envs.example, evaluation)
+    if not evaluation and task.has_role(Role.LEARNER):
+        _say_what_is_lost(envs, settings)
     if not evaluation and envs.num_envs != count:
         raise ConfigError(
             f"env.num_envs is {count}, but the vector environment has {envs.num_envs}. "
@@ -253,11 +320,56 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     return envs
 
 
+@contextmanager
+def naming_eval_env(settings: EngineSettings, evaluation: bool) -> Iterator[None]:
+    """An error in building names `env.kwargs`, though evaluation's own may be at fault."""
+    try:
+        yield
+    except ConfigError as error:
+        if not (evaluation and settings.eval.env.kwargs):
+            raise
+        raise ConfigError(f"{error} This is evaluation's environment, which also has eval.env.kwargs.") from error
+
+
+def _say_what_is_lost(envs: Envs, settings: EngineSettings) -> None:
+    unmasked = mask_size(envs.action_space) is None and not has_mask(envs.own_observation_space)
+    if settings.env.reads_mask_method and unmasked and offers_masks(envs.example):
+        log.warning(f"{METHOD}() is not used: that needs Discrete or MultiDiscrete actions. Remove it, {TURN_OFF}.")
+    if not (names := " and ".join(envs.normaliser_names)):
+        return
+    if settings.run.collectors or settings.run.evaluators:
+        lost = "They cannot cross between processes, so evaluation starts with fresh ones, and mismeasures the policy."
+    else:
+        lost = (
+            "Evaluation gets training's. A loaded agent cannot apply them itself, and an exported one lacks them: "
+            "call agent.restore_statistics(env)."
+        )
+    log.warning(f"{names} keeps running statistics outside the policy. {lost} policy.normalize has no such limit.")
+
+
 def first_seed(settings: EngineSettings, evaluation: bool, count: int) -> int:
     """That of this process's first environment, if it has `count`."""
     router = task.router
     again = [f"restart {router.restarts}"] if router.restarts else []  # or it would repeat what it failed on
     return derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count
+
+
+def _training_factory(settings: EngineSettings, given: Any, count: int) -> EnvFactory:
+    return for_training(_factory(settings.env, given, count), settings.env.wrappers)
+
+
+def _evaluation_factory(settings: EngineSettings, given: Any, count: int) -> EnvFactory:
+    own, evaluated = settings.eval.env, settings.env.evaluated(settings.eval.env)
+    if evaluated.type == "envpool":
+        evaluated.kwargs = {k: v for k, v in evaluated.kwargs.items() if k in own.kwargs or k not in ENVPOOL_OPTIONS}
+    if own.kwargs and isinstance(as_vector_if_batched(given), VectorEnv):
+        raise ConfigError("An environment that is built already takes no arguments. Give a function that builds it.")
+    if is_ale_vector(given):
+        log.warning(
+            "ALE's vector environment is built already, so evaluation measures the game's score only if it was given "
+            "reward_clipping=False and episodic_life=False. Give a function that builds it, and Treadle sees to that."
+        )
+    return for_evaluation(_factory(evaluated, given, count), settings.env.wrappers, own)
 
 
 def _factory(settings: EnvSettings, given: Any, count: int) -> EnvFactory:

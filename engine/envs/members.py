@@ -4,16 +4,31 @@ import inspect
 import os
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from engine.envs.carried import Moments, freeze_moments, moments_in
+from engine.envs.layers import layers_of
+from engine.envs.spaces import SpaceReader, leaf_spaces
 from engine.errors import ConfigError
 from engine.signals import leave_to_parent
 
 WHOLE_INFO = "whole"
 _FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
+
+
+def as_number(reward: Any) -> float | None:
+    """A reward as a float, whether it is Python's, NumPy's or a tensor on any device. None if it is not one number."""
+    if isinstance(reward, float | int | np.floating):
+        return float(reward)
+    try:
+        array = np.asarray(reward.tolist() if hasattr(reward, "tolist") else reward)
+    except ValueError:  # its parts differ in length
+        return None
+    return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
 
 
 class Member(gym.Wrapper):
@@ -25,7 +40,7 @@ class Member(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if self.has_own_process and seed is not None:
-            _seed_globals(seed)
+            seed_globals(seed)
         try:
             result = self.env.reset(seed=seed)
         except TypeError:
@@ -45,12 +60,47 @@ class Member(gym.Wrapper):
             )
         observation, reward, terminated, truncated, info = result
         if type(reward) is not float:
-            if np.asarray(reward).dtype.kind not in "biuf":
-                raise ConfigError(f"{self.env}'s reward should be a number, and is {reward!r}.")
-            if np.size(reward) != 1:
-                raise ConfigError(f"{self.env}'s reward should be one number, and has shape {np.shape(reward)}.")
-            reward = float(np.asarray(reward).item())
+            reward = self._one_number(reward)
         return observation, reward, bool(terminated), bool(truncated), info or {}
+
+    @property
+    def moments(self) -> list[Moments]:
+        """Of its wrappers that normalise. A property, since that is how a vector environment reaches its members."""
+        return moments_in(layers_of(self.env))
+
+    @moments.setter
+    def moments(self, moments: list[Moments]) -> None:
+        freeze_moments(layers_of(self.env), moments)
+
+    def _one_number(self, reward: Any) -> float:
+        if (number := as_number(reward)) is not None:
+            return number
+        if shape := (len(reward),) if isinstance(reward, list | tuple) else tuple(getattr(reward, "shape", ())):
+            raise ConfigError(f"{self.env}'s reward should be one number, and has shape {shape}.")
+        raise ConfigError(f"{self.env}'s reward should be a number, and is {reward!r}.")
+
+
+class CheckedObservations(gym.Wrapper):
+    """For a member of a vector environment, which would cast an observation to its space before Treadle saw it."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._check: Callable[[Any], Any] = lambda observation: None
+        self._may_lose_values = False
+        with suppress(ConfigError):  # a vector wrapper may yet make the space one that Treadle can hold
+            self._check = SpaceReader(env.observation_space).copy
+            self._may_lose_values = any(leaf.dtype.kind != "f" for _, leaf in leaf_spaces(env.observation_space))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        self._check(result[0])
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if self._may_lose_values:
+            self._check(result[0])
+        return result
 
 
 class _PackedInfo(gym.Wrapper):
@@ -69,10 +119,10 @@ def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, p
     in_worker = os.getpid() != parent  # the parent builds one too, to learn the spaces
     if in_worker:
         leave_to_parent()
-        _seed_globals(seed)
-    return _PackedInfo(kind(factory(), in_worker))
+        seed_globals(seed)
+    return _PackedInfo(CheckedObservations(kind(factory(), in_worker)))
 
 
-def _seed_globals(seed: int) -> None:
+def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)

@@ -25,6 +25,9 @@ class Pool(VectorEnv):
         self.num_envs, self.metadata = count, {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self._name, self._kwargs = name, kwargs
         self._pool = self._make(seed=0)
+        options = self._pool.config
+        self.plays_atari, self.clips_rewards = "episodic_life" in options, options.get("reward_clip", False)
+        self.max_episode_steps = options.get("max_episode_steps")
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(self.single_action_space, count)
 

@@ -13,6 +13,8 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from engine.data.columns import leaves
+from engine.envs.carried import Carried
+from engine.envs.layers import layers_of
 from engine.envs.members import Member
 from engine.envs.spaces import SpaceReader
 
@@ -50,13 +52,18 @@ class ReplayableMember(Member):
         self._actions: list[Any] = []
         self._latest: tuple[Any, ...] = ()
         self._return = 0.0
+        self._carried = Carried(layers_of(env))
+        self._carried_in: dict[str, Any] = {}  # to the episode under way
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is None:
             self._began_from = self._generators()
         else:
             self._seed, self._began_from = seed, None
+        self._carried_in = self._carried.state()
         observation, info = super().reset(seed=seed)
+        if seed is not None:
+            self._carried = Carried(layers_of(self.env))  # a generator may be made from the seed
         self._actions, self._return, self._latest = [], 0.0, (observation, 0.0, False, False, info)
         return observation, info
 
@@ -72,6 +79,8 @@ class ReplayableMember(Member):
         return {
             "seed": self._seed,
             "began_from": self._began_from,
+            "carried_in": self._carried_in,
+            "carried": self._carried.state(),
             "steps": len(self._actions),
             "actions": _packed(self.action_space, self._actions) if 0 < len(self._actions) <= LONGEST_LOG else None,
             "fingerprint": self._fingerprint(),
@@ -79,13 +88,18 @@ class ReplayableMember(Member):
 
     def replay(self) -> str | None:
         """Play `saved_episode` again. Returns None if it arrives where that was saved, and else what went wrong."""
-        saved = self.saved_episode
+        problem = self._play_again(self.saved_episode)
+        self._carried.restore(self.saved_episode.get("carried", {}))  # statistics outlast an episode that is lost
+        return problem
+
+    def _play_again(self, saved: Mapping[str, Any]) -> str | None:
         if saved["steps"] and saved["actions"] is None:
             return f"its episode is over {LONGEST_LOG:,} steps long"
         try:
             if saved["began_from"] is not None:
                 self.reset(seed=saved["seed"])  # for whatever the environment makes once, from its seed
                 self._set_generators(saved["began_from"])
+            self._carried.restore(saved.get("carried_in", {}))
             before = global_generators()
             self.reset(seed=saved["seed"] if saved["began_from"] is None else None)
             for action in _unpacked(self.action_space, saved["actions"], saved["steps"]):
@@ -107,7 +121,9 @@ class ReplayableMember(Member):
 
     def _set_generators(self, states: Mapping[str, Any]) -> None:
         if states["own"] is not None:
-            self.np_random.bit_generator.state = states["own"]
+            bare = self.unwrapped  # whose np_random may be a property that gives another
+            bare._np_random = own = bare._np_random or np.random.default_rng()
+            own.bit_generator.state = states["own"]
         if states["global"] is not None:
             set_global_generators(states["global"])
 

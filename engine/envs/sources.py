@@ -11,6 +11,8 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from engine import imports
+from engine.envs.arguments import call_with_arrays
+from engine.envs.registries import install_hint, register_installed
 from engine.envs.tensor.contract import TensorEnv
 from engine.envs.tensor.vector import as_vector_if_batched
 from engine.errors import ConfigError
@@ -38,7 +40,7 @@ def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactor
             # A subprocess gets the whole spec, since the module that registered the id may be unknown there.
             spec = _spec(name, spec_id)
             make = _make_robot if str(spec.entry_point).startswith(_ROBOTICS) else _make
-            return partial(_build, name, partial(make, spec, **kwargs))
+            return partial(_build, name, partial(call_with_arrays, make, spec, **kwargs))
         source = found
     else:
         name = getattr(source, "__name__", repr(source))
@@ -49,16 +51,21 @@ def env_factory(source: Any, kwargs: Mapping[str, Any], count: int) -> EnvFactor
         )
     if "num_envs" in inspect.signature(source).parameters:
         kwargs = {"num_envs": count, **kwargs}
-    return partial(_build, name, partial(source, **kwargs))
+    return partial(_build, name, partial(call_with_arrays, source, **kwargs))
 
 
 def _needs_robotics(name: str) -> bool:
     module, _, spec_id = name.rpartition(":")
-    known = any(spec_id in (spec.id, spec.name) for spec in gym.registry.values())
-    return module == _ROBOTICS or (not module and not known and spec_id.startswith(_ROBOTICS_FAMILIES))
+    return module == _ROBOTICS or (not module and not _is_known(spec_id) and spec_id.startswith(_ROBOTICS_FAMILIES))
+
+
+def _is_known(spec_id: str) -> bool:
+    return any(spec_id in (spec.id, spec.id.rpartition("-v")[0]) for spec in gym.registry.values())
 
 
 def _spec(name: str, spec_id: str) -> gym.envs.registration.EnvSpec:
+    if not _is_known(spec_id):
+        register_installed(spec_id)
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == spec_id]
     if spec_id not in gym.registry and versions:
         return max(versions, key=lambda spec: spec.version or 0)
@@ -67,7 +74,7 @@ def _spec(name: str, spec_id: str) -> gym.envs.registration.EnvSpec:
     except gym.error.Error as error:
         raise ConfigError(
             f"env.id: unknown environment '{name}'. {error} Give a registered Gymnasium id, or module:Id-v0 "
-            "for one that your own module registers."
+            f"for one that your own module registers.{install_hint(spec_id)}"
         ) from None
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from engine.data.columns import Columns, leaves
 from engine.errors import ConfigError
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_MISFITS = (ValueError, TypeError, OverflowError, RuntimeError)  # the last is torch's, for a tensor with a gradient
 
 
 def parts_of(space: spaces.Space) -> dict[str, spaces.Space] | None:
@@ -43,6 +45,7 @@ class SpaceReader:
         parts = parts_of(space)
         self._space = space
         self._shape, self._dtype = space.shape or (), space.dtype
+        self._whole = parts is None and np.dtype(space.dtype).kind != "f"
         key_type = int if isinstance(space, spaces.Tuple) else str
         self._parts = parts and [(name, key_type(name), SpaceReader(part)) for name, part in parts.items()]
 
@@ -55,8 +58,8 @@ class SpaceReader:
         if self._parts:
             return [reader.copy(self._part(value, key)) for _, key, reader in self._parts]
         try:
-            array = np.array(value, self._dtype)
-        except (ValueError, TypeError, OverflowError) as error:
+            array = self._whole_numbers(value) if self._whole else np.array(value, self._dtype)
+        except _MISFITS as error:
             raise ConfigError(f"An observation does not fit its space, {self._space}: {error}") from None
         if array.shape != self._shape:
             raise ConfigError(f"An observation has shape {array.shape}, but its space is {self._space}.")
@@ -72,7 +75,28 @@ class SpaceReader:
         """What a vector environment returns."""
         if self._parts:
             return Columns({name: reader.batch(self._part(values, key)) for name, key, reader in self._parts})
-        return np.array(values, self._dtype)
+        try:
+            array = self._whole_numbers(values) if self._whole else np.array(values, self._dtype)
+        except _MISFITS as error:
+            raise ConfigError(f"An observation does not fit its space, {self._space}: {error}") from None
+        if array.shape[1:] != self._shape:
+            raise ConfigError(f"An observation has shape {array.shape[1:]}, but its space is {self._space}.")
+        return array
+
+    def _whole_numbers(self, value: Any) -> np.ndarray:
+        """NumPy's own cast would make 0 of 0.8, and 44 of a 300 that is to be a byte."""
+        given = np.array(value)
+        if given.dtype == self._dtype:
+            return given
+        if given.dtype.kind not in "biuf":
+            return np.array(value, self._dtype)
+        with np.errstate(invalid="ignore") if given.dtype.kind == "f" else nullcontext():
+            array = given.astype(self._dtype)
+        if given.dtype.kind != "b" and True in (lost := array != given).tobytes():
+            raise ValueError(
+                f"it holds {given[lost][0]:g}, which {self._dtype} cannot. Correct the values or the space's dtype."
+            )
+        return array
 
     def _part(self, value: Any, key: str | int) -> Any:
         try:

@@ -13,12 +13,14 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from engine.data.columns import map_columns, put
+from engine.envs.carried import Moments
 from engine.envs.infos import InfoReader, info_of_one
+from engine.envs.layers import members_of
 from engine.envs.masks import MASK, has_mask
-from engine.envs.members import WHOLE_INFO, Member, build_in_worker
+from engine.envs.members import WHOLE_INFO, CheckedObservations, Member, build_in_worker
 from engine.envs.replaying import ReplayableMember
 from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
-from engine.errors import TreadleError
+from engine.errors import ConfigError, TreadleError
 from engine.signals import blocked_in_spawned_children
 
 NOT_REPLAYABLE = "it is of a kind whose episodes cannot be played again"
@@ -87,7 +89,7 @@ class SerialStepper:
             if self._infos.thorough:
                 self._infos.on_step(len(seen), info, terminated or truncated)
             if terminated or truncated:
-                ended[len(seen)] = self._infos.on_end(info)
+                ended[len(seen)] = self._infos.on_end(len(seen), info)
             seen.append(self._read(observation))
             rewards.append(reward)
             terminations.append(terminated)
@@ -127,8 +129,11 @@ class VectorStepper:
     def __init__(self, vector: VectorEnv, infos: InfoReader, replayable: bool) -> None:
         self._vector: Any = vector
         self._infos, self._replayable = infos, False
-        if replayable and type(vector) is SyncVectorEnv:
-            vector.envs, self._replayable = [ReplayableMember(env) for env in vector.envs], True
+        if type(vector) is SyncVectorEnv:
+            kind, self._replayable = ReplayableMember if replayable else Member, replayable
+            vector.envs = [kind(env) for env in vector.envs]
+        members = members_of(vector)
+        members[:] = map(CheckedObservations, members)
         self._reader = SpaceReader(vector.single_observation_space)
         self._mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._resetting = np.zeros(vector.num_envs, bool)
@@ -142,6 +147,8 @@ class VectorStepper:
         observations, info = self._vector.reset(seed=seed)
         if (device := _device_to_step_on(self._vector, observations)) is not None:
             raise GivesTensorsError(device)
+        if isinstance(info, list | tuple):
+            raise ConfigError(f"{self._vector}'s info should be one dict for all its environments, and is {info!r}.")
         return self._after_reset(range(self._vector.num_envs), observations, info)
 
     def step(self, actions: np.ndarray) -> Step:
@@ -151,7 +158,9 @@ class VectorStepper:
         obs = next_obs = self._reader.batch(observations)
         valid = ~self._resetting
         terminated, truncated = valid & np.asarray(terminated, bool), valid & np.asarray(truncated, bool)
-        rewards = np.where(valid, np.ravel(rewards), 0.0).tolist()
+        if len(flat := np.ravel(rewards)) != len(valid):
+            raise ConfigError(f"{self._vector}'s reward should be one number each, and has shape {np.shape(rewards)}.")
+        rewards = np.where(valid, flat, 0.0).tolist()
         ends = terminated | truncated
         ended = self._read_infos(info, ends)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -203,7 +212,7 @@ class VectorStepper:
             of_step = own.get("final_info", {}) if was_reset else own
             self._infos.on_step(index, of_step, ends[index])
             if ends[index]:
-                ended[index] = self._infos.on_end(of_step)
+                ended[index] = self._infos.on_end(index, of_step)
             if was_reset:
                 self._infos.on_reset(index, own)
         return ended
@@ -248,6 +257,12 @@ class SubprocessStepper(VectorStepper):
 
     def call(self, name: str, *arguments: Any) -> None:
         self._ask(super().call, name, *arguments)
+
+    def moments(self) -> list[list[Moments]]:
+        return list(self._ask(self._workers.get_attr, "moments"))
+
+    def freeze_moments(self, moments: list[Moments]) -> None:
+        self._ask(self._workers.set_attr, "moments", [moments] * self._workers.num_envs)
 
     def _info_of(self, info: dict[str, Any], index: int) -> dict[str, Any]:
         return info[WHOLE_INFO][index][0]

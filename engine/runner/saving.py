@@ -15,7 +15,7 @@ from engine.runner.interrupts import CutShort, Interrupts
 from engine.runner.keeper import Keeper
 from engine.runner.roles import Role
 from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
-from engine.runner.state import compare_stages, stage_names, stateful_parts
+from engine.runner.state import compare_stages, stage_names, stateful_parts, training_statistics
 from engine.shell import quoted
 
 if TYPE_CHECKING:
@@ -83,6 +83,7 @@ class Saving:
         parts = stateful_parts(self._task.pipeline)
         policies = {name: part.state_dict() for name, part in parts.items() if name.partition("#")[0] == "policy"}
         state = {"counters": counters_of(self._task.ctx), "eval_return": value, "parts": policies}
+        state |= {"statistics": found} if (found := training_statistics(self._task.pipeline)) else {}
         if self._launch.worker is not None:
             self._launch.worker.evaluated = state
         else:

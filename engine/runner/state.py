@@ -32,6 +32,11 @@ def stateful_parts(pipeline: Pipeline) -> dict[str, Any]:
     return parts
 
 
+def training_statistics(pipeline: Pipeline) -> list[Any]:
+    """The running statistics of the wrappers that this process's collector sees its environments through."""
+    return getattr(stateful_parts(pipeline).get("envs"), "statistics", list)()
+
+
 def _has(saved: Any, part: Any) -> bool:
     """A part lists in `holds` the objects whose state is within its own."""
     return part is saved or any(part is held for held in getattr(saved, "holds", ()))

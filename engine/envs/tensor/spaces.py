@@ -30,7 +30,10 @@ def read_observations(
     """`count` observations as columns, in the space's own dtypes."""
     if (parts := parts_of(space)) is None:
         tensor = checked_tensor(values, (count, *(space.shape or ())), device, what)
-        return tensor.to(dtype_on(device, _dtype_of(space)), copy=copy)
+        dtype = dtype_on(device, _dtype_of(space))
+        if tensor.dtype is not dtype and _may_lose_values(tensor.dtype, dtype, space):
+            raise ConfigError(f"{what} is {tensor.dtype}, but its space is {space}. Give it as {dtype}.")
+        return tensor.to(dtype, copy=copy)
     if isinstance(values, tuple | list) and isinstance(space, spaces.Tuple):
         values = {str(index): part for index, part in enumerate(values)}
     if missing := [name for name in parts if not isinstance(values, Mapping) or name not in values]:
@@ -63,6 +66,13 @@ class EnvActions:
 def where_rows(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`chosen` in the rows where [n] `rows` is true, and `other` in the rest."""
     return torch.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
+
+
+def _may_lose_values(given: torch.dtype, wanted: torch.dtype, space: spaces.Space) -> bool:
+    """By the types alone, since looking at the values would wait for the device."""
+    if not isinstance(space, spaces.Box) or wanted.is_floating_point:
+        return False
+    return given.is_floating_point or (wanted is torch.uint8 and given is not torch.bool)
 
 
 def _dtype_of(space: spaces.Space) -> torch.dtype:

@@ -7,14 +7,17 @@ COMPILER_TESTS := tests/policies/test_native.py tests/policies/test_tuned_path.p
 NEWEST_TORCH := 2.16.0
 PYTHONS := 3.12 3.13 3.14
 
-.PHONY: demo test test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
+.PHONY: demo test test-devices test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 .PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --ignore tests/devices
+
+test-devices: .venv/installed
+	$(BIN)/pytest --numprocesses 2 tests/devices
 
 test-gpu: .venv/installed
 	$(BIN)/pytest tests/devices --device auto

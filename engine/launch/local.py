@@ -13,6 +13,7 @@ from subprocess import DEVNULL, Popen, TimeoutExpired
 from time import monotonic
 
 import numpy as np
+import psutil
 
 from engine.errors import ConfigError
 from engine.launch.assignment import Assignment
@@ -22,6 +23,7 @@ from engine.signals import blocked_in_children
 
 _CHILD_PROGRAM = Path(__file__).with_name("child.py")
 _SECONDS_BETWEEN_CHECKS = 0.5
+_SECONDS_TO_CLEAN_UP = 1.0
 
 
 class Child(SharedMemoryLink):
@@ -59,8 +61,10 @@ class Child(SharedMemoryLink):
 
     def close(self, patience: float) -> None:
         try:
-            with suppress(TimeoutExpired):
-                self.process.wait(patience)
+            self.process.wait(patience)
+        except TimeoutExpired:
+            with suppress(psutil.Error):
+                _kill_all_but_tracker(psutil.Process(self.process.pid))
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -97,6 +101,23 @@ class LocalCluster:
 
     def close(self) -> None:
         self.commons.close()
+
+
+def _kill_all_but_tracker(worker: psutil.Process) -> None:
+    """Multiprocessing's tracker then removes their named semaphores, which would otherwise stay until a reboot."""
+    family = worker.children(recursive=True)
+    trackers = [each for each in family if "multiprocessing.resource_tracker" in _command(each)]
+    for process in [*family, worker]:
+        if process not in trackers:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    psutil.wait_procs(trackers, _SECONDS_TO_CLEAN_UP)
+
+
+def _command(process: psutil.Process) -> str:
+    with suppress(psutil.NoSuchProcess):  # as for one that has ended, and has not been waited for
+        return " ".join(process.cmdline())
+    return ""
 
 
 def import_path() -> list[str]:

@@ -143,3 +143,15 @@ def test_a_dead_learner_ends_the_run_at_once():
         wait_for(lambda: not alive(lead.family), seconds=5)
         assert lead.wait() == 1
     assert f"learner-1 (process {learner.pid}) was killed" in Path("stderr").read_text()
+
+
+@needs_linux
+def test_a_worker_that_is_ended_by_force_leaves_no_semaphore():
+    with command("train", "dqn", *ENDLESS[2:], "run.collectors=1", "env.subprocess=true") as lead:
+        mapped = {each.path for process in lead.family for each in process.memory_maps()}
+        semaphores = [Path(path) for path in mapped if path.startswith("/dev/shm/sem.mp-")]
+        assert semaphores
+        lead.family[0].children()[0].suspend()
+        lead.send_signal(signal.SIGINT)
+        lead.wait(60)
+    assert [path for path in semaphores if path.exists()] == []

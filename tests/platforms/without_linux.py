@@ -15,7 +15,6 @@ from types import SimpleNamespace
 
 import filelock  # noqa: F401 (it chooses its kind of lock as it is imported)
 import psutil
-import torch  # noqa: F401 (its build for Linux may use Linux)
 
 LACKING = {
     os: "fork killpg setsid setpgid getpgid memfd_create sched_getaffinity pwrite pread posix_fallocate O_ASYNC mkfifo",
@@ -41,6 +40,8 @@ def main():
     for module, names in LACKING.items():
         for name in names.split():
             vars(module).pop(name, None)  # some builds of Python lack a few already
+    import torch  # noqa: F401 (its build for Linux imports the modules below)
+
     sys.modules.update(dict.fromkeys(["fcntl", "termios", "pty", "grp"]))
     warnings.filterwarnings("error", category=EncodingWarning, module=r"(engine|policies|middleware|treadle)\.")
     sys.addaudithook(keep_windows_rules)

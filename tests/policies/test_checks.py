@@ -236,7 +236,9 @@ def beside_a_counter():
 
 def making_garbage():
     def factor(policy, batch):
-        return len([[] for _ in range(5000)]) / 5000
+        garbage = [[] for _ in range(5000)]
+        garbage.append(garbage)  # so that it stays, and a collection is due whatever ran before
+        return len(garbage) / 5001
 
     return scaled(factor)
 

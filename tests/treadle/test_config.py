@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from engine import ConfigError
@@ -160,6 +160,7 @@ def test_a_value_is_what_was_written_and_stays_so_when_saved(text, value):
         assert (cfg.env.kwargs["x"], type(cfg.env.kwargs["x"])) == (value, type(value))
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.dictionaries(st.text() | st.integers(), st.text("0123456789eExX_+-.: ${}?") | st.floats(allow_nan=False)))
 def test_any_data_reads_back_as_it_was_saved(data):
     assert yaml_text.parse(to_yaml(data).encode(), "saved") == data

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from engine.data.columns import Columns
 from engine.errors import ConfigError
+from policies.execution.foreach import foreach
 from policies.hooks import Hooks, Phase
 from policies.networks.distributions import ActionDistribution
 from policies.networks.joint import factors_of
@@ -63,7 +64,7 @@ def clip_gradients(policy: Any, gradients: Sequence[Tensor | None]) -> Sequence[
     if policy.cfg.learn.grad_clip is None:
         return gradients
     scale = (policy.coefs.grad_clip / (global_norm(gradients) + 1e-6)).clamp(max=1)
-    scaled = iter(torch._foreach_mul([gradient for gradient in gradients if gradient is not None], scale))
+    scaled = iter(foreach("mul", [gradient for gradient in gradients if gradient is not None], scale))
     return [None if gradient is None else next(scaled) for gradient in gradients]
 
 

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from policies.execution.foreach import foreach
+
 Unit = Literal["env_steps", "updates"]
 
 
@@ -33,8 +35,8 @@ class Target:
     def move(self, times: int = 1) -> None:
         own, online = list[Tensor](self.network.parameters()), list[Tensor](self._online.parameters())
         if own and self._tau == 1:
-            torch._foreach_copy_(own, online)
+            foreach("copy_", own, online)
         elif own:
-            torch._foreach_lerp_(own, online, 1 - (1 - self._tau) ** times)
+            foreach("lerp_", own, online, 1 - (1 - self._tau) ** times)
         for own_buffer, online_buffer in zip(self.network.buffers(), self._online.buffers(), strict=True):
             own_buffer.copy_(online_buffer)

@@ -15,6 +15,7 @@ from engine.data.columns import Columns, leaves, map_columns, map_paths
 from engine.data.transfers import Parcel, Path, can_be_packed, to_device
 from policies.execution.branches import Branches, can_branch
 from policies.execution.compilers import FIRST_CHECKS, Function, Guard, MismatchError, next_check
+from policies.execution.foreach import foreach
 from policies.execution.native.recording import UntraceableError
 from policies.execution.python_state import PythonState, no_garbage_collection
 from policies.execution.watch import Watch, address_of
@@ -164,4 +165,4 @@ class _Inputs:
             is_there = isinstance(column, Tensor) and not column.is_cpu
             alike[place.dtype].append((place, column if is_there else to_device(column, self._device)))
         for pairs in alike.values():  # one kernel copies all that have one dtype
-            torch._foreach_copy_([place for place, _ in pairs], [column for _, column in pairs])
+            foreach("copy_", [place for place, _ in pairs], [column for _, column in pairs])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.devices import widest_float
+from policies.execution.foreach import foreach
 
 
 class Adam:
@@ -30,14 +31,14 @@ class Adam:
         beta1, beta2 = self.BETAS
         root_bias = (1 - self._decays[1].mul_(beta2)).sqrt()
         step_size = (self.learning_rate * root_bias / (1 - self._decays[0].mul_(beta1))).float()
-        torch._foreach_lerp_(means, grads, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
-        scales = torch._foreach_sqrt(squares)
-        torch._foreach_add_(scales, (self._epsilon * root_bias).float(), alpha=1)
-        changes = torch._foreach_div(means, scales)
-        torch._foreach_mul_(changes, step_size)
-        torch._foreach_sub_(parameters, changes)
+        foreach("lerp_", means, grads, 1 - beta1)
+        foreach("mul_", squares, beta2)
+        foreach("addcmul_", squares, grads, grads, 1 - beta2)
+        scales = foreach("sqrt", squares)
+        foreach("add_", scales, (self._epsilon * root_bias).float(), alpha=1)
+        changes = foreach("div", means, scales)
+        foreach("mul_", changes, step_size)
+        foreach("sub_", parameters, changes)
 
     def state_dict(self) -> dict[str, Any]:
         return deepcopy(self._state())

@@ -6,6 +6,7 @@ import torch
 
 from engine.launch.shared_memory import Memory, lay_out
 from policies.contract import Gradients
+from policies.execution.foreach import foreach
 from policies.execution.optimizers import Adam
 
 
@@ -40,7 +41,7 @@ class SharedModel:
     @torch.no_grad()
     def pull(self) -> None:
         """Copy the shared weights into the policy."""
-        torch._foreach_copy_(self._weights, self._shared_weights)
+        foreach("copy_", self._weights, self._shared_weights)
 
     def apply(self, gradients: Gradients) -> None:
         """Step the shared weights."""

@@ -60,8 +60,8 @@ class Tuning:
             self.stay_eager("updates are compiled only on a CPU or with CUDA")
         elif policy.recurrent and not policy.takes_sequences:
             self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
-        elif on_cpu and (compiler := missing_compiler()):
-            self.give_up(f"there is no C++ compiler ({compiler} was not found); install one for faster updates")
+        elif on_cpu and (reason := missing_compiler()):
+            self.give_up(reason)
         elif not worthwhile:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
 

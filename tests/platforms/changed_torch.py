@@ -29,10 +29,17 @@ def rename_attribute(owner, name):
     owner.__getattribute__ = guarded
 
 
+def remove_foreach():
+    for name in dir(torch):
+        if name.startswith("_foreach_") and name != "_foreach_norm":  # which torch itself calls for Treadle
+            delattr(torch, name)
+
+
 CHANGES = {
     "_python_dispatch": rename_modules,
     "_unsafe_view": lambda: rename_attribute(type(torch.ops.aten), "_unsafe_view"),
     "_cdata": lambda: rename_attribute(torch.UntypedStorage, "_cdata"),
+    "_foreach_": remove_foreach,
     "_schema": lambda: rename_attribute(type(torch.ops.aten.mm.default), "_schema"),
 }
 

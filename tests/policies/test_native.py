@@ -262,4 +262,4 @@ def test_cxx_is_a_command_or_a_path_with_spaces(as_path, monkeypatch):
 @pytest.mark.parametrize(("given", "missing"), [("no-ccache g++", "no-ccache"), ("'g++", "'g++")])
 def test_a_command_that_cannot_run_is_named(given, missing, monkeypatch):
     monkeypatch.setenv("CXX", given)
-    assert building.missing_compiler() == missing
+    assert f"({missing} was not found)" in building.missing_compiler()

@@ -25,11 +25,13 @@ _FLAGS = [*_COMMON_FLAGS, *_PROCESSOR_FLAGS.get(platform.machine(), [])]
 
 
 def missing_compiler() -> str | None:
-    """The name of the C++ compiler that would be run, if it is not installed."""
+    """Why no C++ compiler can be run, and what to do about it. None if one can."""
     if sys.platform == "win32":  # the kernels use GCC's extensions, and take a `long` for 64 bits
-        return "g++ or clang++ on Linux, macOS or WSL"
+        return "compiling does not work on Windows; use WSL for faster updates"
     program = _compiler()[0]
-    return None if shutil.which(program) else program
+    if shutil.which(program):
+        return None
+    return f"there is no C++ compiler ({program} was not found); install one for faster updates"
 
 
 def build(source: str) -> ctypes.CDLL:

@@ -8,27 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from policies.execution.foreach import PREFIX, one_by_one
 from policies.execution.native.operations import LONGEST_FLOAT_SUM
 
 aten = torch.ops.aten
-_FOREACH = "_foreach_"
 
 
 def expansion_of(operation: Any) -> Callable[..., Any]:
     name = operation.overloadpacket.__name__
-    if name.startswith(_FOREACH) and hasattr(Tensor, name.removeprefix(_FOREACH)):
-        return partial(_for_each, name.removeprefix(_FOREACH))
+    if name.startswith(PREFIX) and hasattr(Tensor, name.removeprefix(PREFIX)):
+        return partial(one_by_one, name.removeprefix(PREFIX))
     return _EXPANSIONS.get(operation, operation.decompose)
-
-
-def _for_each(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor] | None:
-    rows = [[arg[index] if isinstance(arg, list) else arg for arg in args] for index in range(len(tensors))]
-    if name.startswith("addc") and len(args) == 3:
-        results = [getattr(each, name)(*row[:2], value=row[2]) for each, row in zip(tensors, rows, strict=True)]
-    else:
-        function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
-        results = [function(each, *row, **kwargs) for each, row in zip(tensors, rows, strict=True)]
-    return None if name.endswith("_") else results
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:

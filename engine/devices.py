@@ -1,7 +1,7 @@
 """Choosing a torch device, and what it can do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -68,7 +68,12 @@ def set_random_state(state: Tensor, device: torch.device) -> None:
 def seeded_draws(seed: int, device: torch.device) -> Iterator[None]:
     """Plain draws on the device follow from `seed` inside, and afterwards go on as if there had been none."""
     before = random_state(device)
-    (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        module = torch.get_device_module(device)
+        with module.device(device) if has_graphs(device) else nullcontext():  # CUDA seeds its current device
+            module.manual_seed(seed)
     try:
         yield
     finally:

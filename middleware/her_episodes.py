@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from engine.data.batch import to_arrays, to_tensors
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
@@ -37,9 +36,8 @@ def relabelled_episodes(model: EpisodeModel, episodes: Sequence[Columns], gamma:
 
 def _as_rows(transitions: Sequence[Mapping[str, Any]], like: Columns, gamma: float, whose: str) -> Columns:
     rows = Columns({name: column_of(transitions, name, like[name], whose) for name in like.keys() - {"discount"}})
-    if "done" in transitions[0]:  # where the model has changed it, it says whether the episode has terminated
-        done, ended = column_of(transitions, "done", like["terminated"], whose), rows.terminated | rows.truncated
-        rows["terminated"] = torch.where(done == ended, rows.terminated, done)
+    if "done" in transitions[0]:
+        rows["terminated"] = column_of(transitions, "done", like["terminated"], whose)
     rows = to_arrays(rows)
     rows["discount"] = discount_of(rows.terminated, gamma)
     return rows

@@ -1,8 +1,7 @@
 """A batch seen one transition at a time, as DI-engine's reward models and HER models are written. This is slow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from operator import index
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,9 @@ from engine.errors import TreadleError
 
 
 def transitions_of(batch: Any) -> list[Columns]:
-    """A dict for each row, in DI-engine's form: `reward` has one axis, and `done` marks any end of an episode."""
+    """A dict for each row, in DI-engine's form: `reward` has one axis, and `done` says whether it has terminated."""
     columns = Columns(to_tensors(batch))
-    columns["reward"] = columns["reward"][:, None]
-    if "terminated" in columns and "truncated" in columns:
-        columns.setdefault("done", columns["terminated"] | columns["truncated"])
+    columns.update(reward=columns["reward"][:, None], done=columns["terminated"])
     return [select(columns, row) for row in range(row_count(columns))]
 
 
@@ -36,42 +33,63 @@ def column_of(transitions: Sequence[Any], name: str, like: Any, whose: str) -> A
         raise TreadleError(f"{whose} should give each transition a `{name}` like {form} ({error}).") from None
 
 
-def took_a_name_for_a_transition(error: Exception) -> bool:
-    """Whether this is what `for item in batch: item["reward"]` raises. A loop over a batch gives its columns' names."""
-    return isinstance(error, TypeError | AttributeError) and "'str'" in str(error)
-
-
 class Rows(Batch):
-    """A batch whose `len` is its number of rows, and in which `rows[i][name] = value` reaches the column."""
+    """A batch that is also a sequence of its rows. Assigning to a row's `reward` changes the column."""
 
     @classmethod
     def of(cls, batch: Batch) -> "Rows":
         return cls(batch._detach())
 
+    @staticmethod
+    def was_looped_over(rows: "Rows") -> bool:
+        return "looped" in _notes(rows)
+
     def __len__(self) -> int:
         return row_count(to_tensors(self))
 
+    def __iter__(self) -> Iterator["_Row"]:
+        """As in DI-engine, each `reward` has one axis."""
+        notes = _notes(self)
+        if "looped" not in notes:
+            columns = Columns(to_tensors(self))
+            columns["reward"] = columns["reward"][:, None]
+            notes["looped"] = [_Row(columns, row) for row in range(len(self))]
+        return iter(notes["looped"])
+
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, int | np.integer) and not isinstance(key, bool):
-            return _Row(make_batch(select(to_tensors(self), index(key)))._detach())
-        return super().__getitem__(key)
+        if not isinstance(key, int | np.integer) or isinstance(key, bool):
+            return super().__getitem__(key)
+        notes, row = _notes(self), range(len(self))[key]
+        if row not in notes:
+            notes[row] = _Row(to_tensors(self), row)
+        return notes[row]
 
     def __deepcopy__(self, memo: Any) -> "Rows":
         return Rows.of(make_batch(deepcopy(to_tensors(self))))
 
 
-class _Row(Batch):
-    """Its tensors are views of a batch's columns, and assigning to one writes there."""
+def _notes(rows: Rows) -> dict[Any, Any]:
+    """A tree's attributes are its columns, so this goes round them."""
+    return object.__getattribute__(rows, "__dict__")
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        place = self[key] if isinstance(key, str) and key in self else None
-        if not isinstance(place, Tensor):
-            super().__setitem__(key, value)
-        elif value is not place:
-            place.copy_(torch.as_tensor(value).detach().reshape(place.shape))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
+class _Row(Columns):
+    """Its tensors are views of the columns. `done` marks any end of an episode."""
+
+    def __init__(self, columns: Columns, row: int) -> None:
+        super().__init__(select(columns, row))
+        if "terminated" in self and "truncated" in self:
+            self.setdefault("done", self["terminated"] | self["truncated"])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "reward" and value is not (old := self[key]):
+            place, given = old.view_as(old), torch.as_tensor(value).detach().reshape(old.shape).clone()
+            old.set_(old.clone())  # whoever holds the old reward keeps its value
+            value = place.copy_(given)
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Columns, (dict(self),)  # a copy is no part of the batch
 
 
 def are_transitions(given: Any) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import Batch, as_array
+from engine.data.batch import Batch, as_array, make_batch
 from engine.data.columns import Columns, leaves
-from engine.data.rows import Rows, are_transitions, column_of, took_a_name_for_a_transition, transitions_of
-from engine.data.transfers import is_on_device, to_host
+from engine.data.rows import Rows, are_transitions, column_of
+from engine.data.transfers import copied, is_on_device, opened, to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.schedules import value_at
 from middleware.reward_models.settings import RewardModelSettings
@@ -27,7 +27,7 @@ class Weighted:
         self.name, self.model, self._settings = name, model, settings
         self.silent: bool | None = None  # whether every call so far has returned None and changed nothing
         self.records_columns = bool(getattr(model, "records_columns", False))
-        self._loop_over_rows: list[Callable[[Any], Any]] = []
+        self._wants_names: dict[object, bool] = {}
         self._estimate = getattr(model, "estimate", model)
         if isinstance(model, type) or not callable(self._estimate):
             raise ConfigError(f"A reward model is a function, or an object with estimate(batch). Got {model!r}.")
@@ -43,7 +43,7 @@ class Weighted:
 
     def part(self, batch: Batch, reward: np.ndarray, env_step: int) -> np.ndarray:
         """What this model adds to the rows' `reward`, or puts in its place."""
-        result = self._estimated(batch)
+        batch, result = self._estimated(batch)
         edited = result is None or isinstance(result, Batch | Mapping)
         returned = batch if result is None else result
         if edited and "reward" not in returned:
@@ -60,28 +60,32 @@ class Weighted:
         weight = value_at(self._settings.weight, env_step)
         return weight * (estimate - reward if edited and not self.replaces else estimate)
 
-    def _estimated(self, batch: Batch) -> Any:
-        """Transitions that the model has edited, or returned, are a batch again."""
-        transitions, result = self._call(self._estimate, batch)
-        if (edited := result if are_transitions(result) else transitions if result is None else None) is None:
-            return result
-        reward = column_of(edited, "reward", batch["reward"], f"The reward model {self.name}")
-        if result is not None:
-            return {"reward": reward}
-        batch["reward"] = reward
-        return None
+    def _estimated(self, batch: Batch) -> tuple[Batch, Any]:
+        batch, result = self._call(self._estimate, batch)
+        if are_transitions(result):
+            result = {"reward": column_of(result, "reward", batch["reward"], f"The reward model {self.name}")}
+        return batch, result
 
-    def _call(self, method: Callable[[Any], Any], batch: Batch) -> tuple[list[Columns] | None, Any]:
-        """One that loops over the batch for transitions starts again with a list of them, and gets one from then on."""
-        if method not in self._loop_over_rows:
+    def _call(self, method: Callable[[Batch], Any], batch: Batch) -> tuple[Batch, Any]:
+        """The batch that the method was given, and its result.
+
+        A loop over the batch gives rows. If the first call then fails, the method may want the columns' names, which
+        is what a loop over any other batch gives.
+        """
+        if (key := getattr(method, "__name__", None)) in self._wants_names:
+            return batch, method(batch if self._wants_names[key] else Rows.of(batch))
+        rows = Rows.of(make_batch(copied(opened(batch))))
+        try:
+            self._wants_names[key] = False
+            return rows, method(rows)
+        except Exception as error:
+            if not Rows.was_looped_over(rows):
+                raise
+            self._wants_names[key] = True
             try:
-                return None, method(Rows.of(batch))
-            except Exception as error:
-                if not took_a_name_for_a_transition(error):
-                    raise
-                self._loop_over_rows.append(method)
-                return self._call(method, batch)  # in here, so that a second error shows the first
-        return (transitions := transitions_of(batch)), method(transitions)
+                return batch, method(batch)
+            except Exception:
+                raise error from None
 
     def update(self, batch: Batch) -> dict[str, float]:
         """Train the model, and give the stats to log. A number by itself is the loss."""

@@ -73,7 +73,7 @@ class Branches(Watch):
     def __init__(self, expected: Sequence[Hashable], device: torch.device) -> None:
         super().__init__(expected)
         self._gpu = torch.get_device_module(device)
-        self._streams = [self._gpu.Stream() for _ in range(STREAMS)]
+        self._streams = [self._gpu.Stream(device) for _ in range(STREAMS)]
         self._schedule = Schedule(STREAMS)
         self._events: list[object] = []
         self._kept: list[UntypedStorage] = []  # or memory would be used again while another stream still reads it

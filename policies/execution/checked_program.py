@@ -10,25 +10,21 @@ from torch import Tensor
 
 from engine.data.batch import as_array, to_tensors
 from engine.data.columns import Columns, leaves, map_columns
-from policies.execution.compilers import Function, Guard, MismatchError, next_check
+from policies.execution.compilers import Function, Guard, MismatchError, PythonStateError, next_check
 from policies.execution.native.program import Program
-from policies.execution.native.recording import UntraceableError
 from policies.execution.python_state import PythonState
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-6  # what rounding may do to a value
 _SHARE_OF_STEP = 0.05  # and to the step of all the weights, since Adam makes a whole step of a gradient near 0
 # Rounding can also tip a choice, such as an argmax. Shaking eager's inputs by this much then tips it too.
 _SHAKE, _SHAKES = 1e-5, 16
+_STEP = "the change of a weight"
 
 
 class _Outcome(NamedTuple):
     outputs: Columns
     state: list[np.ndarray]  # of `Program.written`
     draws: Tensor
-
-
-class _CacheFilledError(UntraceableError):
-    pass
 
 
 class CheckedProgram:
@@ -43,21 +39,23 @@ class CheckedProgram:
     ) -> None:
         self._function, self._guard, self._stat_names = function, guard, stat_names
         self._python = PythonState(function)
-        self._undo_filling: Callable[[], None] | None = None
         self._calls, self._next_check = 0, 1
         self._program: Program | None = None
+        self._tries_again = False
         try:
             self._program = Program(self._recorded, example)
-        except _CacheFilledError:
-            self._program = Program(self._recorded, example)
-        self._undo_filling = _nothing
+        except PythonStateError:  # it may only be filling a cache, so it gets one eager call to do that in
+            self._tries_again = True
 
     def __call__(self, columns: Columns) -> Columns:
         if self._program is not None and (change := self._python.changed_since()):
-            self._give_up(change)
+            self._give_up(PythonStateError(change))
+        self._calls += 1
+        if self._tries_again and self._calls == 2:
+            with self._guard():
+                self._program = Program(self._recorded, columns)
         if self._program is None:
             return self._eager(columns)
-        self._calls += 1
         if self._calls < self._next_check:
             return self._program(columns)
         self._next_check = next_check(self._calls)
@@ -68,20 +66,12 @@ class CheckedProgram:
         try:
             with self._python.watching():
                 outputs = self._function(columns)
+            if effect := self._python.side_effect():
+                raise PythonStateError(effect)
         except BaseException:
-            self._undo()
+            self._python.undo()
             raise
-        if (effect := self._python.side_effect()) is None:
-            return outputs
-        if self._undo_filling is None and self._python.was_only_filled_in():
-            self._undo_filling = self._python.undoing()
-            raise _CacheFilledError(effect)
-        self._undo()
-        raise UntraceableError(effect)
-
-    def _undo(self) -> None:
-        self._python.undoing()()
-        (self._undo_filling or _nothing)()
+        return outputs
 
     def _eager(self, columns: Columns) -> Columns:
         outputs = self._function(map_columns(Tensor.clone, to_tensors(columns)))
@@ -92,15 +82,17 @@ class CheckedProgram:
         before = _outcome(program, Columns())
         with self._python.watching():
             eager = _outcome(program, self._eager(columns))
-        if (difference := self._python.side_effect()) is None:
-            _restore(program, before)
-            compiled = _outcome(program, program(columns))
-            if (difference := self._difference(program, columns, before, eager, compiled)) is None:
-                _restore(program, compiled)
-                return compiled.outputs
-            _restore(program, eager)
-        self._give_up(difference)
-        return eager.outputs
+        if effect := self._python.side_effect():
+            self._give_up(PythonStateError(effect))
+            return eager.outputs
+        _restore(program, before)
+        compiled = _outcome(program, program(columns))
+        difference = self._difference(program, columns, before, eager, compiled)
+        kept = compiled if difference is None else eager
+        _restore(program, kept)
+        if difference is not None:
+            self._give_up(MismatchError(difference))
+        return kept.outputs
 
     def _difference(
         self, program: Program, columns: Columns, before: _Outcome, eager: _Outcome, compiled: _Outcome
@@ -158,17 +150,10 @@ class CheckedProgram:
             for place, values in weights:
                 place[...] = values
 
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, error: Exception) -> None:
         self._program = None
         with self._guard():
-            raise MismatchError(reason)
-
-
-_STEP = "the change of a weight"
-
-
-def _nothing() -> None:
-    pass
+            raise error
 
 
 def _outcome(program: Program, outputs: Columns) -> _Outcome:

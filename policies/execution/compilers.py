@@ -20,7 +20,11 @@ _LATER_CHECK, _CHECKS_APART = 256, 4
 
 
 class MismatchError(ValueError):
-    """Compiled code does not, or would no longer, do what eager torch does."""
+    """Compiled code has given another result than eager torch."""
+
+
+class PythonStateError(ValueError):
+    """The function keeps state where compiled code cannot follow it. No result is wrong if it now runs eagerly."""
 
 
 def next_check(calls: int) -> int:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves, map_columns, map_paths
 from engine.data.transfers import Parcel, Path, can_be_packed, to_device
 from policies.execution.branches import Branches, can_branch
-from policies.execution.compilers import FIRST_CHECKS, Function, Guard, MismatchError, next_check
+from policies.execution.compilers import FIRST_CHECKS, Function, Guard, MismatchError, PythonStateError, next_check
 from policies.execution.foreach import foreach
 from policies.execution.native.recording import UntraceableError
 from policies.execution.python_state import PythonState, no_garbage_collection
@@ -33,17 +33,21 @@ class Graph:
     def __init__(self, function: Function, example: Columns, device: torch.device, guard: Guard) -> None:
         self._function, self._guard = function, guard
         self._device, self._gpu = device, torch.get_device_module(device)
-        self._stream = self._gpu.Stream()
+        self._stream = self._gpu.Stream(device)
         self._inputs = _Inputs(example, device)
         self._python, self._given_up = PythonState(function), False
         self._calls, self._next_check = 0, 1
         self._start_again()
 
     def __call__(self, columns: Columns) -> Any:
+        with self._gpu.device(self._device):  # a graph is captured and replayed on the current one
+            return self._called(columns)
+
+    def _called(self, columns: Columns) -> Any:
         if self._graph is not None and [*map(_start, self._weights)] != self._addresses:  # a `.data` has been rebound
             self._start_again()
         if self._graph is not None and (change := self._python.changed_since()):
-            self._keeping(partial(self._refuse, change))
+            self._keeping(partial(_raise, PythonStateError(change)))
         self._calls += 1
         if self._graph is not None and self._calls != self._next_check:
             self._inputs.fill(columns, only_used=True)
@@ -63,17 +67,19 @@ class Graph:
         self._calls, self._next_check = 0, 1
 
     def _run(self) -> Any:
-        return self._function(map_columns(Tensor.detach, self._inputs.columns))
+        with torch.autograd.set_multithreading_enabled(False):  # or the backward pass would be in an unwatched thread
+            return self._function(map_columns(Tensor.detach, self._inputs.columns))
 
     def _watched(self) -> Any:
         watch, main = Watch(self._watch.trace if self._calls >= FIRST_CHECKS else None), self._gpu.current_stream()
         self._stream.wait_stream(main)
-        with self._gpu.stream(self._stream), self._noting_waits(watch), self._python.watching(), watch:
-            outputs = self._run()
+        with self._gpu.stream(self._stream), self._noting_waits(watch):
+            with self._python.watching(), watch:
+                outputs = self._run()
+            effect = self._python.side_effect()
         main.wait_stream(self._stream)
         if self._calls > 1:  # in the first, CUDA's libraries set themselves up, and caches fill
-            watch.obstacle = watch.obstacle or self._python.side_effect()
-            self._keeping(lambda: self._accept(watch))
+            self._keeping(partial(_raise, PythonStateError(effect)) if effect else partial(self._accept, watch))
         return outputs
 
     @contextmanager
@@ -106,6 +112,7 @@ class Graph:
         watch = Branches(trace, self._device) if can_branch(self._watch) else Watch(trace)
         with (
             no_garbage_collection(),  # it might destroy an earlier graph, which CUDA forbids during a capture
+            self._gpu.stream(self._stream),  # a capture that fails does not leave its stream
             self._gpu.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
             watch,
         ):
@@ -117,11 +124,8 @@ class Graph:
 
     def _accept(self, watch: Watch) -> None:
         if watch.obstacle:
-            self._refuse(watch.obstacle)
+            raise (MismatchError if self._calls > FIRST_CHECKS else UntraceableError)(watch.obstacle)
         self._watch = watch
-
-    def _refuse(self, reason: str) -> None:
-        raise (MismatchError if self._calls > FIRST_CHECKS else UntraceableError)(reason)
 
     def _keeping(self, attempt: Callable[[], None]) -> None:
         """Give the graph up, unless this succeeds."""
@@ -129,6 +133,10 @@ class Graph:
         with self._guard():
             attempt()
             self._graph, self._given_up = self._graph or graph, False
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _start(weight: Tensor) -> int:

@@ -5,7 +5,8 @@ The state of a function is whatever the names in its code lead to: from its glob
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections import UserDict, UserList
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -37,6 +38,7 @@ from policies.execution.user_code import (
 )
 
 _SET_IN_EACH_CALL = {"training"}
+_READ_ALL = {"items", "keys", "values"}
 _MOST_READS = 200_000  # of slots, line by line. After those a change is still found, but not its line
 
 
@@ -96,10 +98,6 @@ class PythonState:
             f"it {does} `{slot.changed_name()}`, which compiled code would not", self._culprit or self._line
         )
 
-    def was_only_filled_in(self) -> bool:
-        """Whether all that changed was empty before, as a cache is at its first call."""
-        return all(slot.was_empty() for slot in self._changed())
-
     def changed_since(self) -> str | None:
         """What the user's code reads that is no longer as it was in `watching()`, if anything."""
         for slot in self._guarded:
@@ -107,16 +105,11 @@ class PythonState:
                 return f"it reads `{slot.name}`, which has changed, and compiled code would keep the old value"
         return None
 
-    def undoing(self) -> Callable[[], None]:
-        """A function that takes back what was changed in `watching()`."""
-        changes = [(slot.write, slot.value) for slot in self._changed()]
-
-        def undo() -> None:
-            for write, value in changes:
-                with suppress(AttributeError):  # a property follows from what it reads
-                    write(value)
-
-        return undo
+    def undo(self) -> None:
+        """Take back what was changed in `watching()`."""
+        for slot in list(self._changed()):
+            with suppress(AttributeError):  # a property follows from what it reads
+                slot.write(slot.value)
 
     def _changed(self) -> Iterator[Slot]:
         return (slot for slot in list(self._slots.values()) if slot.has_changed())
@@ -179,6 +172,8 @@ class PythonState:
             self._add(thing, "", generator).is_read = False
         elif isinstance(thing, (dict, np.ndarray, *CONTAINERS)):
             self._follow_container(name, thing, seen)
+        elif isinstance(thing, UserDict | UserList):
+            self._follow(name, thing.data, seen)
         elif thing is np:
             self._follow(f"{name}.random", np.random, seen)
         elif not isinstance(thing, ModuleType | type) or is_users(getattr(thing, "__module__", thing.__name__)):
@@ -189,7 +184,7 @@ class PythonState:
 
     def _follow_container(self, name: str, container: Any, seen: set[int]) -> None:
         """Of a dict whose keys the code names, it reads just those."""
-        keys = self._names & container.keys() if isinstance(container, dict) else set()
+        keys = self._names & container.keys() if isinstance(container, dict) and not self._names & _READ_ALL else set()
         self._add(container, "", contents_slot(name, container)).is_read = not keys
         for key in keys:
             self._add(container, f"[{key}]", item_slot(f"{name}[{key!r}]", container, key))

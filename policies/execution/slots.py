@@ -37,9 +37,6 @@ class Slot:
         now = self.read()
         return now is not self.value and not _same(now, self.value)
 
-    def was_empty(self) -> bool:
-        return self.value is MISSING or self.value is None or (type(self.value) is tuple and not self.value)
-
     def changed_name(self) -> str:
         return self.name
 
@@ -49,9 +46,6 @@ class AttributeNames(Slot):
 
     def __init__(self, name: str, thing: Any) -> None:
         super().__init__(name, partial(_own_attributes, thing), partial(_drop_other_attributes, thing), is_read=False)
-
-    def was_empty(self) -> bool:
-        return set(self.value) <= set(self.read())
 
     def changed_name(self) -> str:
         return f"{self.name}.{min(set(self.read()) ^ set(self.value), default='')}"
@@ -69,9 +63,11 @@ def attributes_among(names: set[str], thing: Any) -> list[str]:
 
 def _tables(thing: Any) -> list[Any]:
     registered = [thing._parameters, thing._buffers, thing._modules] if isinstance(thing, nn.Module) else []
+    if isinstance(thing, type):
+        return [vars(each) for each in thing.__mro__]
     with suppress(AttributeError):
         return [object.__getattribute__(thing, "__dict__"), *registered]
-    return [vars(thing)] if isinstance(thing, type) else []
+    return []
 
 
 def _own_attributes(thing: Any) -> tuple[str, ...]:

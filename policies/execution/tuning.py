@@ -14,7 +14,7 @@ from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
 from engine.runner.roles import Role
 from engine.runner.task import task
-from policies.execution.compilers import MismatchError
+from policies.execution.compilers import MismatchError, PythonStateError
 from policies.execution.native.building import missing_compiler
 from policies.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
 
@@ -77,7 +77,7 @@ class Tuning:
 
     def recall(self, mismatches: Mapping[str, str]) -> None:
         """What a saved run had gone back to running eagerly stays so, or it would round in another way."""
-        self.mismatches = {} if self.required else dict(mismatches)
+        self.mismatches = dict(mismatches)
         self.lean &= "acting" not in self.mismatches
         if "update" in self.mismatches:
             self.stay_eager(f"before it was saved, {self.mismatches['update']}")
@@ -105,6 +105,9 @@ class Tuning:
             yield
         except TreadleError:
             raise
+        except PythonStateError as error:
+            self.compiles, self.mismatches["update"] = False, str(error)
+            self.warn(f"runs eagerly: {error}")
         except MismatchError as error:
             self.give_up(f"its compiled update is not the eager one: {error}")
             self.mismatches["update"] = str(error)
@@ -116,6 +119,9 @@ class Tuning:
         """Act eagerly from now on if the work inside fails."""
         try:
             yield
+        except PythonStateError as error:
+            self.lean, self.mismatches["acting"] = False, str(error)
+            self.warn(f"acts through torch: {error}")
         except MismatchError as error:
             reason = f"its compiled acting is not the eager one: {error}"
             self._stop_if_required(reason)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from policies.execution.compilers import PythonStateError
 from policies.execution.native.recording import UntraceableError, check_traceable
 from policies.execution.user_code import users_line, with_line
 
@@ -44,9 +45,11 @@ class Watch(TorchDispatchMode):
         self.is_built_in = self.is_built_in and users_line() is None
         try:
             check_traceable(operation, given, kwargs)
-        except UntraceableError as error:
+        except (UntraceableError, PythonStateError) as error:
             self.obstacle = self.obstacle or str(error)
-        self._add((operation, self._described(args), self._described(tuple(kwargs.items()))))
+        # Attention keeps its seed in lone numbers, which are on the host except during a capture.
+        compared = [each for each in args if getattr(each, "ndim", 1)] if "attention" in operation.__name__ else args
+        self._add((operation, self._described(compared), self._described(tuple(kwargs.items()))))
         result = self._run(operation, args, kwargs, given)
         made, known = list(tensors_in(result)), set(map(address_of, given))
         self._check_stays_on_device(operation, given, made)
@@ -68,6 +71,8 @@ class Watch(TorchDispatchMode):
     def _described(self, argument: Any) -> Hashable:
         if isinstance(argument, list | tuple):
             return tuple(map(self._described, argument))
+        if isinstance(argument, UntypedStorage):  # as cuDNN's recurrent layers pass; its text holds every byte
+            return self._makers.get(argument.data_ptr(), argument.data_ptr())
         if not isinstance(argument, Tensor):
             return repr(argument)
         if argument.is_cpu:  # torch hands a kernel a lone number as a constant

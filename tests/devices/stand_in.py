@@ -173,6 +173,9 @@ class Graph:
 class Stream:
     """Work is done as it is queued, so nothing has to wait."""
 
+    def __init__(self, device=None):
+        pass
+
     def wait_stream(self, stream):
         pass
 
@@ -188,7 +191,7 @@ class Gpu(ModuleType):
 
     Stream = current_stream = Stream
     sync_debug_mode = 0
-    stream = nullcontext
+    stream = device = nullcontext
 
     def __init__(self):
         super().__init__(f"torch.{NAME}")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -131,7 +132,8 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_and_the_line_is_named(case, gra
     assert_learn_alike(twin(policy, device=graph_device, compile=False), policy, tolerance=1e-6)
     assert (replays, said(reason), said("(line ")) == ([], [True], [True])
     assert said("of test_graphs.py") == [True] or case == "a list"  # the stand-in's tolist is Python too
-    with pytest.raises(ConfigError, match=reason):
+    keeps_state = case in ("NumPy's draws", "a rebound tensor")
+    with nullcontext() if keeps_state else pytest.raises(ConfigError, match=reason):
         assert_learn_alike(policy, twin(policy, device=graph_device, compile=True), tolerance=np.inf)
 
 

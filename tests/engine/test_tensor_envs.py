@@ -105,6 +105,20 @@ def test_time_limits_resets_and_last_observations(policy):
     assert (ctx.metrics, ctx.env_step, ctx.env_episode) == (COUNTED_EPISODES, 15, 4)
 
 
+def test_an_environment_may_write_each_step_into_the_same_tensors():
+    class Reusing(Counting):
+        seen, paid = torch.zeros(3, 1), torch.zeros(3)
+
+        def step(self, state, action):
+            state, reward, terminated = super().step(state, action)
+            return state, self.paid.copy_(reward), terminated
+
+        def observe(self, state):
+            return self.seen.copy_(state["count"])
+
+    assert by_copy(collected(Reusing, TENSOR)[0][0]) == COUNTED
+
+
 def test_a_long_fragment_and_the_next_one_follow_on():
     fragments, ctx = collected(Counting, TENSOR, steps=35, iterations=2)
     counts = [count for each in fragments for count in by_copy(each)["obs"][2]]

@@ -4,7 +4,7 @@ import gc
 import itertools
 import os
 import random
-from collections import deque
+from collections import UserDict, deque
 
 import numpy as np
 import pytest
@@ -182,8 +182,11 @@ def test_what_a_record_cannot_hold_runs_eagerly_as_if_it_had_never_been_tried(ma
     number = int(caplog.text.partition("(line ")[2].partition(" of test_checks.py)")[0])
     with open(__file__, encoding="utf-8") as source:  # noqa: PTH123
         assert source.readlines()[number - 1].endswith("# here\n")
-    with pytest.raises(ConfigError, match="Cannot compile Mine"):
-        trained(make_hooks, True)
+    if reason.startswith(("changes", "draws", "a torch.Generator")):  # such code may have been right when compiled
+        assert not trained(make_hooks, True)[0].tuning.compiles
+    else:
+        with pytest.raises(ConfigError, match="Cannot compile Mine"):
+            trained(make_hooks, True)
 
 
 def halve_the_global(policy, update):
@@ -208,11 +211,47 @@ def test_a_value_that_changes_between_updates_is_never_stale(factor, between, na
     assert said(f"{name}`, which has changed") == [True]
 
 
+class Base:
+    beta = 1.0
+
+
+class Derived(Base):
+    pass
+
+
+WEIGHTS, BOXED = {"main": 1.0, "aux": 1.0}, UserDict(aux=1.0)
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda policy, batch: sum(WEIGHTS.values()) / WEIGHTS["main"],
+        lambda policy, batch: BOXED["aux"],
+        lambda policy, batch: Derived.beta,
+    ],
+)
+def test_state_is_followed_through_whole_dicts_and_base_classes(factor, said):
+    def between(policy, update):
+        Base.beta = WEIGHTS["aux"] = BOXED["aux"] = 0.5 if update >= 4 else 1.0
+
+    assert_same_as_eager(lambda: scaled(factor), between=between)
+    assert said("which has changed") == [True]
+
+
 def with_a_cache():
     def factor(policy, batch):
         if not hasattr(policy, "ramp"):
             policy.ramp = torch.linspace(0, 1, 16)
         return (policy.ramp * batch.reward).sum()
+
+    return scaled(factor)
+
+
+def with_an_average_that_is_made_late():
+    def factor(policy, batch):
+        if not getattr(policy, "ready", False):
+            policy.average, policy.ready = torch.zeros(()), True
+        return policy.average.lerp_(batch.reward.abs().mean(), 0.1).clone()
 
     return scaled(factor)
 
@@ -285,7 +324,10 @@ def after_an_unused_draw(x, batch, _):
 LOSSES = [complex_product, distributions, common_calls, at_the_limits, after_an_unused_draw]
 
 
-@pytest.mark.parametrize("make_hooks", [with_a_cache, with_its_own_lists, beside_a_counter, *map(on_outputs, LOSSES)])
+@pytest.mark.parametrize(
+    "make_hooks",
+    [with_a_cache, with_an_average_that_is_made_late, with_its_own_lists, beside_a_counter, *map(on_outputs, LOSSES)],
+)
 def test_what_a_record_can_hold_stays_compiled(make_hooks, said):
     assert assert_same_as_eager(make_hooks).tuning.compiles
     assert said("") == []

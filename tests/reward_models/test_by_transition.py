@@ -57,14 +57,42 @@ def in_a_clone(data):
     return data
 
 
+def by_counting(data):
+    for row, _ in enumerate(data):
+        if "obs" in data[row] and not data[row]["done"]:
+            before = data[row]["reward"]
+            data[row]["reward"] = 100
+            data[row]["reward"] = before + row
+
+
+def after_an_edit(data):
+    data["reward"] += 1
+    kept = list(data)
+    for row, item in enumerate(kept):
+        item["reward"].add_(row - 1)
+
+
 def by_name(data):
+    data["reward"] += 1000  # which the call with rows must not leave behind
     assert all(getattr(data, name).shape[0] == ROWS for name in data)
-    return data.obs[:, 0]
+    return data.obs[:, 0] + data.reward - 1001
 
 
 @pytest.mark.parametrize(
     "model",
-    [by_number, by_assignment, by_attribute, by_item, by_enumeration, in_copies, in_a_deep_copy, in_a_clone, by_name],
+    [
+        by_number,
+        by_assignment,
+        by_attribute,
+        by_item,
+        by_enumeration,
+        by_counting,
+        after_an_edit,
+        in_copies,
+        in_a_deep_copy,
+        in_a_clone,
+        by_name,
+    ],
 )
 def test_every_row_gets_its_bonus_once(model):
     stage, rewards = reward_estimator(config(), model), []
@@ -121,6 +149,14 @@ def test_a_her_model_with_estimate_gives_the_batch(derived):
         *[(10, 1, 0.5), (11, 2, 0.5), (11, 10, 0), (12, 4, 0)],
         *[(100, 1, 0.5), (110, 1, 0.5)],
     ]
+
+
+def test_a_goal_that_is_reached_at_the_time_limit_does_not_bootstrap():
+    def estimate(self, episode):
+        episode[-1]["done"] = True
+        return [episode]
+
+    assert drawn(type("LastGoal", (EndsEarly,), {"estimate": estimate})())[2] == (2, 4, 0)
 
 
 def test_n_step_sums_follow_the_relabelled_episode():

@@ -52,9 +52,11 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
     def advance(self, state: Columns, actions: Tensor) -> tuple[Columns, Columns]:
         with making_tensors_on(self.device):
             stepped, reward, terminated = self._stepped(state["env"], self._actions(actions))
-            outcome = Columns(next_obs=self._observed(stepped), reward=reward, terminated=terminated)
+            outcome = Columns(
+                next_obs=map_columns(Tensor.clone, self._observed(stepped)), reward=reward, terminated=terminated
+            )
             if (success := self.env.is_success(stepped)) is not None:
-                outcome["success"] = self._one_each(success, "is_success").bool()
+                outcome["success"] = self._one_each(success, "is_success").to(torch.bool, copy=True)
             # Every copy draws a new episode at every step, since which ones need it is not known off the device.
             fresh = self._checked(self.env.reset(self.num_envs), "reset")
             first_obs = self._observed(fresh)
@@ -94,7 +96,12 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
             got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
             raise ConfigError(f"{self.name}.step should return (state, reward, terminated), but it gave {got}.")
         reward, terminated = self._one_each(result[1], "reward"), self._one_each(result[2], "terminated")
-        return self._checked(result[0], "step"), reward.float(), terminated.bool()
+        # What is recorded is a copy, since the environment may write its next step into the same tensors.
+        return (
+            self._checked(result[0], "step"),
+            reward.to(torch.float32, copy=True),
+            terminated.to(torch.bool, copy=True),
+        )
 
     def _observed(self, state: Any) -> Any:
         what = f"{self.name}'s observation"

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.data.columns import Columns, leaves, map_columns
+from policies.execution.compilers import PythonStateError
 from policies.execution.native.expansions import expansion_of
 from policies.execution.native.operations import Writer, lower
 from policies.execution.native.rewrites import REWRITES, is_validator
@@ -170,7 +171,7 @@ def _is_validating() -> bool:
 
 def check_traceable(operation: Any, given: list[Tensor], kwargs: Mapping[str, Any]) -> None:
     if kwargs.get("generator") is not None:
-        raise untraceable("it draws from a torch.Generator of its own")
+        raise PythonStateError(with_line("it draws from a torch.Generator of its own", users_line()))
     if torch.Tag.data_dependent_output in operation.tags:
         raise untraceable("it turns a tensor into a Python number")
     by_numbers = operation is torch.ops.aten.index.Tensor and all(each.dtype is torch.int64 for each in given[1:])

@@ -17,6 +17,7 @@ from engine.data.batch import to_arrays
 from engine.data.columns import map_columns
 from engine.devices import choose_device
 from engine.envs.atari import ENVPOOL_OPTIONS, is_ale_vector
+from engine.envs.batched import as_vector_if_batched
 from engine.envs.carried import Carried, Moments, freeze_moments, moments_fit, moments_in, normalisers, pooled
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
@@ -39,7 +40,7 @@ from engine.envs.steppers import (
 from engine.envs.tensor.backend import TensorBackend, copied_to_host
 from engine.envs.tensor.copies import TensorCopies
 from engine.envs.tensor.sources import tensor_copies
-from engine.envs.tensor.vector import TensorVector, as_vector_if_batched
+from engine.envs.tensor.vector import TensorVector
 from engine.envs.vectors import check_distant_members
 from engine.envs.wrappers import for_evaluation, for_training
 from engine.errors import ConfigError
@@ -98,6 +99,10 @@ class Envs:
     def device(self) -> torch.device | None:
         """Where the environments' own functions take and give tensors. None if they work in NumPy."""
         return None if self.tensor_backend is None else self.tensor_backend.device
+
+    @property
+    def in_subprocesses(self) -> bool:
+        return self._settings.subprocess
 
     @property
     def time_limit(self) -> int | None:
@@ -161,9 +166,10 @@ class Envs:
         """For steps that did not go through `step`: the next to be checked comes after this many of each episode."""
         self._finite.episode_steps = episode_steps
 
-    def others(self, purpose: str) -> "Envs":
+    def others(self, purpose: str, count: int | None = None) -> "Envs":
         """More of the same, with seeds of their own, for steps that are not training's. The caller closes them."""
-        others = Envs(self._factory, self.num_envs, derive_seed(self._first_seed, purpose), self._settings, True)
+        seed = derive_seed(self._first_seed, purpose)
+        others = Envs(self._factory, count or self.num_envs, seed, self._settings, True)
         if others.example.unwrapped is self.example.unwrapped:
             raise ConfigError(f"{purpose} needs environments of its own. Give env= a function that builds a new one.")
         return others

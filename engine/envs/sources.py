@@ -12,9 +12,9 @@ from gymnasium.vector import VectorEnv
 
 from engine import imports
 from engine.envs.arguments import call_with_arrays
+from engine.envs.batched import as_vector_if_batched
 from engine.envs.registries import install_hint, register_installed
 from engine.envs.tensor.contract import TensorEnv
-from engine.envs.tensor.vector import as_vector_if_batched
 from engine.errors import ConfigError
 from engine.extras import import_extra, install_command
 

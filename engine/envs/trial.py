@@ -1,7 +1,7 @@
 """Trying an evaluation's environments before training, so that a fault in them does not wait for its end."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -30,13 +30,15 @@ def try_out(envs: Envs | AgentEnvs, tasks: int, prepare: Callable[[], None]) -> 
     """
     state = envs.state_dict()
     with _own_draws(state["seed"]):
-        prepare()
         if isinstance(envs, AgentEnvs):
+            prepare()
             _step_games(envs)
+        elif envs.in_subprocesses:  # one stands for all, which would otherwise sit idle until the first evaluation
+            with closing(envs.others("Evaluation", count=1)) as one:
+                _step(one, tasks)
         else:
-            if tasks:
-                next(fresh_tasks(envs, tasks))
-            _step(envs)
+            prepare()
+            _step(envs, tasks)
     envs.load_state_dict(state)
 
 
@@ -49,7 +51,9 @@ def _own_draws(seed: int) -> Iterator[None]:
         yield
 
 
-def _step(envs: Envs) -> None:
+def _step(envs: Envs, tasks: int) -> None:
+    if tasks:
+        next(fresh_tasks(envs, tasks))
     actions = _allowed_actions(envs.observation_space, envs.action_space, envs.reset(), envs.num_envs)
     if actions is None:
         return

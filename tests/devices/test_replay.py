@@ -275,7 +275,7 @@ class Ranger(TensorEnv):
         return state + 1, action.float(), state[:, 0] < 0
 
     def observe(self, state):
-        return {"depth": (65_535 - state).repeat(1, 2), "time": state}
+        return {"depth": (65_535 - state).repeat(1, 2).int(), "time": state}
 
 
 class HybridRanger(Ranger):

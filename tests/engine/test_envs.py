@@ -1,5 +1,7 @@
 import multiprocessing
 import os
+import subprocess
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -204,3 +206,11 @@ def test_a_worker_that_dies_is_reported_and_none_is_left():
 def test_workers_global_generators_are_seeded():
     noisy = partial(Quirky, step=lambda result: (result[0], np.random.random(), *result[2:]))
     assert first_step(noisy, subprocess=True).reward == first_step(noisy, subprocess=True).reward
+
+
+def test_what_an_environments_subprocess_imports_needs_no_torch():
+    modules = ", ".join(
+        f"engine.envs.{name}" for name in ("sources", "wrappers", "members", "replaying", "mask_method")
+    )
+    done = subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"])
+    assert done.returncode == 0

@@ -106,7 +106,8 @@ def test_an_environment_that_cannot_be_built_is_not_tried_again(said):
 def test_a_mistake_found_in_a_worker_is_reported_as_one():
     def misshapen():
         env = Faulty()
-        env.step = lambda action: ([0.0], 0.0, False, False, {})
+        if task.router.node_id:  # or the lead would find it first, as it tries its evaluation environment
+            env.step = lambda action: ([0.0], 0.0, False, False, {})
         return env
 
     with pytest.raises(ConfigError, match=r"In collector-0: An observation has shape \(1,\)"):

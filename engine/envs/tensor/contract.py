@@ -1,10 +1,14 @@
 """What a user writes: a batch of environments as pure torch functions."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium import Space
-from torch import Tensor
+
+if TYPE_CHECKING:  # an environment's subprocess imports this module, and torch would take it seconds
+    from torch import Tensor
 
 
 class TensorEnv(ABC):

@@ -140,7 +140,8 @@ def _maker(source: Any, pettingzoo: ModuleType) -> Callable[..., Any]:
     if callable(source):
         return source
     if re.search(r"/|-v\d+$", str(source).rpartition(":")[2]):
-        return partial(pettingzoo.make, *registered_game(pettingzoo, source))
+        game = registered_game(pettingzoo, source)  # first, since it explains a PettingZoo that has no `make`
+        return partial(pettingzoo.make, *game)
     name, _, attribute = str(source).partition(":")
     known = name.startswith(_KNOWN_GAMES) and attribute in ("", *_MAKERS)
     if attribute and not known:

@@ -34,7 +34,7 @@ def registered_game(pettingzoo: ModuleType, source: str) -> tuple[str, Any]:
     """The arguments of `pettingzoo.make` for `ID` or `module:ID`. A game that can be parallel is."""
     if not hasattr(pettingzoo, "parallel_registry"):
         raise ConfigError(
-            f"env.id: this PettingZoo has no registry to find '{source}' in. Upgrade it, or name a module."
+            f"env.id: this PettingZoo has no registry to find '{source}' in. Upgrade it, or give a module."
         )
     module, _, name = source.rpartition(":")
     if module:

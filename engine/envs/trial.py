@@ -11,6 +11,7 @@ import torch
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import VectorEnv
 
+from engine.devices import seeded_draws
 from engine.envs.agents import AgentEnvs
 from engine.envs.carried import normalisers
 from engine.envs.layers import WRAPPERS, chains_of
@@ -45,9 +46,8 @@ def try_out(envs: Envs | AgentEnvs, tasks: int, prepare: Callable[[], None]) -> 
 @contextmanager
 def _own_draws(seed: int) -> Iterator[None]:
     """Or environments that draw their layout as they are built would get the same ones as training's."""
-    with global_draws_undone(), torch.random.fork_rng(devices=[]):
+    with global_draws_undone(), seeded_draws(seed, torch.device("cpu")):
         seed_globals(seed)
-        torch.default_generator.manual_seed(seed)
         yield
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from engine import ConfigError
+from tests.learning import checks
 from tests.roles import forking
 from tests.roles.parts import alive, shared_memory
 
@@ -37,6 +38,11 @@ def pytest_runtest_call():
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="a real device for tests/devices, such as cuda, mps or auto; else a stand-in")
+    parser.addoption("--seed-offset", type=int, default=0, help="the first of the learning checks' three seeds")
+
+
+def pytest_configure(config):
+    checks.SEEDS = tuple(range(first := config.getoption("--seed-offset"), first + 3))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 import treadle
 
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1, 2)  # --seed-offset moves them
 SMALL = ("run.compile=false", "run.collectors=0", "env.num_envs=8", "eval.episodes=100")
 
 

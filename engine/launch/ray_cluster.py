@@ -101,9 +101,11 @@ class RayCluster:
         on_this_machine = self._run.cluster == "local"
         if self._uploaded and assignment.script:
             assignment = replace(assignment, script=assignment.script.relative_to(self._uploaded))
+        needs_gpu = assignment.role is Role.LEARNER and takes_gpus(self._run)
         actor = ray.remote(WorkerActor).options(
-            num_cpus=0 if assignment.router.restarts else self._cpus,  # its CPU may have gone with its node
-            num_gpus=int(assignment.role is Role.LEARNER and takes_gpus(self._run)),
+            # The free CPUs may be on a node without a GPU, or may have gone with a lost node.
+            num_cpus=0 if needs_gpu or assignment.router.restarts else self._cpus,
+            num_gpus=int(needs_gpu),
             max_concurrency=4,
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": thread_limits(self._run.threads or 1)},

@@ -18,16 +18,27 @@ from tests.roles.parts import alive, wait_for
 KEEPER = """
 import json, os, sys
 from pathlib import Path
+import ray
 from ray.cluster_utils import Cluster
 
-cluster, raylets = Cluster(), []
-for name, gpus in zip(("head", "other"), map(int, sys.argv[1:])):
+def add(name, gpus):
     os.environ["NODE_NAME"] = name
-    node = cluster.add_node(
-        num_gpus=gpus, include_dashboard=False, dashboard_agent_listen_port=0, plasma_directory=os.getcwd()
+    return cluster.add_node(
+        num_gpus=int(gpus), include_dashboard=False, dashboard_agent_listen_port=0, plasma_directory=os.getcwd()
     )
-    raylets.append(node.all_processes["raylet"][0].process.pid)
-Path("partial").write_text(json.dumps([cluster.address, *raylets]))
+
+def drivers_join(node):
+    with ray.init(cluster.address):
+        return ray.get_runtime_context().get_node_id() == node.node_id
+
+# Both nodes have one address. Of such nodes, Ray 2.52 gives drivers the one whose random id comes first in a table.
+while True:
+    cluster = Cluster()
+    head, other = add("head", sys.argv[1]), add("other", sys.argv[2])
+    if drivers_join(head):
+        break
+    cluster.shutdown()
+Path("partial").write_text(json.dumps([cluster.address, other.all_processes["raylet"][0].process.pid]))
 Path("partial").rename("started")
 sys.stdin.read()
 """
@@ -54,7 +65,7 @@ def two_nodes(gpus=(0, 0)):
         with psutil.Popen(command, env={**os.environ, **environment}, cwd=folder, stdin=subprocess.PIPE) as keeper:
             try:
                 wait_for(lambda: started.exists() or keeper.poll() is not None)
-                address, _, other = json.loads(started.read_text())
+                address, other = json.loads(started.read_text())
                 yield SimpleNamespace(address=address, environment=environment, other=psutil.Process(other))
             finally:
                 kill(keeper)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from engine.bundles import UntrustedImportError
 from engine.errors import ConfigError, did_you_mean
 from engine.trust import PACKAGES, current_caution
 
@@ -86,6 +87,8 @@ def import_module(module: str, setting: str) -> ModuleType:
         if caution:
             caution.before_import(module, setting)
         return importlib.import_module(module)
+    except UntrustedImportError as error:
+        raise ConfigError(f"{setting} names '{module}'. {error}") from None
     except ImportError as error:
         fix = _clash(folder, PACKAGES) or "Put the module in the current folder, or install it and what it needs."
         raise ConfigError(f"{setting}: cannot import '{module}' ({error}). {fix}") from error

@@ -6,12 +6,12 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.bundles import IF_TRUSTED, Bundle
 from engine.environ import changed_environment
 from engine.errors import ConfigError
 from engine.notices import log
@@ -19,7 +19,6 @@ from engine.notices import log
 PACKAGES = ("engine", "policies", "middleware", "treadle")
 
 _current: ContextVar["Caution | None"] = ContextVar("treadle_caution", default=None)
-_IF_TRUSTED = "If you trust this run, pass --trust, or trust=True from Python."
 # Members of the classes that a config is meant to name: environments and wrappers, policies, networks, reward models.
 _MEANT_MEMBERS = (
     ("reset", "step", "np_random"),
@@ -30,12 +29,12 @@ _MEANT_MEMBERS = (
 )
 
 
-@dataclass(frozen=True)
 class Caution:
     """While this is active, nothing is imported from `run_dir`, and names in the config are announced and vetted."""
 
-    run_dir: Path
-    trusted: bool = False
+    def __init__(self, run_dir: Path, trusted: bool = False) -> None:
+        self.run_dir, self.trusted = run_dir, trusted
+        self._bundle = None if trusted else Bundle(run_dir)  # now, since a worker has not imported what the user has
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -43,7 +42,10 @@ class Caution:
         sys.path[:] = [entry for entry in sys.path if not self.holds(entry)]
         outer = _current.set(self)
         try:
-            with changed_environment({"PYTHONSAFEPATH": "1"}):  # or a child Python would search its current folder
+            with (
+                changed_environment({"PYTHONSAFEPATH": "1"}),  # or a child Python would search its current folder
+                self._bundle.closed() if self._bundle else nullcontext(),
+            ):
                 yield
         finally:
             _current.reset(outer)
@@ -57,7 +59,9 @@ class Caution:
     def before_import(self, module: str, setting: str) -> None:
         parts = module.split(".")
         if not self.trusted and (parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]):
-            raise ConfigError(f"{setting}: the run's config names '{module}', which is no place for it. {_IF_TRUSTED}")
+            raise ConfigError(f"{setting}: the run's config names '{module}', which is no place for it. {IF_TRUSTED}")
+        if self._bundle and parts[0] not in sys.modules:  # by whatever name a link gives the folder
+            self._bundle.check(importlib.util.find_spec(parts[0]))
         if module not in sys.modules and parts[0] not in PACKAGES:
             log.warning(f"Importing the module '{module}', which {setting} names in the config of {self.run_dir}.")
         for count in range(1, len(parts) + 1):  # looking for a submodule imports its parent, so outermost first
@@ -77,7 +81,7 @@ class Caution:
         if not (self.trusted or is_meant or _is_users_own(found)):
             raise ConfigError(
                 f"{setting}: the run's config would call {name}, from an installed library, with arguments of its "
-                f"choice. {_IF_TRUSTED}"
+                f"choice. {IF_TRUSTED}"
             )
 
     def before_connecting(self, cluster: str | None) -> None:

@@ -30,7 +30,7 @@ Overrides = Annotated[
 ]
 Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")]
 Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a run folder or one of its checkpoints.")]
-Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any installed function.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any function, or code beside it.")]
 Best = Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")]
 Env = Annotated[str | None, typer.Option(metavar="ID", help="The environment. By default, the run's env.id.")]
 RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")]
@@ -277,23 +277,25 @@ def explain(
     preset: Preset,
     overrides: Overrides = None,
     show_config: Annotated[bool, typer.Option("--config", help="Print every setting in place of the stages.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Draw a preset's stages, with their roles and fields."""
     from engine.config.documents import to_yaml
-    from treadle.config import load_config
+    from treadle.config import load_config, repeating
 
-    cfg = load_config(preset, *overrides or ())
-    if show_config:
-        print(to_yaml(cfg), end="")
-        return
+    with repeating(preset, trust):
+        cfg = load_config(preset, *overrides or ())
+        if show_config:
+            print(to_yaml(cfg), end="")
+            return
 
-    with loading_for_good():
-        from engine import task
-        from treadle import display, training
+        with loading_for_good():
+            from engine import task
+            from treadle import display, training
 
-    with task.start(cfg) as explained:
-        policy = training.use_recipe(cfg)
-        explained.check()
+        with task.start(cfg) as explained:
+            policy = training.use_recipe(cfg)
+            explained.check()
     console = display.plain_console()
     console.print(f"{cfg.run.name}: {type(policy).__name__} {display.scope(cfg)}")
     console.print(display.pipeline_diagram(explained.pipeline))

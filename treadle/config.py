@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from easydict import EasyDict
 
 import policies
 from engine import imports
+from engine.bundles import Bundle
 from engine.config import documents
 from engine.config.agent_settings import AgentSettings
 from engine.config.changes import as_when_saved
@@ -19,7 +20,7 @@ from engine.config.data_settings import DataSettings
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
-from engine.runner.run_folder import config_file, locate
+from engine.runner.run_folder import CONFIG_FILE, config_file, locate
 from engine.trust import Caution
 from middleware.reward_models import settings as reward_models
 from middleware.settings import HerSettings
@@ -69,11 +70,12 @@ def config_to_train(
 ) -> Iterator[EasyDict]:
     """The config of a new run, or of one that is resumed. The `with` must last as long as the run."""
     if resume is None:
-        if preset is None or trust:
+        if preset is None or (trust and not _is_of_a_run(preset)):
             raise ConfigError("Give a preset or a file to train, or --resume DIR. --trust goes with the second.")
-        cfg = load_config(preset, *assignments, **overrides)
-        check_has_data(cfg)
-        yield cfg
+        with repeating(preset, trust):
+            cfg = load_config(preset, *assignments, **overrides)
+            check_has_data(cfg)
+            yield cfg
         return
     if preset is not None and "=" not in str(preset):
         raise ConfigError(f"A resumed run has its own config, so take '{preset}' out. key=value changes a setting.")
@@ -87,6 +89,18 @@ def config_to_train(
         if setting(given, "run.cluster", None) is None:
             caution.before_connecting(cfg.run.cluster)
         yield cfg
+
+
+def repeating(preset: str | PathLike[str], trust: bool) -> AbstractContextManager[None]:
+    """Around the use of a preset or file. If it is a run's own config, the code that came with that run stays shut."""
+    if trust or not _is_of_a_run(preset):
+        return nullcontext()
+    return Bundle(_locate(preset, Path())).closed()
+
+
+def _is_of_a_run(preset: str | PathLike[str]) -> bool:
+    path = _locate(preset, Path())
+    return path.name == CONFIG_FILE and path.with_name("checkpoints").is_dir()
 
 
 def is_offline(cfg: Any) -> bool:

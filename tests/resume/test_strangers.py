@@ -1,5 +1,7 @@
 """Opening a run folder that someone else made runs none of their code."""
 
+import importlib
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from engine import ConfigError
 from engine.config import documents
 from engine.trust import Caution
 from tests.resume.stopping import resume, small
+from treadle.cli import app
 from treadle.saved import evaluate_run
 
 TELLTALE = "import pathlib; pathlib.Path({!r}).touch()\nfrom tests.helpers import Counter\n"
@@ -112,3 +115,64 @@ def test_their_cluster_is_not_joined_and_their_links_are_not_written_through():
         resume("theirs")
     resume("theirs", "run.cluster=null", "run.learners=1", "run.env_steps=100")
     assert Path("precious").read_text() == "mine\n"
+
+
+POLE = "import gymnasium\nfrom policies import PGPolicy\ndef make(): return gymnasium.make('CartPole-v1')\n"
+
+
+@pytest.fixture
+def sent(tmp_path):
+    """Puts a run in `sent/runs/a`, and a module that tells if it is imported where the given name leads."""
+
+    def send(module, **changes):
+        treadle.train("pg", *small("pg"), "run.env_steps=1", out="theirs", progress=False)
+        edit_config(**changes or {"env": {"id": f"{module}:make"}})
+        shutil.move("theirs", "sent/runs/a")
+        path = Path(*module.split(".")).with_suffix(".py")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"open({str(tmp_path / 'it-ran')!r}, 'w').close()\n{POLE}")
+
+    yield send
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("sent", "alias")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    ("module", "command"),
+    [
+        ("sent.runs.beside", "eval sent/runs/a"),
+        ("sent.above", "train --resume sent/runs/a"),
+        ("sent.code.apart", "collect sent/runs/a --episodes 1"),
+        ("sent.above", "train sent/runs/a/config.yaml"),
+        ("sent.above", "explain sent/runs/a/config.yaml"),
+    ],
+)
+def test_code_that_came_with_a_run_needs_trust(sent, module, command):
+    sent(module)
+    with pytest.raises(ConfigError, match=f"env.id names '{module}'.* holds the run.*--trust"):
+        app(command.split(), standalone_mode=False)
+    assert not Path("it-ran").exists()
+    app([*command.split(), "--trust"], standalone_mode=False)
+    assert Path("it-ran").exists()
+
+
+def test_a_policy_that_came_with_a_run_needs_trust_to_load(sent):
+    sent("sent.above", policy={"type": "sent.above:PGPolicy"})
+    with pytest.raises(ConfigError, match="--trust"):
+        treadle.load("sent/runs/a")
+    assert not Path("it-ran").exists()
+
+
+def test_a_library_that_tries_for_a_package_does_not_get_their_folder(sent):
+    sent("sent.__init__")
+    with Caution(Path("sent/runs/a")).active(), pytest.raises(ImportError):
+        importlib.import_module("sent")
+    assert not Path("it-ran").exists()
+
+
+@pytest.mark.parametrize("own_by", ["working in it", "importing it"])
+def test_a_users_own_project_needs_no_trust(sent, own_by, monkeypatch):
+    sent("sent.envs")
+    run = Path("sent/runs/a").resolve()
+    monkeypatch.chdir("sent") if own_by == "working in it" else importlib.import_module("sent")
+    assert evaluate_run(run, 1, None)["eval_return"] >= 8

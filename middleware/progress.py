@@ -16,9 +16,16 @@ from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
+from engine.terminal import if_anyone_reads
 
 _SECONDS_BETWEEN_DRAWS = 0.2
 _PLAIN_LINES = 10
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit here, before the run has saved."""
+        raise BrokenPipeError
 
 
 class _Bar(Progress):
@@ -33,7 +40,7 @@ class _ProgressBar:
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         self._total = group(cfg, "run", RunSettings).env_steps
         self._unit = "updates" if cfg.get("data") else "steps"
-        self._console = Console(stderr=True, markup=False, highlight=False)
+        self._console = _Console(stderr=True, markup=False, highlight=False)
         columns = (BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
         # Drawn from the training thread: a refresh thread would compete with it for the interpreter.
         self._bar = _Bar(*columns, console=self._console, auto_refresh=False, redirect_stdout=False)
@@ -63,7 +70,8 @@ class _ProgressBar:
             self._draw(ctx)
         elif not self._live and ctx.env_step * _PLAIN_LINES // self._total > self._lines:
             self._lines = ctx.env_step * _PLAIN_LINES // self._total
-            self._console.print("  |  ".join([self._status(ctx), *self._roles()]), soft_wrap=True)
+            with if_anyone_reads():
+                self._console.print("  |  ".join([self._status(ctx), *self._roles()]), soft_wrap=True)
 
     def on_report(self, ctx: Context) -> None:
         self._eval_value = ctx.eval_value
@@ -73,12 +81,14 @@ class _ProgressBar:
 
     def _draw(self, ctx: Context) -> None:
         self._bar.footer = self._roles()
-        self._bar.update(self._row, completed=ctx.env_step, description=self._status(ctx), refresh=True)
+        with if_anyone_reads():
+            self._bar.update(self._row, completed=ctx.env_step, description=self._status(ctx), refresh=True)
         self._drawn_at = perf_counter()
 
     def _stop(self) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with if_anyone_reads():
+                self._bar.stop()
 
     def _status(self, ctx: Context) -> str:
         (then, steps_then), now = self._marks[0], perf_counter()

@@ -12,6 +12,7 @@ import typer
 
 from engine.errors import TreadleError, WorkerError
 from engine.imports import loading_for_good
+from engine.terminal import if_anyone_reads
 from treadle.outputs import check_format
 from treadle.presets import presets, summary
 
@@ -314,7 +315,8 @@ class _CurrentStderr(logging.Handler):
     """The live progress bar replaces sys.stderr, so that messages appear above it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)
+        with if_anyone_reads():
+            print(self.format(record), file=sys.stderr)
 
 
 def main() -> None:

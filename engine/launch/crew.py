@@ -32,6 +32,11 @@ class Crew(ABC):
         self.meter = Meter()
         self.learners = LearnerGroup(learner_rank, run, self.meter, self._explain_lost_learner)
 
+    @property
+    def failure(self) -> Exception | None:
+        """Why a collector or the evaluator is lost for good, if one is. The lead saves, and then raises this."""
+        return None
+
     def connect(self, task: "Task") -> None:  # noqa: B027 (optional)
         """The pipeline is checked, and no run folder is made yet."""
 

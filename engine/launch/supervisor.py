@@ -52,11 +52,21 @@ class Member:
 
 
 class Supervisor:
-    """`on_report(member, packet)` gets each answer to an order."""
+    """`on_report(member, packet)` gets each answer to an order.
 
-    def __init__(self, cluster: Cluster, run: RunSettings, on_report: Callable[[Member, Packet], None]) -> None:
+    `on_failure(error)` is told of a collector or evaluator that is lost for good. The learners are sound then, so the
+    run can still save. Any other failure is raised.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        run: RunSettings,
+        on_report: Callable[[Member, Packet], None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
         self.members: list[Member] = []
-        self._cluster, self._run, self._on_report = cluster, run, on_report
+        self._cluster, self._run, self._on_report, self._on_failure = cluster, run, on_report, on_failure
         self._all_started = False
         self._notices = Notices()
 
@@ -72,10 +82,10 @@ class Supervisor:
 
     def poll(self, wait: bool, for_learners: bool = False) -> None:
         """Take in what has arrived, after a short wait for it if asked. Deal with any worker that has failed."""
-        by_link = {member.link: member for member in self.members}
-        for link in self._cluster.wait(list(by_link), 0.2 if wait else 0):
+        by_link = {member.link: member for member in self._present()}
+        for link in self._cluster.wait(list(by_link), 0.2 if wait else 0) if by_link else ():
             self._read(by_link[link], link)
-        for member in self.members:
+        for member in self._present():
             limit = self._run.timeout + (0 if member.running else STARTUP_SECONDS)
             if member.role is Role.LEARNER and member.ready and not for_learners:
                 member.heard = monotonic()  # it may be waiting for the lead
@@ -85,7 +95,7 @@ class Supervisor:
 
     def is_stalled(self, seconds: float) -> bool:
         """Whether all that the lead could be waiting for have been silent for that long."""
-        awaited = [each for each in self.members if each.role is Role.COLLECTOR and (each.owed or not each.ready)]
+        awaited = [each for each in self._present() if each.role is Role.COLLECTOR and (each.owed or not each.ready)]
         return all(monotonic() - member.heard > seconds for member in awaited)
 
     def close(self) -> None:
@@ -101,6 +111,9 @@ class Supervisor:
         finally:
             for link, _ in links:  # a second Ctrl-C
                 link.close(0)
+
+    def _present(self) -> list[Member]:
+        return [member for member in self.members if member.link is not None]
 
     def _start(self, member: Member) -> None:
         member.link = self._cluster.start(member.assignment)
@@ -140,8 +153,11 @@ class Supervisor:
 
     def _raised(self, member: Member, failure: dict[str, Any]) -> None:
         name = member.assignment.name
+        if failure["non_finite"]:  # the learner may have taken some of it in
+            raise NonFiniteError(f"In {name}: {failure['mistake']}")
         if failure["mistake"]:
-            raise (NonFiniteError if failure["non_finite"] else ConfigError)(f"In {name}: {failure['mistake']}")
+            self._give_up(member, ConfigError(f"In {name}: {failure['mistake']}"))
+            return
         if not self._all_started:  # it would fail in the same way again
             raise WorkerError(f"{name} failed as it started:\n{failure['traceback']}")
         self._fail(member, f"raised {failure['summary']}", f"\n{failure['traceback']}")
@@ -157,8 +173,20 @@ class Supervisor:
         member.failures, member.recovered = [*counting, now], False
         count, allowed = len(member.failures), self._run.restarts
         if count > allowed:
-            raise WorkerError(f"{what}. It has had its {allowed} restarts (run.restarts), so the run ends.{trace}")
+            ending = f"It has had its {allowed} restarts (run.restarts), so the run ends."
+            self._give_up(member, WorkerError(f"{what}. {ending}{trace}"))
+            return
         log.warning(f"{what}. Restarting it ({count} of {allowed}).")
         router = member.assignment.router
         member.assignment = replace(member.assignment, router=replace(router, restarts=router.restarts + 1), state=None)
         self._start(member)
+
+    def _give_up(self, member: Member, error: Exception) -> None:
+        if member.role is Role.LEARNER or not self._all_started:
+            raise error
+        link, member.link, member.ready, member.owed = member.link, None, False, 0
+        if member.role is Role.COLLECTOR:
+            member.saved = None  # it is from before rollouts that the learner has taken since
+        if link is not None:
+            link.close(_SECONDS_TO_STOP)
+        self._on_failure(error)

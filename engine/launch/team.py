@@ -43,11 +43,16 @@ class Team(Crew):
         super().__init__(run, learner_rank=0)
         self.rates: dict[str, dict[str, float]] = {}  # each process's latest
         self._launch = launch
+        self._failure: Exception | None = None
         self._reports: dict[Role, deque[Report]] = {role: deque() for role in Role}
         self._finished: list[Report] = []
         self._total = Activity()
         self._before: dict[str, int] = {}
         self._reported_at = self._evaluator_ordered_at = 0.0
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._failure
 
     def connect(self, task: "Task") -> None:
         if self._launch.program is None:
@@ -60,7 +65,7 @@ class Team(Crew):
         self._program = self._launch.program(task.cfg)
         self._cluster = self._open_cluster()
         task.defer(self._cluster.close)
-        self._supervisor = Supervisor(self._cluster, self.run, self._take_report)
+        self._supervisor = Supervisor(self._cluster, self.run, self._take_report, self._take_failure)
         task.defer(self._supervisor.close)
         task.defer(self.learners.close)
 
@@ -134,6 +139,8 @@ class Team(Crew):
 
         def enough() -> bool:
             if len(waiting) < wanted:
+                if self._failure is not None:
+                    raise CutShort
                 order_more()
                 if self._waits_in_vain(task):
                     log.warning("The collectors are silent, so the checkpoint is taken in mid-iteration.")
@@ -166,6 +173,8 @@ class Team(Crew):
         asked: dict[Member, int] = {}
 
         def all_done() -> bool:
+            if self._failure is not None:
+                raise self._failure
             done = [report.member for report in self._finished]
             needed = [each for each in self._supervisor.members if each.ready or each.role is Role.EVALUATOR]
             for member in needed:
@@ -230,6 +239,9 @@ class Team(Crew):
         if packet.channel == "result" or member.role is Role.EVALUATOR:
             activity = Activity(**report.content["activity"])
             member.total, member.recent = member.total + activity, member.recent + activity
+
+    def _take_failure(self, error: Exception) -> None:
+        self._failure = self._failure or error
 
     def _apply(self, task: "Task", report: Report) -> None:
         add_metrics(task.ctx, report.content.get("metrics", {}))

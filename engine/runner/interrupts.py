@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the iteration is over and a checkpoint can be taken."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until the iteration is over and a checkpoint can be taken."""
 
 import signal
 import threading
@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 
 from engine.notices import log
 from engine.signals import STOP_SIGNALS
+from engine.terminal import discard_unread_output
 
 _ECHO_SECONDS = 0.2  # `timeout` and `make` pass on a signal that the whole group got already
 
 
 class CutShort(BaseException):
-    """Ends an iteration that is waiting for collectors that hang, so that the checkpoint can be taken after all."""
+    """Ends an iteration that is waiting for collectors that hang or have failed, so that a checkpoint can be taken."""
 
 
 class Interrupts:
@@ -36,9 +37,12 @@ class Interrupts:
                 signal.signal(number, handler)
 
     def stop(self) -> NoReturn:
-        raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        assert self.signal is not None
+        discard_unread_output()
+        raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
     def _note(self, number: int, frame: Any) -> None:
+        discard_unread_output()
         if self.signal is None:
             self.signal, self._since = number, monotonic()
             # In a thread, since this handler may have broken into a write to the same stream.

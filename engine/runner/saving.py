@@ -64,14 +64,17 @@ class Saving:
 
     @contextmanager
     def at_the_end(self) -> Iterator[None]:
-        """Save when the iterations inside are over. If a signal ended them, it then takes its course."""
+        """Save when the iterations inside are over. If a signal or a worker ended them, that then takes its course."""
         task = self._task
         with self.interrupts.held_back() if self._keeper else nullcontext():
             with suppress(CutShort):
                 yield
             self._save()
-        if task.stopping:
+        if task.stopping and self._keeper:
             log.warning(f"Saved at step {task.ctx.env_step:,}. {self._how_to_go_on()}")
+        if task.crew is not None and task.crew.failure is not None:
+            raise task.crew.failure
+        if task.stopping:
             self.interrupts.stop()
 
     def save_if_due(self, steps_before: int) -> None:

@@ -163,8 +163,8 @@ class Task:
 
     @property
     def stopping(self) -> bool:
-        """Whether Ctrl-C or SIGTERM has come."""
-        return self.saving.interrupts.signal is not None
+        """Whether the run is about to save and stop: a signal has come, or a worker has failed for good."""
+        return self.saving.interrupts.signal is not None or (self.crew is not None and self.crew.failure is not None)
 
     def evaluated(self, value: float) -> None:
         """The policy's present weights have this return. The run keeps those with the highest."""

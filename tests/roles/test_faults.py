@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import treadle
-from engine import ConfigError, WorkerError, task
+from engine import ConfigError, WorkerError, checkpoint, task
 from tests.platforms.needs import needs_linux
 from tests.roles.parts import ROOT, TREADLE, Faulty, alive, command, hang, rows_of, shared_memory, train, wait_for
 from treadle.training import use_recipe
@@ -68,6 +68,17 @@ def test_the_learner_fails_when_every_collector_is_dead_for_good():
     everyone = faulty(fault="kill", victims=["collector-0", "collector-1"])
     with pytest.raises(WorkerError, match=r"collector-\d .* was killed.*0 restarts"):
         train("dqn", "run.collectors=2", "run.restarts=0", env=everyone)
+
+
+@pytest.mark.parametrize("victims", [["collector-1"], ["collector-0", "collector-1"]])
+def test_the_learner_saves_when_a_collector_fails_for_good(victims):
+    """Each has one environment, and fails in its third rollout."""
+    settings = (*LOCKSTEP, "run.collectors=2", "run.restarts=0", "env.num_envs=1", "run.env_steps=256")
+    with pytest.raises(WorkerError, match=r"0 restarts.*The last good checkpoint is \S+iteration-0+2\."):
+        train(*settings, env=faulty(fault="raise", victims=victims, step=70), out="run")
+    assert checkpoint.load(checkpoint.latest(Path("run")))["counters"]["env_step"] == 128
+    result = treadle.train(resume="run", progress=False)
+    assert (result.env_steps, result.updates) == (256, 4)
 
 
 def test_failures_in_a_row_count_however_long_each_takes(monkeypatch):

@@ -1,7 +1,7 @@
 """`make_envs`: the environments of one collector or evaluator."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
@@ -23,10 +23,11 @@ from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
 from engine.envs.infos import InfoNumbers, InfoReader
-from engine.envs.layers import chains_of, time_limit
+from engine.envs.layers import chains_of, layers_of, time_limit
 from engine.envs.mask_method import METHOD, TURN_OFF, offers_masks, with_method_masks
 from engine.envs.masks import InfoMasks, gives_mask, has_mask, mask_size, masked_space, with_mask
 from engine.envs.pool import Pool
+from engine.envs.processes import EnvProcesses
 from engine.envs.sources import EnvFactory, env_factory
 from engine.envs.steppers import (
     NOT_REPLAYABLE,
@@ -77,6 +78,8 @@ class Envs:
         self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
         use, self.name = "Evaluation" if evaluation else "Training", type(self._inner).__name__
         self._finite = FiniteCheck([f"{use} environment {index} ({self.name})" for index in range(self.num_envs)])
+        bare = layers_of(example)[0]
+        self._processes = EnvProcesses(bare) if isinstance(bare, AsyncVectorEnv) and not bare.closed else None
 
     @cached_property
     def observation_space(self) -> spaces.Space:
@@ -238,10 +241,11 @@ class Envs:
         if self._numbers is not None:
             self._numbers.name_unseen()
         stepper = vars(self).pop("_stepper", None)
-        if stepper is not None:
-            stepper.close()
-        if stepper is None or self._settings.subprocess:
-            self.example.close()
+        with self._processes.closing() if self._processes else nullcontext():
+            if stepper is not None:
+                stepper.close()
+            if stepper is None or self._settings.subprocess:
+                self.example.close()
 
     @property
     def _inner(self) -> object:

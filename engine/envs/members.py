@@ -14,9 +14,10 @@ from engine.envs.carried import Moments, freeze_moments, moments_in
 from engine.envs.layers import layers_of
 from engine.envs.spaces import SpaceReader, leaf_spaces
 from engine.errors import ConfigError
-from engine.signals import leave_to_parent
+from engine.signals import end_with_parent, leave_to_parent
 
 WHOLE_INFO = "whole"
+_SECONDS_FOR_THE_REAPER = 2.0
 _FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
 
 
@@ -119,6 +120,7 @@ def build_in_worker(factory: Callable[[], Any], kind: type[Member], seed: int, p
     in_worker = os.getpid() != parent  # the parent builds one too, to learn the spaces
     if in_worker:
         leave_to_parent()
+        end_with_parent(_SECONDS_FOR_THE_REAPER)  # which starts only once all the environments are built
         seed_globals(seed)
     return _PackedInfo(CheckedObservations(kind(factory(), in_worker)))
 

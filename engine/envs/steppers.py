@@ -1,6 +1,5 @@
 """Stepping a group of environments, so that every kind gives the same rows."""
 
-import atexit
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -18,6 +17,7 @@ from engine.envs.infos import InfoReader, info_of_one
 from engine.envs.layers import members_of
 from engine.envs.masks import MASK, has_mask
 from engine.envs.members import WHOLE_INFO, CheckedObservations, Member, build_in_worker
+from engine.envs.processes import EnvProcesses
 from engine.envs.replaying import ReplayableMember
 from engine.envs.spaces import SpaceReader, each_env_action, to_env_actions
 from engine.errors import ConfigError, TreadleError
@@ -238,8 +238,7 @@ class SubprocessStepper(VectorStepper):
         members: list[Any] = [partial(build, seed + index, os.getpid()) for index in range(count)]
         with blocked_in_spawned_children():
             self._workers = AsyncVectorEnv(members, context="spawn", autoreset_mode=AutoresetMode.DISABLED)
-        self._waiting = False
-        atexit.register(self._kill)  # multiprocessing would send them SIGTERM, and wait for ever
+        self._processes, self._waiting = EnvProcesses(self._workers), False
         super().__init__(self._workers, infos, replayable)
         self._replayable = replayable
 
@@ -277,13 +276,5 @@ class SubprocessStepper(VectorStepper):
         return answer
 
     def close(self) -> None:
-        atexit.unregister(self._kill)
-        if self._waiting:  # Gymnasium would wait for the answer, from workers that may be dead
-            self._kill()
-        self._workers.close()
-
-    def _kill(self) -> None:
-        for process in self._workers.processes:
-            process.kill()
-            process.join()
-        self._workers.closed = True
+        with self._processes.closing(unanswered=self._waiting):
+            self._workers.close()

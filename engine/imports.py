@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,12 +31,42 @@ def loading_for_good() -> Iterator[None]:
 
 
 def name_of(thing: Any) -> str:
-    """A `module:Name` for an object, which `resolve` turns back into it in this process."""
+    """A `module:Name` for an object, which `resolve` turns back into it in this process.
+
+    A second object of one name, as from a notebook cell that is run again, gets a prime. A new process ignores that.
+    """
+    for name, known in list(_handed_over.items()):
+        if known is thing:
+            return name
     named = thing if hasattr(thing, "__qualname__") else type(thing)
-    name = f"{named.__module__}:{named.__qualname__}"
+    name = _name_of_class(thing) if isinstance(thing, type) else f"{named.__module__}:{named.__qualname__}"
     while _handed_over.setdefault(name, thing) is not thing:
         name += "'"
     return name
+
+
+def _name_of_class(kind: type) -> str:
+    """One that a function made, as `build_policy` does, claims that function's module, and is found in another."""
+    module, name = kind.__module__, kind.__qualname__
+    if "<" in name or _attribute(sys.modules.get(module), name) is kind:
+        return f"{module}:{name}"
+    package = module.partition(".")[0]
+    if package in PACKAGES and getattr(sys.modules[package], name, None) is kind:
+        return f"{package}:{name}"
+    holders = [
+        (holder, variable)
+        for holder, loaded in list(sys.modules.items())
+        if type(loaded) is ModuleType
+        for variable, value in list(vars(loaded).items())
+        if value is kind and (variable == name or variable[0].isupper())  # and not a loop's variable
+    ]
+    if holders:  # of equals the first, since a module is listed before those that import it
+        return ":".join(min(holders, key=lambda each: (each[0].startswith("__"), each[1] != name)))
+    return f"{module}:<locals>.{name}" if package in PACKAGES else f"{module}:{name}"
+
+
+def _attribute(module: ModuleType | None, dotted: str) -> Any | None:
+    return reduce(lambda holder, name: getattr(holder, name, None), dotted.split("."), module)
 
 
 def handed_over(names: Iterable[Any]) -> dict[str, Any]:
@@ -61,13 +92,14 @@ def find(name: str, setting: str) -> Any | None:
     """Like `resolve`, but None if the module has no such attribute."""
     if name in _handed_over:
         return _handed_over[name]
-    module, _, attribute = name.partition(":")
-    if "<" in attribute or (module == "__main__" and not hasattr(sys.modules[module], attribute) and "-v" not in name):
+    module, _, attribute = name.rstrip("'").partition(":")
+    not_in_script = module == "__main__" and _attribute(sys.modules[module], attribute) is None and "-v" not in name
+    if "<" in attribute or not_in_script:
         raise ConfigError(
             f"{setting}: '{name}' was defined in a script or a function, so it cannot be imported. "
             f"Move it to the top level of a module, and name that in {setting}."
         )
-    found = getattr(import_module(module, setting), attribute, None)
+    found = _attribute(import_module(module, setting), attribute)
     if found is not None and (caution := current_caution()):
         caution.before_call(found, name, setting)
     return found

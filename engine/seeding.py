@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine.precision import float32_by_default
+
 _global_generators = threading.RLock()
 
 
@@ -31,7 +33,7 @@ def seed_globals(seed: int) -> None:
 @contextmanager
 def seeded_weights(seed: int, owner: str) -> Iterator[None]:
     """Modules built inside get weights that depend on `seed` and `owner` alone."""
-    with _global_generators, torch.random.fork_rng(devices=[]):
+    with _global_generators, torch.random.fork_rng(devices=[]), float32_by_default():
         torch.default_generator.manual_seed(derive_seed(seed, "weights", owner))
         yield
 

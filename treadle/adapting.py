@@ -11,6 +11,7 @@ from engine.config.env_settings import EnvSettings
 from engine.config.types import Count, Natural, NonNegative, Settings
 from engine.envs.spaces import are_same
 from engine.errors import ConfigError
+from engine.precision import float32_by_default
 from middleware.tasks import adapt_in, exploring_by
 from policies.settings.meta import TaskCollectSettings
 from treadle.agent import Agent
@@ -31,6 +32,7 @@ class AdaptingAgent(Agent):
         self._env_settings = EnvSettings(frame_stack=frame_stack, mask_from_info=mask_from_info)
         self._meta_weights = policy.get_weights()
 
+    @float32_by_default()
     def adapt(
         self,
         env: gym.Env,

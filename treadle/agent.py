@@ -12,6 +12,7 @@ from engine.envs.layers import chains_of
 from engine.envs.masks import MASK, flat_mask, has_mask, with_mask
 from engine.envs.spaces import SpaceReader, each_env_action
 from engine.errors import NonFiniteError, TreadleError, did_you_mean
+from engine.precision import float32_by_default
 from middleware.rollout import initial_memory
 
 Env = TypeVar("Env")
@@ -35,11 +36,13 @@ class Agent:
         self._check_categories = CategoryCheck(self.observation_space)
         self.reset()
 
+    @float32_by_default()
     def reset(self) -> None:
         """Call at the start of each episode: it clears the stacked frames, and a recurrent policy's memory."""
         self._memory = initial_memory(self.policy, self.action_space, 1)
         self._stack: Any = None
 
+    @float32_by_default()
     def act(self, obs: Any, deterministic: bool = True, *, action_mask: Any = None, agent: Any = None) -> Any:
         """`action_mask` is for an environment that gives its mask in `info`, and `agent` for one with several."""
         refuse_name(agent)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ from engine.config.data_settings import DataSettings
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
-from engine.runner.run_folder import CONFIG_FILE, config_file, locate
+from engine.notices import log
+from engine.runner.run_folder import CONFIG_FILE, config_file, locate, saved_config
 from engine.trust import Caution
 from middleware.reward_models import settings as reward_models
 from middleware.settings import HerSettings
@@ -32,6 +34,7 @@ from treadle.offline_config import offline_groups
 from treadle.presets import presets
 
 _EXTENDS, _MOST_FILES = "extends", 16
+_UNPLACED = "policies.built:"  # older runs name every class from build_policy so, wherever it was made
 # From Python, each of these groups may be given the thing itself in place of settings.
 _NAMING_KEYS = {"env": "id", "data": "source", "policy": "type", "reward_model": "type"}
 
@@ -47,12 +50,18 @@ def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any
     `policy={"nstep": 3}`). `env=`, `policy=` and `reward_model=` also take a name, or your own function or class.
     """
     path = _locate(preset, Path())
+    return _resolved(_files(path, documents.read_yaml(path)), path.stem, assignments, overrides)
+
+
+def _resolved(
+    files: Sequence[Mapping[str, Any]], name: str, assignments: Sequence[str], overrides: Mapping[str, Any]
+) -> EasyDict:
     texts: dict[str, Any] = {}
     for assignment in assignments:
         texts = documents.merge(texts, _named(documents.parse_overrides([assignment])))
-    keywords = _named(documents.expand(_named(overrides)))
-    settings: dict[str, Any] = {"run": {"name": path.stem}}
-    for changes in (*_files(path), texts, keywords):
+    keywords = _named(documents.expand(_named(dict(overrides))))
+    settings: dict[str, Any] = {"run": {"name": name}}
+    for changes in (*files, texts, keywords):
         kind = setting(settings, "reward_model.type", "none")
         if setting(changes, "reward_model.type", kind) != kind:
             settings.pop("reward_model", None)  # those settings were the other model's
@@ -83,8 +92,8 @@ def config_to_train(
     run_dir = locate(resume)[0]
     caution = Caution(run_dir.resolve(), trust)
     with caution.active():
-        earlier = as_when_saved(documents.read_yaml(config_file(run_dir)))
-        cfg = load_config(config_file(run_dir), *earlier, *assignments, **overrides)
+        path, saved = config_file(run_dir), saved_config(run_dir)
+        cfg = _resolved(_files(path, saved), path.stem, [*as_when_saved(saved), *assignments], overrides)
         given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
         if setting(given, "run.cluster", None) is None:
             caution.before_connecting(cfg.run.cluster)
@@ -124,10 +133,21 @@ def policy_class(cfg: Mapping[str, Any]) -> Any:
     if not isinstance(kind, str) or ":" not in kind:
         problem = "is not set." if kind is None else f"'{kind}' is unknown.{did_you_mean(str(kind), BUILT_IN)}"
         raise ConfigError(f"policy.type {problem} Use {', '.join(BUILT_IN)}, or module:Name for your own.")
-    found = imports.resolve(kind, "policy.type")
+    is_unplaced = kind.startswith(_UNPLACED) and not imports.handed_over([kind]) and "<" not in kind
+    found = _unplaced_policy(kind) if is_unplaced else imports.resolve(kind, "policy.type")
     if not (isinstance(found, type) and issubclass(found, policies.Policy) and hasattr(found, "settings")):
         raise ConfigError(f"policy.type: {kind} is not a policy class. Make one with build_policy.")
     return found
+
+
+@cache
+def _unplaced_policy(kind: str) -> object:
+    name = kind.removeprefix(_UNPLACED)
+    own = "pass the class again: policy=NAME from Python, or policy.type=module:NAME"
+    if name not in [each for each, _ in BUILT_IN.values()]:
+        raise ConfigError(f"policy.type: {kind} does not say which module has that policy. To open the run, {own}.")
+    log.warning(f"{kind} is taken to be Treadle's own {name}. If the run trained a variant of that name, {own}.")
+    return getattr(policies, name)
 
 
 def named_policy(observation_space: Any, action_space: Any, settings: Mapping[str, Any], **options: Any) -> Any:
@@ -146,9 +166,9 @@ def _locate(preset: str | PathLike[str], folder: Path) -> Path:
     )
 
 
-def _files(path: Path) -> list[dict[str, Any]]:
+def _files(path: Path, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The settings of a file and of those that it extends, the furthest first."""
-    chain, layers = [path], [documents.read_yaml(path)]
+    chain, layers = [path], [dict(settings)]
     while (base := layers[-1].pop(_EXTENDS, None)) is not None:
         if not isinstance(base, str):
             raise ConfigError(f"In {chain[-1]}: extends should name one preset or file (got {base!r}).")

@@ -20,6 +20,7 @@ from engine.envs.spaces import SpaceReader, leaf_spaces
 from engine.errors import ConfigError
 from engine.extras import import_extra
 from engine.notices import log
+from engine.precision import float32_by_default
 from engine.runner.run_folder import locate
 from middleware.rollout import initial_memory
 from treadle.agent import Agent
@@ -75,6 +76,7 @@ class _Acting(nn.Module):
         return Columns(obs=sampled(self._agent.observation_space), **({"state": state} if len(state) > 1 else {}))
 
 
+@float32_by_default()
 def export(run_dir: Path, out: Path | None, name: str | None, best: bool, trust: bool) -> dict[str, Any]:
     import_extra("onnxscript", "treadle export", "onnx")
     agent = _chosen(load(run_dir, best=best, trust=trust), name)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from engine import Task, checkpoint, make_agent_envs, make_envs
@@ -22,6 +23,7 @@ from engine.envs.masks import has_mask
 from engine.envs.spaces import are_same, is_saved_space, space_from_state
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
+from engine.precision import float32_by_default
 from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
 from engine.trust import Caution
 from middleware.evaluator import check_fits, evaluate, share_statistics
@@ -56,6 +58,8 @@ def load(
     an `AdaptingAgent`.
     """
     folder, cfg, saved = _open(run_dir, best)
+    if model is not None and torch.get_default_dtype() is not torch.float32:
+        model = model.float()  # as it was in training
     with Caution(folder, trust).active():
         agent = _agent(folder, cfg, saved, policy, model)
     agent._statistics = _statistics(saved)
@@ -150,6 +154,7 @@ def _open(path: str | PathLike[str], best: bool) -> tuple[Path, dict[str, Any], 
     return folder.resolve(), cfg, saved
 
 
+@float32_by_default()
 def _agent(
     folder: Path, cfg: Mapping[str, Any], saved: Mapping[str, Any], policy: Any = None, model: nn.Module | None = None
 ) -> Agent:

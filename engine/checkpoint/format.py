@@ -61,6 +61,13 @@ def load(folder: Path) -> Any:
         return join_tree(document["state"], arrays)
 
 
+def load_config(folder: Path) -> dict[str, Any] | None:
+    """The state's `config` alone, which is quick."""
+    document = _document(folder)
+    with _reading(folder):
+        return join_tree(document["state"]["config"], {})
+
+
 def block_files(folder: Path) -> set[Path]:
     """The files outside its folder that a checkpoint needs."""
     stored = [name for each in _document(folder)["blocks"].values() for name in each["names"].values()]

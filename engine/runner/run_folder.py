@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from os import PathLike
@@ -12,8 +13,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from engine.config.documents import read_yaml, to_yaml
-from engine.errors import ConfigError
+from engine.config.saved import differences
+from engine.errors import ConfigError, TreadleError
 from engine.files import write_whole
+from engine.notices import log
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -65,7 +68,36 @@ def locate(path: str | PathLike[str]) -> tuple[Path, Path | None]:
 
 
 def saved_config(run_dir: Path) -> dict[str, Any]:
-    return read_yaml(config_file(run_dir))
+    """Its `config.yaml`. If that is cut short, the last checkpoint's copy, since defaults would fill the gap."""
+    path, copy = config_file(run_dir), _config_in_checkpoint(run_dir)
+    if copy and _is_cut_short(path, to_yaml(copy).encode()):
+        lost = "all"
+        with suppress(ConfigError):  # it may end inside a value
+            lost = ", ".join(map(str, differences(copy, read_yaml(path))))
+        log.warning(f"{path} is cut short, so the last checkpoint's copy is used. The settings that differ: {lost}.")
+        return copy
+    found = read_yaml(path)
+    edits = list(differences(copy, found)) if copy else []
+    if any(edit.is_missing for edit in edits):
+        named = ", ".join(map(str, edits))
+        log.warning(f"{path} lacks settings that its checkpoint has, so they get defaults. These differ: {named}.")
+    return found
+
+
+def _config_in_checkpoint(run_dir: Path) -> dict[str, Any] | None:
+    from engine.checkpoint import format, shelf  # here, since they import torch
+
+    try:
+        return format.load_config(shelf.latest(run_dir))
+    except TreadleError:  # whoever needs the checkpoint says so
+        return None
+
+
+def _is_cut_short(path: Path, whole: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        text = file.read(len(whole)).rstrip(b"\0")  # which a power cut may leave in place of the end
+        return whole.startswith(text) and len(text) < len(whole.rstrip())
+    return False
 
 
 def config_file(run_dir: Path) -> Path:

@@ -21,6 +21,7 @@ from engine.launch.launch import Launch, current_launch
 from engine.launch.learners import learner_device, with_device_to_share
 from engine.launch.team import Team
 from engine.notices import Notices
+from engine.precision import float32_by_default
 from engine.runner.context import Context, fresh, own_fields, renew
 from engine.runner.declaration import Middleware, Void
 from engine.runner.pipeline import Pipeline
@@ -90,6 +91,7 @@ class Task:
         self.defer(_current.set, outer)
         _current.set(self)
         if cfg is not None:
+            self._cleanup.enter_context(float32_by_default())
             seed_globals(derive_seed(self.settings.seed, "globals", self._seeding_node()))
             self.defer(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.settings.run.threads or 1)

@@ -9,6 +9,7 @@ from gymnasium import Space
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, map_columns, stack
 from engine.data.returns import discount_of
+from engine.envs.kept_info import INFO
 from engine.envs.make import Envs
 from engine.envs.spaces import no_action
 from engine.envs.steppers import Step
@@ -122,6 +123,8 @@ def fragment_of(transitions: Sequence[Transition], gamma: float) -> Columns:
     obs, actions, extras, steps = zip(*transitions, strict=True)
     next_obs, rewards, terminations, truncations, valid, *_ = zip(*steps, strict=True)
     terminated, own = np.array(terminations), stack(extras)
+    if steps[0].info is not None:
+        own[INFO] = np.array([step.info for step in steps])
     return Columns(
         obs=stack(obs),
         action=np.array(actions),

@@ -22,6 +22,7 @@ class HerSettings(Settings):
     copies: Natural = 4
     episode_size: Count | None = None
     terminal_reward: Number | None = None
+    info_bytes: Natural = 512  # in each row of replay, if the environment's goal functions read `info`
 
 
 class SilSettings(Settings):

@@ -18,6 +18,7 @@ from engine.data.priorities import PriorityTree
 from engine.data.rings import Rings
 from engine.data.sequences import Sequences
 from engine.data.transfers import array_dtype, device_of, indexable, opened, to_device, to_host
+from engine.envs.kept_info import INFO
 from engine.errors import ConfigError, TreadleError
 
 _REQUIRED = ("obs", "next_obs", "reward", "terminated", "truncated")
@@ -109,7 +110,7 @@ class ReplayBuffer:
         A `priority` column sets the rows' priorities; without one they take the highest in the buffer. A fragment
         that holds only some of the environments numbers its own in `stream`, and gives their total in `streams`.
         """
-        columns = _complete(opened(trajectories))
+        columns = self._with_info_as_stored(_complete(opened(trajectories)))
         if columns["reward"].ndim == 1:
             columns = select(columns, np.s_[:, None])
         numbers, (steps, streams) = None, columns["reward"].shape[:2]
@@ -128,7 +129,7 @@ class ReplayBuffer:
 
     def push_episodes(self, episodes: Any) -> None:
         """Store padded [episodes, T] episodes, one after another in a single ring."""
-        rows, episode = stream_rows(_complete(to_host(episodes)), time_axis=1)
+        rows, episode = stream_rows(self._with_info_as_stored(_complete(to_host(episodes))), time_axis=1)
         self._store(rows, np.zeros_like(episode), streams=1)
 
     def sample(self, count: int, rng: np.random.Generator, length: int | None = None, beta: float = 1.0) -> Batch:
@@ -288,6 +289,14 @@ class ReplayBuffer:
     def _keep_starts(self, slots: np.ndarray) -> None:
         if self._tree is not None and self.sequences is not None:
             self._tree.clear(slots[~self.sequences.are_starts(self.rings, slots)])
+
+    def _with_info_as_stored(self, columns: Columns) -> Columns:
+        """Rows from a dataset, or from a run that kept no info, can share a replay with rows that have it."""
+        if INFO in self._columns and INFO not in columns:
+            columns[INFO] = np.zeros((*columns["reward"].shape, self._columns[INFO].shape[1]), np.uint8)
+        elif INFO in columns and INFO not in self._columns and len(self):
+            del columns[INFO]
+        return columns
 
     def _store(self, rows: Columns, stream: np.ndarray, streams: int) -> None:
         if not len(stream):

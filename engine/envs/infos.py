@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.envs.kept_info import InfoPacker
 from engine.envs.masks import MASK, UNUSED_MASK, InfoMasks
 from engine.errors import did_you_mean
 from engine.notices import Notices
@@ -66,10 +67,14 @@ class InfoReader:
 
     def __init__(self, masks: InfoMasks | None, numbers: InfoNumbers | None, masks_wanted: bool) -> None:
         self.masks, self.numbers = masks, numbers
+        self.packer: InfoPacker | None = None
         self.thorough = masks is not None or numbers is not None
         self.own_returns: dict[int, float] = {}  # by environment, of the episode that last ended there
         self._would_miss_mask = masks_wanted and masks is None
         self._notices = Notices()
+
+    def pack_with(self, packer: InfoPacker) -> None:
+        self.packer, self.thorough = packer, True
 
     def on_reset(self, index: int, info: Mapping[str, Any]) -> None:
         if self.masks is not None:
@@ -80,6 +85,8 @@ class InfoReader:
             self.masks.on_step(index, info, ended)
         if self.numbers is not None:
             self.numbers.on_step(info, ended)
+        if self.packer is not None:
+            self.packer.on_step(index, info)
 
     def on_end(self, index: int, info: Mapping[str, Any]) -> bool | None:
         """Whether the episode was a success, if the environment says."""

@@ -1,6 +1,6 @@
 """`make_envs`: the environments of one collector or evaluator."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, cast
@@ -23,6 +23,7 @@ from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
 from engine.envs.infos import InfoNumbers, InfoReader
+from engine.envs.kept_info import InfoPacker
 from engine.envs.layers import chains_of, layers_of, time_limit
 from engine.envs.mask_method import METHOD, TURN_OFF, offers_masks, with_method_masks
 from engine.envs.masks import InfoMasks, gives_mask, has_mask, mask_size, masked_space, with_mask
@@ -152,6 +153,8 @@ class Envs:
     def step(self, actions: np.ndarray) -> Step:
         step = self._stepper.step(actions)
         self.check(step, actions)
+        if (packer := self._infos.packer) is not None and self.tensor_backend is None:
+            step = step._replace(info=packer.rows.copy())
         if (masks := self._infos.masks) is not None:
             next_obs = self._with_mask(step.next_obs, masks.after_step)
             step = step._replace(next_obs=next_obs, obs=self._with_mask(step.obs, masks.to_act_on))
@@ -180,6 +183,10 @@ class Envs:
     def own_return(self, index: int, shaped: float) -> float:
         """Of the episode that has just ended there, before any wrapper shaped it for training."""
         return self._infos.own_returns.pop(index, shaped)
+
+    def keep_info(self, size: int, wanted: Collection[object], setting: str) -> None:
+        """From now on, give each step its `info`, packed in the `size` bytes that this `setting` allows."""
+        self._infos.pack_with(InfoPacker(self.num_envs, size, wanted, setting))
 
     def take_info(self) -> dict[str, list[float]]:
         """The values that `env.info_keys` have had since the last call."""

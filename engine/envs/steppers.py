@@ -43,6 +43,7 @@ class Step(NamedTuple):
     valid: list[bool]  # false where the step was spent on a reset
     obs: Any  # what to act on next
     ended: dict[int, bool | None]  # the environments whose episode ended, each with its info["is_success"]
+    info: np.ndarray | None = None  # packed, if `Envs.keep_info` has asked for it
 
     def starting(self) -> list[int]:
         """The environments whose `obs` does not follow on from what they last acted on."""

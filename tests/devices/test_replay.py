@@ -23,6 +23,7 @@ from tests.engine.test_frames import assert_as_pushed
 from tests.engine.test_frames import fragments as stacked_fragments
 from tests.helpers import config
 from tests.middleware.goal_line import EndingLine, walk
+from tests.middleware.test_goal_functions import Tiring, collected_and_drawn
 
 WIDTH = 300  # of an observation, so that one which crosses shows among the flags
 
@@ -310,3 +311,8 @@ def assert_stores_the_spaces_dtypes(*devices):
 
 def test_a_tensor_environments_observations_are_stored_in_their_own_dtypes_on_any_device(device):
     assert_stores_the_spaces_dtypes(device, "cpu", device)
+
+
+def test_her_reads_each_rows_info_from_a_replay_on_the_device(device):
+    batch = collected_and_drawn(Tiring, f"run.device={device}", "policy.nstep=2")
+    assert batch.reward.tolist() == [-21.5, -36, -30, -21.5, -36.5, -31]

@@ -92,9 +92,23 @@ class OneGoalAtATime(Line):
     def compute_reward(self, achieved, goal, info):
         return float(np.array_equal(achieved, goal)) - 1
 
+    def compute_terminated(self, achieved, goal, info):
+        return bool(np.linalg.norm(achieved - goal) < 0.5)
+
+
+def test_functions_that_were_written_for_one_goal_are_called_for_each(said):
+    batch = draw([MISSED], *FINAL, env=OneGoalAtATime)
+    assert listed(batch, "reward", "terminated") == [[-1, -1, 0, -1, -1, -1], [False, False, True, False, False, False]]
+    assert said("HER is slower") == [True]
+
+
+class TwoRewards(Line):
+    def compute_reward(self, achieved, goal, info):
+        return np.zeros(2)
+
 
 @pytest.mark.parametrize(
-    ("env", "message"), [(Counter, "Dict observation with 'achieved_goal'"), (OneGoalAtATime, "one value per row")]
+    ("env", "message"), [(Counter, "Dict observation with 'achieved_goal'"), (TwoRewards, "one value per row")]
 )
 def test_an_environment_that_her_cannot_use_is_refused(env, message):
     with pytest.raises(ConfigError, match=message):

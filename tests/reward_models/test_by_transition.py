@@ -9,7 +9,6 @@ import torch
 from engine import ConfigError, ReplayBuffer, TreadleError, make_batch, make_envs
 from middleware import HerRewardModel, her_data_enhancer, nstep_reward_enhancer, reward_estimator
 from tests.helpers import config, episode, joined, listed, run
-from treadle.envs import BitFlip
 
 ROWS = 20  # more than there are columns
 
@@ -169,14 +168,3 @@ def test_a_her_model_of_another_form_is_refused():
         drawn(flat())
     with pytest.raises(ConfigError, match="has `episode_size` and estimate"):
         drawn(object())
-
-
-@pytest.mark.parametrize("effort", [lambda info: info["effort"], lambda info: np.array([i["effort"] for i in info])])
-def test_a_goal_reward_that_needs_info_is_refused_with_advice_that_fits(effort):
-    class Tiring(BitFlip):
-        def compute_reward(self, achieved_goal, desired_goal, info):
-            return super().compute_reward(achieved_goal, desired_goal, info) - info.get("cost", 0) - effort(info)
-
-    cfg = config("dqn-her-bitflip")
-    with pytest.raises(ConfigError, match=r"reads info\['effort'\], but replay keeps no info"):
-        HerRewardModel(cfg, make_envs(cfg, env=Tiring))

@@ -11,6 +11,7 @@ from engine.data.columns import Columns, take
 from engine.datasets.dataset import Dataset
 from engine.datasets.load import load_dataset
 from engine.errors import ConfigError
+from engine.notices import Notices
 from middleware.reward_models.inputs import RowInputs
 from middleware.reward_models.learned import LearnedReward
 from middleware.reward_models.settings import settings_for
@@ -25,6 +26,7 @@ class Demonstrated(LearnedReward):
     replaces_reward = True
     takes_images: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False
+    ending_bias: ClassVar[str] = "is always positive, so it pays for not ending an episode"
     clip: ClassVar[float] = 10.0  # deviations of the demonstrations
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
@@ -34,6 +36,7 @@ class Demonstrated(LearnedReward):
         self._inputs = RowInputs(envs.observation_space, self._device, actions, self.clip)
         self._fitted: dict[str, Any] | None = None  # what `_fit` found
         self._fingerprint: Mapping[str, Any] | None = None
+        self._notices = Notices()
         if self._inputs.images and not self.takes_images:
             raise ConfigError(
                 f"reward_model.type={self.name} measures distances between observations, which mean little between "
@@ -52,6 +55,8 @@ class Demonstrated(LearnedReward):
             self._fingerprint = self.demonstrations.state_dict()
             self._inputs.count_rows(self.demonstrations.rows)
             self._fitted = self._fit()
+        if self.demonstrations.rows.terminated.any():
+            self._note_terminations()
 
     def update(self, batch: Any) -> dict[str, float]:
         """A model that has finished learning reports the loss that it ended with."""
@@ -87,6 +92,13 @@ class Demonstrated(LearnedReward):
         if self._fitted is None:
             self.prepare()
         return self._inputs.of(rows)
+
+    def _note_terminations(self) -> None:
+        """A learner values what follows a termination at 0, so the reward's level matters too."""
+        self._notices.warn(
+            f"Episodes terminate here, and {self.name}'s reward {self.ending_bias}, whatever the demonstrator did. "
+            "Use gail, which learns what an ending is worth, or episodes that only a time limit ends."
+        )
 
     def _fit(self) -> dict[str, Any]:
         return {}

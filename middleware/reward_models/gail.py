@@ -1,12 +1,16 @@
 """Generative adversarial imitation (Ho and Ermon 2016): pay for rows that a discriminator takes for the expert's."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engine.data.batch import Batch
+from engine.data.batch import Batch, to_tensors
 from engine.data.columns import Columns, row_count, select
+from middleware.reward_models.absorbing import AbsorbingState
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
 
@@ -18,25 +22,68 @@ def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor, entropy_wei
     return F.softplus(-expert_logits).mean() + F.softplus(policy_logits).mean() - entropy_weight * entropy
 
 
+def squared_slope(logits: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """The mean over rows of the squared gradient of a row's logit (Mescheder 2018)."""
+    slopes = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
+    return torch.cat(slopes).square().sum(1).mean()
+
+
 class GailRewardModel(Demonstrated):
     name = "gail"
 
+    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+        super().__init__(cfg, envs)
+        self._absorbing = AbsorbingState(self._device)
+
     def _estimate(self, rows: Columns) -> Tensor:
-        """-log(1 - D)."""
-        return F.softplus(self._logits(self._features(rows)))
+        """-log(1 - D), less the absorbing state's."""
+        reward = F.softplus(self._logits(self._features(rows)))
+        return reward - self._absorbing.reward if self._absorbs else reward
 
     def update(self, batch: Batch) -> dict[str, float]:
         """One pass over the batch, each minibatch against as many of the expert's rows."""
         own, size = self._features(batch), self.settings.batch_size
+        if self._absorbs and "terminated" in (given := to_tensors(batch)):
+            self._absorbing.count(self._here(given["terminated"]))
         order = self._rng.permutation(row_count(own))
         drawn = [self._draw(len(self.demonstrations), len(order[at : at + size])) for at in range(0, len(order), size)]
         minibatches = self._here(np.stack([np.concatenate(drawn), order])).split(size, dim=1)
 
         def loss(rows: Tensor) -> Tensor:
-            logits = self._logits(select(self._expert, rows[0])), self._logits(select(own, rows[1]))
-            return discriminator_loss(*logits, self.settings.entropy_weight)
+            return self._loss(select(self._expert, rows[0]), select(own, rows[1]))
 
         return {"loss": self._train(map(loss, minibatches))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A run that began before there were absorbing states goes on without, as its critic has learned."""
+        super().load_state_dict({"absorbing": AbsorbingState(self._device).state_dict(), **state})
+
+    @property
+    def _absorbs(self) -> bool:
+        """If the expert never terminates, the absorbing state is not the expert's, and pays 0."""
+        return self._absorbing.expert_rate > 0
+
+    def _note_terminations(self) -> None:
+        if self.settings.absorbing and not self._absorbs:
+            self._notices.warn(
+                "This run began without absorbing states, and goes on so: gail pays for not ending an episode. "
+                "A new run has them."
+            )
+
+    def _fit(self) -> dict[str, Any]:
+        if self.settings.absorbing:
+            self._absorbing.expert_rate = float(self.demonstrations.rows.terminated.mean())
+        return {}
+
+    def _parts(self) -> dict[str, Any]:
+        return {**super()._parts(), "absorbing": self._absorbing}
+
+    def _loss(self, expert: Columns, own: Columns) -> Tensor:
+        weight = self.settings.gradient_penalty
+        vectors = [each.vector.requires_grad_() for each in (expert, own) if weight]
+        expert_logits, own_logits = self._logits(expert), self._logits(own)
+        loss = discriminator_loss(expert_logits, own_logits, self.settings.entropy_weight)
+        return loss + weight * squared_slope(torch.cat([expert_logits, own_logits]), vectors) if weight else loss
 
     def _logits(self, features: Columns) -> Tensor:
         return self.networks.discriminator(features).squeeze(1)

@@ -27,6 +27,7 @@ def likelihood_loss(expert_costs: Tensor, sampled_costs: Tensor, log_q: Tensor) 
 
 class GuidedCostRewardModel(Demonstrated):
     name = "guided-cost"
+    ending_bias = "is minus a cost, so it pays for ending an episode early"
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
         super().__init__(cfg, envs)
@@ -39,6 +40,8 @@ class GuidedCostRewardModel(Demonstrated):
         flags = to_host(flags_of(fragment))
         if not (valid := flags["valid"]).any():
             return
+        if flags["terminated"].any():  # the demonstrator may never have
+            self._note_terminations()
         rows = rows_at(fragment, np.nonzero(valid.T)[::-1], valid.shape)  # in the order of the visits
         left = Columns(self._features(rows), log_q=self._log_prob(rows))
 

@@ -36,8 +36,8 @@ class IcmRewardModel(Novelty):
         return self._surprise(*self._embedded(read), read)
 
     def _surprise(self, before: Tensor, after: Tensor, rows: Columns) -> Tensor:
-        """The features are detached, or they would collapse to a constant, which is easy to predict."""
-        predicted = self.networks.dynamics(torch.cat([before.detach(), rows.taken], dim=1))
+        """Both losses train the features, so their weights count. The target is detached, or it would shrink to 0."""
+        predicted = self.networks.dynamics(torch.cat([before, rows.taken], dim=1))
         return 0.5 * (predicted - after.detach()).square().sum(1)
 
     def _embedded(self, rows: Columns) -> tuple[Tensor, Tensor]:

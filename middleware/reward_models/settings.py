@@ -78,6 +78,8 @@ class GailSettings(_Online, _Demonstrated, _NetworkSettings):
     learning_rate: Positive = 3e-4
     batch_size: Count = 64
     entropy_weight: NonNegative = 1e-3
+    gradient_penalty: NonNegative = 0.0
+    absorbing: bool = True
 
 
 class RedSettings(_Online, _Demonstrated, _NetworkSettings):

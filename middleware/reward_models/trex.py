@@ -27,6 +27,7 @@ def ranking_loss(worse: Tensor, better: Tensor, real: Tensor, penalty: float) ->
 
 class TrexRewardModel(Demonstrated):
     name = "trex"
+    ending_bias = "has an arbitrary zero, so it may pay for ending an episode, or for not ending it"
     needs_rewards = True
 
     def _estimate(self, rows: Columns) -> Tensor:
@@ -46,6 +47,8 @@ class TrexRewardModel(Demonstrated):
 
     def _fit(self) -> dict[str, Any]:
         episodes, scores = self._ranked()
+        if any(episode.terminated.any() for episode in episodes):
+            self._note_terminations()
         lengths, features = np.array([row_count(each) for each in episodes]), self._inputs.of(concatenate(episodes))
         for _ in range(self.settings.updates):
             losses = []

@@ -3,15 +3,17 @@
 from functools import partial
 from itertools import combinations
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import treadle
 from engine import load_dataset, make_batch, make_envs
 from middleware import make_reward_model
-from tests.learning.checks import SEEDS, check, train
+from tests.learning.checks import SEEDS, assert_mostly, check, train
 from tests.learning.tasks import Point, expert
 from tests.recordings import played, saved
+from tests.reward_models.test_endings import Corridor, straight_out
 from treadle.collecting import collect
 
 pytestmark = pytest.mark.learning
@@ -36,6 +38,39 @@ def test_imitation(model):
         return true_return(seed, {**played(Point(), 20, teacher, seed), "rewards": None}, model)
 
     check(partial(imitated, expert), lambda value: value >= -8, ablation=partial(imitated, elsewhere))
+
+
+SHORT_PPO = ["policy.collect.steps_per_env=64", "policy.learn.epochs=4", "policy.learn.batch_size=128"]
+SHORT_PPO += ["policy.learn.learning_rate=1e-3", "policy.normalize.rewards=true"]
+SHORT_DQN = ["run.env_steps=3000", "policy.learn.warmup_steps=200", "policy.learn.updates_per_step=0.5"]
+SHORT_DQN += ["policy.learn.learning_rate=1e-3", "reward_model.actions=false"]
+LEARNERS = {
+    "ppo": ["ppo", "run.env_steps=8192", *SHORT_PPO],
+    "dqn": ["dqn", *SHORT_DQN, "policy.nstep=1"],
+    "3-step dqn": ["dqn", *SHORT_DQN, "policy.nstep=3"],
+}
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_gail_leaves_as_soon_as_the_expert_does(learner):
+    def corridor_return(absorbing, seed):
+        preset, *settings = LEARNERS[learner]
+        chosen = "reward_model.type=gail", f"reward_model.absorbing={absorbing}", "run.compile=false", "eval.episodes=1"
+        return train(preset, seed, *chosen, *settings, env=Corridor, data=straight_out()).eval_return
+
+    check(partial(corridor_return, "true"), lambda value: value == -3, ablation=partial(corridor_return, "false"))
+
+
+@pytest.mark.parametrize("falls", [0, 2])
+def test_gail_survives_as_the_expert_does_even_if_that_sometimes_fell(falls):
+    def pole_return(seed):
+        parts = [played(gym.make("CartPole-v1"), 10, lambda obs: int(obs @ [0.1, 0.3, 3, 1] > 0), seed)]
+        parts += [played(gym.make("CartPole-v1"), falls, seed=seed)] if falls else []
+        data = saved({key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
+        settings = "reward_model.type=gail", "env.num_envs=8", "run.env_steps=60_000", "eval.episodes=20"
+        return train("ppo", seed, *settings, *SHORT_PPO, data=data).eval_return
+
+    assert_mostly(pole_return, lambda value: value >= 475)
 
 
 def clumsy_episodes(count, seed):

@@ -60,7 +60,7 @@ def test_actions_are_seen_as_the_environment_got_them():
     assert ActionFeatures(space)(np.float32([[-5, 1.5, 2]])).tolist() == [[0, 1.5, 0, 1, 0]]
 
 
-def test_icm_pays_half_the_squared_surprise_and_its_features_learn_from_the_inverse_model_alone():
+def test_icm_pays_half_the_squared_surprise():
     icm = model("icm", hidden_sizes=[], features=1)
     set_line(icm.networks.inverse.embed, 2)
     set_line(icm.networks.dynamics, 1, 0, 3)  # the features stay, and action 1 adds 3
@@ -70,7 +70,20 @@ def test_icm_pays_half_the_squared_surprise_and_its_features_learn_from_the_inve
         for parameter in icm.networks.inverse.head.parameters():
             parameter.zero_()
     assert icm.update(make_batch(rows))["loss"] == pytest.approx(0.8 * LN2 + 0.2 * 1.25)
-    assert icm.networks.inverse.embed.layers[0].weight.item() == 2  # a head of zeros passes no gradient
+
+
+@pytest.mark.parametrize("weight", [0.1, 0.9])
+def test_icms_forward_weight_is_that_models_share_of_the_features_gradient(weight):
+    icm = model("icm", hidden_sizes=[], features=1, forward_weight=weight)
+    set_line(embed := icm.networks.inverse.embed, 2)
+    set_line(icm.networks.dynamics, 1, 0, 0)
+    icm.networks.inverse.head.layers[0].weight.data = torch.tensor([[0.0, 0], [-2, 1]])
+    icm.networks.inverse.head.layers[0].bias.data.zero_()
+    loss = icm._loss(icm._read(to_tensors(Columns(steps([1], [1]), next_obs=np.float32([[2]])))))
+    # The features are 2 and 4, so both logits are 0. A bias moves the right one by -2 + 1, and the loss by a half.
+    # It moves the prediction, which is 2 short, but not the target: that would cancel.
+    (gradient,) = torch.autograd.grad(loss, embed.layers[0].bias)
+    assert gradient.item() == pytest.approx((1 - weight) * 0.5 + weight * -2)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +116,21 @@ def test_gail_by_hand():
     assert discriminator_loss(expert, own, 0).item() == pytest.approx(-math.log(0.75) + LN2)
     entropies = (-0.75 * math.log(0.75) - 0.25 * math.log(0.25)) + LN2
     assert (discriminator_loss(expert, own, 0) - discriminator_loss(expert, own, 2)).item() == pytest.approx(entropies)
-    gail = model("gail", [9, 13], hidden_sizes=[], actions=False)
+    gail = model("gail", [9, 13], hidden_sizes=[], actions=False, absorbing=False)
     gail.prepare()
     set_line(gail.networks.discriminator, LN3)
     # The policy's rows are on the demonstrations' scale: 11 is their mean, and 13 one deviation up.
     assert gail.estimate(make_batch(steps([11, 13]))).tolist() == pytest.approx([LN2, -math.log(0.25)])
+
+
+def test_gails_gradient_penalty_is_the_squared_slope_of_the_logit():
+    def loss(penalty):
+        gail = model("gail", [11], hidden_sizes=[], gradient_penalty=penalty)
+        gail.prepare()
+        set_line(gail.networks.discriminator, 3, 0, 4)
+        return gail.update(make_batch(steps([11, 13, 9])))["loss"]
+
+    assert loss(0.1) - loss(0) == pytest.approx(0.1 * (3**2 + 4**2), rel=1e-5)
 
 
 def test_red_pays_the_median_expert_row_nine_tenths_and_never_learns_from_the_policy():

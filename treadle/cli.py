@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from engine.data.memory import is_lack_of_memory
 from engine.errors import TreadleError, WorkerError
 from engine.imports import loading_for_good
 from engine.terminal import if_anyone_reads
@@ -330,3 +331,10 @@ def main() -> None:
     except (TreadleError, WorkerError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, TreadleError) else 1) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_lack_of_memory(error):
+            raise
+        reason = str(error).partition("\n")[0] or "Python got no more"
+        advice = "Lower the size of the network, the batch, replay or the environments."
+        print(f"Error: Out of memory ({reason}). {advice}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -19,6 +19,7 @@ from engine.config.agent_settings import AgentSettings
 from engine.config.changes import as_when_saved
 from engine.config.data_settings import DataSettings
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
+from engine.config.sizes import check_sizes
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.errors import ConfigError, did_you_mean
 from engine.notices import log
@@ -70,6 +71,7 @@ def _resolved(
         settings = documents.merge(settings, changes)
     checked = _checked(_named(settings))
     documents.check_readable(checked)
+    check_sizes(checked)
     return documents.to_easydict(checked)
 
 

@@ -10,7 +10,9 @@ from typing import Any
 from engine import Dataset, Task, load_dataset, make_agent_envs, make_envs, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict, unsaveable
+from engine.config.sizes import check_sizes
 from engine.datasets.dataset import placeholder
+from engine.envs.widths import widths_of
 from engine.notices import log
 from engine.seeding import global_generators_put_back
 from engine.trust import Caution, current_caution
@@ -100,6 +102,7 @@ def use_recipe(cfg: Any, progress: bool = True, sinks: Sequence[Sink] = ()) -> A
     eval_envs = None if cfg.env.id is None else make(cfg, evaluation=True)
     if source is None:
         source = _dataset(cfg, kind, eval_envs)
+        check_sizes(cfg, widths_of(source.observation_space, source.action_space))
     if has_agents(cfg):
         policy: Any = PolicyGroup(source, cfg, named_policy)
     else:

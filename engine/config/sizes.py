@@ -1,0 +1,161 @@
+"""The least memory that a config's sizes ask for, by arithmetic, so that one which cannot fit is refused at once.
+
+Every figure is a lower bound: a run that is refused here could not have trained.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from engine.config.agent_settings import policy_settings
+from engine.config.schema import setting
+from engine.data.memory import gigabytes, memory_limit
+from engine.errors import ConfigError
+
+# Bytes
+_FLOAT = 4
+_WEIGHT = 4 * _FLOAT  # with its gradient, and Adam's two moments
+_ROW = 32  # of a transition, apart from its observations
+_OBJECT = 200  # of what Python keeps for an environment, a step or an episode
+_MODULE = 4_000
+_THREAD = 10**6
+_ENV_PROCESS = 15 * 10**6
+_TORCH_PROCESS = 100 * 10**6
+_LARGEST_DEVICE = 300 * 10**9
+
+_LAST_LAYERS = ("features", "latent_size", "embedding_size")
+_ENSEMBLES = ("members", "ensemble_size")
+
+
+class Widths(NamedTuple):
+    """What the spaces add, once they are known."""
+
+    frame_bytes: int = 1  # of one observation, unstacked
+    inputs: int = 1  # those of its numbers that go straight into a dense layer
+    outputs: int = 1
+
+
+class _Demand(NamedTuple):
+    size: int  # bytes
+    keys: tuple[str, ...]
+
+
+def check_sizes(cfg: Mapping[str, object], widths: Widths | None = None) -> None:
+    _check(_Sizes(cfg, widths or Widths()), "")
+    for name in setting(cfg, "agents.policies", None) or ():
+        _check(_Sizes({**cfg, "policy": policy_settings(cfg, name)}, Widths()), f"In agents.policies.{name}: ")
+
+
+def _check(sizes: "_Sizes", where: str) -> None:
+    limit, largest = memory_limit(), max(sizes.demands())
+    on_host = setting(sizes.cfg, "run.device", "cpu") == "cpu"
+    if largest.size > (limit if on_host else max(limit, _LARGEST_DEVICE)):  # a device refuses the rest by itself
+        first, *others = sorted(largest.keys, key=sizes.largest, reverse=True)
+        beside = " and ".join(f"{key}={sizes.shown(key)}" for key in others if sizes.largest(key) > 1)
+        raise ConfigError(
+            f"{where}{first} is {sizes.shown(first)}, which{beside and f' with {beside}'} would take over "
+            f"{gigabytes(largest.size)}, and this machine has {gigabytes(limit)} of memory. Lower it."
+        )
+
+
+class _Sizes:
+    def __init__(self, cfg: Mapping[str, object], widths: Widths) -> None:
+        self.cfg, self._widths = cfg, widths
+        self._stack = self._count("env.frame_stack") * widths.frame_bytes
+        self._row = _ROW + 2 * self._stack
+
+    def demands(self) -> Iterator[_Demand]:
+        yield from self._processes()
+        yield from self._collecting()
+        yield from self._stores()
+        yield from self._batches()
+        for name in ("policy", "reward_model", "mbpo", "mb_mpo"):
+            yield from self._networks(name)
+
+    def largest(self, key: str) -> int:
+        return max(self._numbers(key), default=0)
+
+    def shown(self, key: str) -> str:
+        value = setting(self.cfg, key, None)
+        return f"{value:,}" if isinstance(value, int) else str(self._numbers(key))
+
+    def _processes(self) -> Iterator[_Demand]:
+        each = _MODULE if self._has("run.cluster") else _TORCH_PROCESS
+        yield self._times(each, "run.collectors")
+        yield self._times(each, "run.learners")
+        yield self._times(_THREAD, "run.threads")
+
+    def _collecting(self) -> Iterator[_Demand]:
+        env = _ENV_PROCESS if self._has("env.subprocess") else _OBJECT + self._stack
+        evaluating = min("eval.num_envs", "eval.episodes", key=self._count)
+        yield self._times(env, evaluating, also="env.frame_stack")
+        yield self._times(env, "env.num_envs", also="env.frame_stack")
+        steps, episodes = "policy.collect.steps_per_env", "policy.collect.episodes"
+        if self._has(episodes):
+            tasks = filter(self._has, ["policy.collect.tasks"])
+            yield self._times(_OBJECT + self._row, episodes, *tasks, also="env.frame_stack")
+        elif self._has(steps):
+            yield self._times(self._row, steps, "env.num_envs", also="env.frame_stack")
+            yield self._times(_OBJECT, "run.collectors", "run.queue")
+            yield self._times(_OBJECT, steps)
+        yield self._times(self._row, "mbpo.rollouts")
+        yield self._times(self._row, "mb_mpo.rollouts", "mb_mpo.horizon")
+
+    def _stores(self) -> Iterator[_Demand]:
+        for key in ("replay.size", "sil.size", "mb_mpo.replay_size"):
+            yield self._times(_ROW + self._widths.frame_bytes, key)
+
+    def _batches(self) -> Iterator[_Demand]:
+        """Of fresh data, a batch is at most all of it. Only one that is drawn, or waited for, is as large as it says."""
+        batch = "policy.learn.batch_size"
+        is_drawn = self._has("replay") or not self._has("policy.collect")
+        row = self._row + _FLOAT * sum(self._numbers("policy.model.hidden_sizes"))
+        if is_drawn or self._has("policy.vtrace"):
+            yield self._times(row, batch, also="env.frame_stack")
+        for window in ("policy.nstep", "policy.sequence.length", "policy.sequence.burn_in"):
+            yield self._times(self._row, batch, window)
+        for each in ("policy.distributional.atoms", "policy.learn.action_samples"):
+            yield self._times(_ROW, batch, each)
+        for key in ("policy.vae.batch_size", "sil.batch_size"):
+            yield self._times(row, key)
+        yield self._times(_MODULE, "policy.learn.inner_steps")
+
+    def _networks(self, path: str) -> Iterator[_Demand]:
+        """Of this group and those within it."""
+        group = setting(self.cfg, path, None)
+        if not isinstance(group, Mapping) or path.endswith("kwargs"):
+            return
+        for name in group:
+            yield from self._networks(f"{path}.{name}")
+        is_policys = path == "policy.model"
+        if is_policys and self._has("policy.model.type"):
+            return
+        hidden, inputs = f"{path}.hidden_sizes", self._count("env.frame_stack") * self._widths.inputs
+        layers = [inputs if is_policys else 1, *self._numbers(hidden)]
+        copies = [key for name in _ENSEMBLES if self._has(key := f"{path}.{name}")]
+        weights = sum(
+            before * after for before, after in pairwise([*layers, self._widths.outputs if is_policys else 1])
+        )
+        if "hidden_sizes" in group:
+            size = (_WEIGHT * weights) * prod(map(self._count, copies))
+            yield _Demand(size, (hidden, *copies, *["env.frame_stack"] * is_policys))
+        beside = ["policy.distributional.atoms", "policy.family.size"] if is_policys else []
+        for key in [*(f"{path}.{name}" for name in _LAST_LAYERS), *beside]:
+            yield self._times(_WEIGHT * min(layers[1:], default=1), key)
+        if path.startswith("policy."):  # a recurrent layer's gates
+            yield self._times(3 * _WEIGHT * self._count(f"{path}.memory_size"), f"{path}.memory_size")
+
+    def _times(self, size: int, *keys: str, also: str | None = None) -> _Demand:
+        """`size` for each of the settings' product; nothing if one is not set. `also` is part of `size`."""
+        return _Demand(size * prod(map(self.largest, keys)), (*keys, also) if also else keys)
+
+    def _has(self, key: str) -> bool:
+        return bool(setting(self.cfg, key, None))
+
+    def _count(self, key: str) -> int:
+        return max(self.largest(key), 1)
+
+    def _numbers(self, key: str) -> list[int]:
+        value = setting(self.cfg, key, None)
+        return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, int)]

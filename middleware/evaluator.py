@@ -18,7 +18,6 @@ from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.state import training_statistics
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
@@ -190,10 +189,8 @@ class _Evaluator:
             task.finish = True
 
     def _share_statistics(self) -> None:
-        run = task.settings.run
-        collects = getattr(self._policy, "trains_on", None) != "dataset"
-        if not (collects and (run.collectors or run.evaluators)):  # or `make_envs` has said that they cannot be
-            share_statistics(self._envs, training_statistics(task.pipeline), self._notices)
+        if (statistics := task.wrapper_statistics()) is not None:
+            share_statistics(self._envs, statistics, self._notices)
 
     def _evaluate(self, ctx: Context, prefix: str) -> float:
         self._share_statistics()

@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
+from engine.config.sizes import check_sizes
 from engine.data.batch import to_arrays
 from engine.data.columns import map_columns
 from engine.devices import choose_device
@@ -44,6 +45,7 @@ from engine.envs.tensor.copies import TensorCopies
 from engine.envs.tensor.sources import tensor_copies
 from engine.envs.tensor.vector import TensorVector
 from engine.envs.vectors import check_distant_members
+from engine.envs.widths import built_within_memory, widths_of
 from engine.envs.wrappers import for_evaluation, for_training
 from engine.errors import ConfigError
 from engine.notices import log
@@ -301,7 +303,7 @@ def _with_method_masks(factory: EnvFactory) -> gym.Env | VectorEnv:
 
 def with_copies(example: Any, factory: Callable[[], Any], count: int) -> list[Any]:
     """`example`, and as many more from `factory` as make `count`."""
-    envs = [example, *(factory() for _ in range(count - 1))]
+    envs = [example, *built_within_memory(factory, count - 1)]
     if len({id(env.unwrapped) for env in envs}) < len(envs):
         raise ConfigError("The environment function gave the same object twice. Have it build a new one each time.")
     return envs
@@ -328,6 +330,7 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     task.defer(envs.close)
     check_distant_members(envs.example, evaluation)
     if not evaluation and task.has_role(Role.LEARNER):
+        check_sizes(cfg, widths_of(envs.own_observation_space, envs.action_space))
         _say_what_is_lost(envs, settings)
     if not evaluation and envs.num_envs != count:
         raise ConfigError(
@@ -352,16 +355,12 @@ def _say_what_is_lost(envs: Envs, settings: EngineSettings) -> None:
     unmasked = mask_size(envs.action_space) is None and not has_mask(envs.own_observation_space)
     if settings.env.reads_mask_method and unmasked and offers_masks(envs.example):
         log.warning(f"{METHOD}() is not used: that needs Discrete or MultiDiscrete actions. Remove it, {TURN_OFF}.")
-    if not (names := " and ".join(envs.normaliser_names)):
-        return
-    if settings.run.collectors or settings.run.evaluators:
-        lost = "They cannot cross between processes, so evaluation starts with fresh ones, and mismeasures the policy."
-    else:
-        lost = (
-            "Evaluation gets training's. A loaded agent cannot apply them itself, and an exported one lacks them: "
-            "call agent.restore_statistics(env)."
+    if names := " and ".join(envs.normaliser_names):
+        log.warning(
+            f"{names} keeps running statistics outside the policy. Evaluation gets training's. A loaded agent cannot "
+            "apply them itself, and an exported one lacks them: call agent.restore_statistics(env). policy.normalize "
+            "has no such limit."
         )
-    log.warning(f"{names} keeps running statistics outside the policy. {lost} policy.normalize has no such limit.")
 
 
 def first_seed(settings: EngineSettings, evaluation: bool, count: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.config.schema import RunSettings
+from engine.envs.carried import Moments
 from engine.launch.activity import Meter
 from engine.launch.learners import LearnerGroup
 from engine.launch.shared_memory import Memory
@@ -52,6 +53,10 @@ class Crew(ABC):
 
     @abstractmethod
     def end_iteration(self, task: "Task") -> None: ...
+
+    @abstractmethod
+    def statistics(self, task: "Task") -> list[Moments] | None:
+        """Those of the wrappers that normalise observations in training. None until they have come."""
 
     def state_dict(self, task: "Task") -> dict[str, Any] | None:
         """What the other processes hold, for a checkpoint."""

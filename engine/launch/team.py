@@ -6,11 +6,12 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.config.schema import RunSettings
+from engine.envs.carried import Moments, pooled
 from engine.errors import ConfigError
 from engine.extras import install_command
 from engine.launch.activity import Activity
 from engine.launch.assignment import Assignment, places, resumed
-from engine.launch.crew import Crew, add_metrics, counters_of, fields_of
+from engine.launch.crew import Crew, Shared, add_metrics, counters_of, fields_of
 from engine.launch.launch import Launch
 from engine.launch.local import LocalCluster
 from engine.launch.supervisor import Member, Supervisor
@@ -19,6 +20,7 @@ from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.interrupts import CutShort
 from engine.runner.roles import Role
+from engine.runner.state import training_statistics
 
 if TYPE_CHECKING:
     from engine.runner.task import Task
@@ -46,6 +48,7 @@ class Team(Crew):
         self._failure: Exception | None = None
         self._reports: dict[Role, deque[Report]] = {role: deque() for role in Role}
         self._finished: list[Report] = []
+        self._statistics: dict[str, list[Moments]] = {}  # by collector, as of its latest rollout that was taken
         self._total = Activity()
         self._before: dict[str, int] = {}
         self._reported_at = self._evaluator_ordered_at = 0.0
@@ -76,8 +79,11 @@ class Team(Crew):
         ]
         self._supervisor.start(assignments if saved is None else resumed(assignments, saved))
         members = {member.assignment.name: member for member in self._supervisor.members}
-        for name, *report in ((saved or {}).get("crew") or {}).get("rollouts", ()):
+        own = (saved or {}).get("crew") or {}
+        for name, *report in own.get("rollouts", ()):
             self._reports[Role.COLLECTOR].append(Report(members[name], *report))
+        self._statistics = dict(own.get("statistics", {}))
+        self.shared["statistics"] = Shared(lambda: self.statistics(task), lambda _: None, [Role.EVALUATOR])
 
     def state_dict(self, task: "Task") -> dict[str, Any]:
         """Each collector gives its state once it has carried out its orders, and their rollouts are kept too."""
@@ -92,7 +98,14 @@ class Team(Crew):
             "restarts": {each.assignment.name: each.assignment.router.restarts for each in workers},
             "workers": {each.assignment.name: each.saved for each in workers},
             "rollouts": [(each.member.assignment.name, *each[1:]) for each in self._reports[Role.COLLECTOR]],
+            "statistics": self._statistics,
         }
+
+    def statistics(self, task: "Task") -> list[Moments] | None:
+        if not self.run.collectors:
+            return training_statistics(task.pipeline)
+        each = [self._statistics[name] for name in sorted(self._statistics)]
+        return [pooled(moments) for moments in zip(*each, strict=True)] if each else None
 
     def meet(self, task: "Task") -> None:
         self._supervisor.await_start()
@@ -152,6 +165,7 @@ class Team(Crew):
         reports = sorted([waiting.popleft() for _ in range(wanted)], key=lambda report: collectors.index(report.member))
         for report in reports:
             self._apply(task, report)
+            self._statistics[report.member.assignment.name] = report.content.get("statistics", [])
             for name, count in report.content["counted"].items():
                 setattr(ctx, name, getattr(ctx, name) + count)
             ctx.log("policy_lag", ctx.train_iter - report.version)

@@ -10,14 +10,16 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from engine.data.trees import split_tree
+from engine.envs.carried import Moments
 from engine.errors import ConfigError, NonFiniteError, TreadleError, WiringError
 from engine.launch.assignment import Assignment
-from engine.launch.crew import Crew, counters_of, fields_of
+from engine.launch.crew import Crew, Shared, counters_of, fields_of
 from engine.launch.launch import Launch
 from engine.launch.shared_memory import Memory
 from engine.launch.transport import Link, Packet, WorkerLostError
 from engine.notices import log
 from engine.runner.roles import Role
+from engine.runner.state import training_statistics
 
 if TYPE_CHECKING:
     from engine.runner.task import Task
@@ -36,7 +38,8 @@ class Worker(Crew):
         self.evaluated: dict[str, Any] | None = None  # what an evaluator has just measured
         self._link, self._sending = link, threading.RLock()
         self._credit = self._version = 0
-        self._owes_state = False
+        self._owes_state = self._sends_statistics = False
+        self._statistics: list[Moments] | None = None  # in an evaluator, those of its latest order
         self._fields: Mapping[str, Any] = {}
         self._counters: dict[str, int] = {}
         self._pulse_period, self._next_pulse = min(1.0, self.run.timeout / 4), 0.0
@@ -44,6 +47,11 @@ class Worker(Crew):
     def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:
         # The lead gives the notices about building the pipeline, and those of the learners' stages.
         self.relays_notices = self.assignment.role is not Role.LEARNER
+        self.shared["statistics"] = Shared(lambda: self._statistics, self._take_statistics)
+        self._sends_statistics = self.assignment.role is Role.COLLECTOR and bool(training_statistics(task.pipeline))
+
+    def statistics(self, task: "Task") -> list[Moments] | None:
+        return self._statistics
 
     def meet(self, task: "Task") -> None:
         task.defer(self.learners.close)
@@ -78,7 +86,8 @@ class Worker(Crew):
         if self.assignment.role is Role.LEARNER:
             self.meter.steps += counted["env_step"]
             self.meter.updates += task.ctx.train_iter - self._counters["train_iter"]
-        self._report("result", task, counted=counted)
+        statistics = {"statistics": training_statistics(task.pipeline)} if self._sends_statistics else {}
+        self._report("result", task, counted=counted, **statistics)
 
     def stepped(self, count: int) -> None:
         self.meter.steps += count
@@ -97,6 +106,9 @@ class Worker(Crew):
         packet = Packet.of(channel, tree, self._version)
         with self._sending:
             self._link.send(packet)
+
+    def _take_statistics(self, statistics: list[Moments] | None) -> None:
+        self._statistics = statistics
 
     def _next_packet(self, task: "Task") -> Packet | None:
         if self._owes_state and not self._credit:

@@ -15,7 +15,7 @@ from engine.runner.interrupts import CutShort, Interrupts
 from engine.runner.keeper import Keeper
 from engine.runner.roles import Role
 from engine.runner.run_folder import create_run_folder, locate, lock_run_folder
-from engine.runner.state import compare_stages, stage_names, stateful_parts, training_statistics
+from engine.runner.state import compare_stages, stage_names, stateful_parts
 from engine.shell import quoted
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Saving:
         parts = stateful_parts(self._task.pipeline)
         policies = {name: part.state_dict() for name, part in parts.items() if name.partition("#")[0] == "policy"}
         state = {"counters": counters_of(self._task.ctx), "eval_return": value, "parts": policies}
-        state |= {"statistics": found} if (found := training_statistics(self._task.pipeline)) else {}
+        state |= self._statistics()
         if self._launch.worker is not None:
             self._launch.worker.evaluated = state
         else:
@@ -114,7 +114,11 @@ class Saving:
             crew = task.crew and task.crew.state_dict(task)
             task.pipeline.notify("on_save", task.ctx)
             origin = {"config": plain(task.cfg), "stages": stage_names(task.pipeline)}
-            self._keeper.save({**task.state_dict(), "crew": crew, **origin})
+            self._keeper.save({**task.state_dict(), "crew": crew, **origin, **self._statistics()})
+
+    def _statistics(self) -> dict[str, Any]:
+        """For a loaded agent, which has no environments of training's to read them from."""
+        return {"statistics": found} if (found := self._task.wrapper_statistics()) else {}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         compare_stages(self._task.pipeline, state["stages"], strict=self._launch.is_recipe)

@@ -14,6 +14,7 @@ import torch
 from engine.config.documents import merge
 from engine.config.schema import EngineSettings
 from engine.devices import repeatable_convolutions
+from engine.envs.carried import Moments
 from engine.errors import ConfigError, TreadleError
 from engine.launch.assignment import lead_roles
 from engine.launch.crew import Crew, counters_of
@@ -27,7 +28,7 @@ from engine.runner.declaration import Middleware, Void
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
 from engine.runner.saving import Saving
-from engine.runner.state import kept_fields, load_parts, stateful_parts
+from engine.runner.state import kept_fields, load_parts, stateful_parts, training_statistics
 from engine.runner.wiring import Wiring
 from engine.seeding import Generators, derive_seed, seed_globals
 
@@ -167,6 +168,10 @@ class Task:
     def stopping(self) -> bool:
         """Whether the run is about to save and stop: a signal has come, or a worker has failed for good."""
         return self.saving.interrupts.signal is not None or (self.crew is not None and self.crew.failure is not None)
+
+    def wrapper_statistics(self) -> list[Moments] | None:
+        """Of the wrappers that normalise training's observations, in whichever processes. None until they have come."""
+        return training_statistics(self.pipeline) if self.crew is None else self.crew.statistics(self)
 
     def evaluated(self, value: float) -> None:
         """The policy's present weights have this return. The run keeps those with the highest."""

@@ -364,7 +364,7 @@ def test_statistics_and_own_returns_cross_from_subprocesses():
         np.testing.assert_allclose(envs.reset(), -100, atol=0.1)
 
 
-def test_statistics_that_cannot_be_shared_are_said_at_the_start(said, workers):
+def test_statistics_that_cannot_be_shared_are_said_at_the_start(said):
     class Centred(gym.ObservationWrapper):
         total, seen = 0.0, 0
 
@@ -383,8 +383,6 @@ def test_statistics_that_cannot_be_shared_are_said_at_the_start(said, workers):
     assert said("") == []
     evaluated(Counter, env={"wrappers": [Centred]})
     assert said("Centred seems to keep running statistics (total, seen)") == [True]
-    train("env.wrappers=[NormalizeObservation]", "run.collectors=1")
-    assert said("cannot cross between processes") == [False, True]
 
 
 def test_statistics_resume_exactly():

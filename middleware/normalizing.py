@@ -11,6 +11,7 @@ from engine.data.moments import moments_of
 from engine.data.returns import discounted_returns
 from engine.data.transfers import device_of, opened, to_host
 from engine.launch.crew import Shared
+from engine.notices import log
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
@@ -27,6 +28,7 @@ class _NormalizerUpdater:
     def __init__(self, policy: Any) -> None:
         self._normalizer, self._gamma = policy.normalizer, policy.cfg.discount_factor
         self._unfinished: dict[int, np.ndarray] = {}  # each environment's return so far, by a fragment's first stream
+        self.may_start_fresh = policy.normalizer.is_optional
 
     def __call__(self, ctx: Context) -> Iterator[None]:
         name, batch = flow.collected(ctx)
@@ -95,11 +97,18 @@ def needs_normalizer_updater(wiring: Wiring, policy: Policy) -> None:
     """Refuse to train a policy whose statistics would never move."""
 
     def check() -> None:
-        if policy.normalizer is not None and _note(policy) not in wiring.notes:
+        if policy.normalizer is None or _note(policy) in wiring.notes:
+            return
+        name, fix = type(policy).__name__, "Put normalizer_updater(policy) after the collector and its exchanger"
+        if not policy.normalizer.is_optional:
             wiring.refuse(
-                f"serves a {type(policy).__name__} with policy.normalize set, but nothing updates its statistics",
-                "Put normalizer_updater(policy) after the collector and its exchanger, or unset policy.normalize.",
+                f"serves a {name} with policy.normalize set, but nothing updates its statistics",
+                f"{fix}, or unset policy.normalize.",
             )
+        log.warning(
+            f"{name}'s actor and critic share layers, and nothing scales its rewards, so the critic's loss may drown "
+            f"the actor's. {fix}, or set policy.normalize.rewards=false."
+        )
 
     wiring.at_end(check)
 

@@ -35,7 +35,7 @@ from policies.model_choice import choose_model, size_lazy_layers
 from policies.networks.distributions import ActionDistribution
 from policies.networks.encoding import single_precision
 from policies.networks.masks import mask_of
-from policies.normalizer import Normalizer
+from policies.normalizer import Normalizer, shares_trunk
 from policies.seats import OtherAgents, Seat
 from policies.settings.base import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
 from policies.targets import Target
@@ -87,12 +87,13 @@ class BuiltPolicy(Policy):
         self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + nstep - 1
         self.adapts = self.hooks.inner_loss_fn is not None
         self.adapts_to_tasks = self.adapts and hasattr(getattr(self.cfg, "collect", None), "tasks")
-        if self.cfg.normalize.observations or self.cfg.normalize.rewards:
-            self.normalizer = Normalizer(self.cfg.normalize, observation_space, self.device, self._lock)
+        self._set_up_normalizer(shares_trunk=False)
         with seeded_weights(task.settings.seed if seed is None else seed, f"policy {seat.name}" if seat else "policy"):
             self._run("validate_spaces")
             self._run("before_init")
             self._set_up_model(model)
+            if self.cfg.normalize.rewards == "auto" and shares_trunk(self.model, self.recurrent):
+                self._set_up_normalizer(shares_trunk=True)
             self._run("before_loss_init")
             own_model = model is not None or self.cfg.model.type is not None
             consented = compile or self.cfg.model.compile
@@ -301,9 +302,11 @@ class BuiltPolicy(Policy):
 
     def get_weights(self) -> dict[str, Tensor]:
         with self._lock:
-            return _copied(self._live_weights())
+            weights = _copied(self._live_weights())
+            return weights if self.normalizer is None else self.normalizer.without_unused(weights)
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        weights = weights if self.normalizer is None else self.normalizer.completed(weights)
         # Checked first, since torch would load the part that fits before it complains.
         given, own = ({(k, tuple(v.shape)) for k, v in each.items()} for each in (weights, self._live_weights()))
         if given != own:
@@ -341,6 +344,8 @@ class BuiltPolicy(Policy):
             for target, weights in zip(self.targets, state["targets"], strict=True):
                 target.network.load_state_dict(weights)
             self._updater.load_state_dict(state["updater"])
+            if self.updates and self.normalizer is not None:
+                self.normalizer.keep_raw_rewards()
             self.coefs.restore(state["coefficients"], state["env_step"])
             self.env_step = state["env_step"]
             self.rng.bit_generator.state = state["rng"]
@@ -368,6 +373,11 @@ class BuiltPolicy(Policy):
             obs, state, prev_action, prev_reward = (None if each is None else select(each, rows) for each in inputs)
             shares.append(self._actor.act(obs, state, prev_action, prev_reward, explore, own, exploration))
         return concatenate(shares)
+
+    def _set_up_normalizer(self, shares_trunk: bool) -> None:
+        settings = self.cfg.normalize
+        if settings.observations or settings.rewards is True or shares_trunk:
+            self.normalizer = Normalizer(settings, self.observation_space, self.device, self._lock, shares_trunk)
 
     def _set_up_model(self, given: nn.Module | None) -> None:
         chosen, kind = choose_model(self, given)

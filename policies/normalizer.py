@@ -10,7 +10,7 @@ from urllib.parse import quote
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from engine.data.columns import Columns
 from engine.data.moments import deviation_of, merged_moments, moments_of
@@ -38,9 +38,16 @@ class Normalizer:
     """
 
     def __init__(
-        self, settings: NormalizeSettings, space: Space, device: torch.device, lock: AbstractContextManager[Any]
+        self,
+        settings: NormalizeSettings,
+        space: Space,
+        device: torch.device,
+        lock: AbstractContextManager[Any],
+        shares_trunk: bool = False,
     ) -> None:
-        self.scales_rewards, self._lock = settings.rewards, lock
+        self._chose_to_scale = settings.rewards == "auto" and shares_trunk
+        self.scales_rewards, self._lock = settings.rewards is True or self._chose_to_scale, lock
+        self.is_optional = self._chose_to_scale and not settings.observations  # no setting insists on it
         boxes = {
             ("obs", *path): leaf.shape
             for path, leaf in leaf_spaces(space)
@@ -53,9 +60,8 @@ class Normalizer:
             )
         self._paths = list(boxes)
         self.statistics: dict[str, Tensor] = {}
-        for path, shape in (boxes | ({_RETURNS: ()} if settings.rewards else {})).items():
-            start = torch.zeros((), dtype=torch.int64), torch.zeros(shape).double(), torch.ones(shape).double()
-            self.statistics.update(zip(_names(path), start, strict=True))
+        for path, shape in (boxes | ({_RETURNS: ()} if self.scales_rewards else {})).items():
+            self.statistics.update(_uncounted(path, shape))
         self._device, self._in_use, self._parcel = device, self.statistics, None
         if device.type != "cpu" and self.statistics:
             self._parcel = Parcel(self._by_path(), device)
@@ -70,6 +76,22 @@ class Normalizer:
             for name, tensor in self.statistics.items():
                 tensor.copy_(weights[name])
             self._update_device()
+
+    def without_unused(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Statistics that no setting asked for are among the weights only once they have counted something."""
+        names = _names(_RETURNS)
+        if self._chose_to_scale and not self.statistics[names[0]]:
+            return {name: each for name, each in weights.items() if name not in names}
+        return weights
+
+    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The inverse of `without_unused`."""
+        return {**_uncounted(_RETURNS, ()), **weights} if self._chose_to_scale else weights
+
+    def keep_raw_rewards(self) -> None:
+        """For a run that goes on: under `auto`, a critic that has been trained on raw rewards keeps them."""
+        if self._chose_to_scale and not self.statistics[_names(_RETURNS)[0]]:
+            self.scales_rewards = False
 
     def boxes_of(self, obs: Any) -> dict[Path, Any]:
         """The parts of these observations that are normalised."""
@@ -150,6 +172,16 @@ class Normalizer:
 
     def _by_path(self) -> dict[Path, Tensor]:
         return {(name,): tensor for name, tensor in self.statistics.items()}
+
+
+def shares_trunk(model: nn.Module, recurrent: bool) -> bool:
+    """Whether the critic's loss, which grows with the square of the rewards, trains the actor's features too."""
+    return hasattr(model, "forward_with_value") or (recurrent and hasattr(model, "value"))
+
+
+def _uncounted(path: Path, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    start = torch.zeros((), dtype=torch.int64), torch.zeros(shape).double(), torch.ones(shape).double()
+    return dict(zip(_names(path), start, strict=True))
 
 
 def _names(path: Path) -> list[str]:

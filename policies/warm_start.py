@@ -11,6 +11,7 @@ from engine.datasets.spaces import are_alike
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
 from engine.notices import log
+from policies.contract import Policy
 
 Network = dict[str, str]  # each weight's own name, by the name that it has in either layout
 _STATISTICS = {"normalizer/obs": "observation statistics", "normalizer/returns": "reward statistics"}
@@ -21,7 +22,7 @@ _MEANING += ("value_rescaling", "ridge")
 def take_weights(policy: Any, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
     """Load each network of a saved policy that fits as a whole. Half of one would compute nothing useful."""
     _check_same_meaning(policy, saved, saved_cfg, source)
-    weights, theirs = policy.get_weights(), saved["weights"]
+    weights, theirs = _weights_of(policy), saved["weights"]
     own, offered = _networks(weights), _networks(theirs)
     taken = [name for name in own if _shapes(own[name], weights) == _shapes(offered.get(name, {}), theirs)]
     if not any(
@@ -58,10 +59,21 @@ def _check_same_meaning(policy: Any, saved: Mapping[str, Any], saved_cfg: Mappin
                 f"run.init_from: {source} was trained with policy.{key}={str(then).lower()}, and its weights mean "
                 "something else without that. Set it here too."
             )
-    for key in ("normalize.rewards", "discount_factor"):
-        then, now = setting(saved_cfg, f"policy.{key}", None), setting(cfg, key, None)
-        if None not in (then, now) and then != now:
+    scales = {
+        "normalize.rewards": (_scales_rewards(saved["weights"]), _scales_rewards(_weights_of(policy))),
+        "discount_factor": (setting(saved_cfg, "policy.discount_factor", None), cfg.get("discount_factor")),
+    }
+    for key, (then, now) in scales.items():
+        if None not in (then, now) and then != now and setting(cfg, key, None) is not None:
             log.warning(f"{source} was trained with another policy.{key}, so its values are on another scale.")
+
+
+def _weights_of(policy: Policy) -> dict[str, Tensor]:
+    return {**policy.get_weights(), **(policy.normalizer.get_statistics() if policy.normalizer else {})}
+
+
+def _scales_rewards(weights: Mapping[str, Tensor]) -> bool:
+    return any(key.startswith("normalizer/returns") for key in weights)
 
 
 def _networks(weights: Mapping[str, Tensor]) -> dict[str, Network]:

@@ -87,7 +87,7 @@ def refuse_changes(
     faults = [
         f"{key} cannot change once a run has begun: it was {before!r}, and is now {now!r}."
         for key, before, now in _differences(saved or {}, plain(cfg or {}), "")
-        if (_among(key, among) and not _among(key, _FREE_AMONG_THOSE))
+        if (_among(key, among) and not _among(key, _FREE_AMONG_THOSE) and not _follows_weights(key, before, now))
         or (key == "env.id" and among is _FIXED and None in (before, now))  # an evaluator would come or go
     ]
     if faults:
@@ -98,6 +98,11 @@ def changes_returns(saved: Mapping[str, Any] | None, cfg: Mapping[str, Any] | No
     """Whether an evaluation now measures something else."""
     before, now = (str([plain(setting(each or {}, *key)) for key in _MEASURING.items()]) for each in (saved, cfg))
     return before != now
+
+
+def _follows_weights(key: str, before: object, now: object) -> bool:
+    """A script that leaves this setting alone gave false before there was auto, which keeps rewards as they were."""
+    return key.endswith("normalize.rewards") and before is False and now == "auto"
 
 
 def _among(key: str, patterns: tuple[str, ...]) -> bool:

@@ -43,7 +43,12 @@ def _has(saved: Any, part: Any) -> bool:
 
 
 def load_parts(pipeline: Pipeline, saved: Mapping[str, Any], all_of_them: bool) -> None:
-    parts = stateful_parts(pipeline)
+    """A part that `may_start_fresh` is one that a later release added to a pipeline by itself."""
+    parts = {
+        name: part
+        for name, part in stateful_parts(pipeline).items()
+        if name in saved or not getattr(part, "may_start_fresh", False)
+    }
     new, gone = sorted(parts.keys() - saved.keys()), sorted(saved.keys() - parts.keys()) if all_of_them else []
     if new or gone:
         fault = f"it has nothing for {', '.join(new)}" if new else f"nothing here takes its {', '.join(gone)}"

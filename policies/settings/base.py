@@ -80,7 +80,11 @@ class ActorCriticModelSettings(MemoryModelSettings):
 
 class NormalizeSettings(Settings):
     observations: bool | Literal["auto"] = False  # auto: where the observations have any numbers
-    rewards: bool = False
+    rewards: bool | Literal["auto"] = False  # auto: where an actor and a critic share layers
+
+
+class ActorCriticNormalizeSettings(NormalizeSettings):
+    rewards: bool | Literal["auto"] = "auto"
 
 
 class CollectSettings(Settings):

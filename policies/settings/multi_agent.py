@@ -10,6 +10,7 @@ from policies.settings.base import (
     Algorithms,
     CollectSettings,
     LearnSettings,
+    NormalizeSettings,
     PolicySettings,
     TrainsOn,
 )
@@ -28,6 +29,7 @@ class CA2CSettings(A2CSettings):
 
     discount_factor: Fraction = 0.95
     model: CentralModelSettings = CentralModelSettings()
+    normalize: NormalizeSettings = NormalizeSettings()  # type: ignore[assignment]  # the critic shares no layer
     learn: Learn = Learn()
 
 
@@ -36,6 +38,7 @@ class MAPPOSettings(PPOSettings):
     bonus_head: ClassVar[None] = None  # type: ignore[misc]  # not a setting: the critic has no such head
 
     model: CentralModelSettings = CentralModelSettings()
+    normalize: NormalizeSettings = NormalizeSettings()  # type: ignore[assignment]  # the critic shares no layer
 
 
 class NetworkedPGSettings(PolicySettings):

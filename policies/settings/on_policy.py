@@ -14,6 +14,7 @@ from engine.config.types import (
 )
 from policies.settings.base import (
     ActorCriticModelSettings,
+    ActorCriticNormalizeSettings,
     Algorithms,
     CollectSettings,
     LearnSettings,
@@ -77,6 +78,7 @@ class PPOSettings(OnPolicySettings):
     gae_lambda: Fraction = 0.95
     bonus_head: BonusHead | None = None
     model: ActorCriticModelSettings = ActorCriticModelSettings()
+    normalize: ActorCriticNormalizeSettings = ActorCriticNormalizeSettings()
     collect: Collect = Collect()
     learn: Learn = Learn()
 
@@ -96,6 +98,7 @@ class A2CSettings(OnPolicySettings):
 
     gae_lambda: Fraction = 1.0
     model: ActorCriticModelSettings = ActorCriticModelSettings()
+    normalize: ActorCriticNormalizeSettings = ActorCriticNormalizeSettings()
     collect: Collect = Collect()
     learn: Learn = Learn()
 
@@ -110,6 +113,7 @@ class A3CSettings(PolicySettings):
 
     gae_lambda: Fraction = 1.0
     model: ActorCriticModelSettings = ActorCriticModelSettings()
+    normalize: ActorCriticNormalizeSettings = ActorCriticNormalizeSettings()
     collect: A2CSettings.Collect = A2CSettings.Collect()
     learn: Learn = Learn()
 
@@ -132,6 +136,7 @@ class IMPALASettings(OnPolicySettings):
 
     vtrace: VTrace = VTrace()
     model: ActorCriticModelSettings = ActorCriticModelSettings()
+    normalize: ActorCriticNormalizeSettings = ActorCriticNormalizeSettings()
     collect: Collect = Collect()
     learn: Learn = Learn()
 

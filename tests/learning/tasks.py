@@ -164,6 +164,28 @@ class TemptingLock(Lock):
         return obs, reward + 0.01 * (was_flawless and not self._flawless), *rest
 
 
+class Tightrope(gym.Env):
+    """Each of 50 places has one action that pays 1 and leads on. The other pays -1 and ends the episode.
+
+    With an epsilon of 0.4, one episode in 70,000 reaches the end, however good the greedy policy is.
+    """
+
+    code = np.random.default_rng(0).integers(2, size=50)
+
+    def __init__(self):
+        self.observation_space, self.action_space = spaces.Box(0, 1, (51,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0
+        return one_hot(0, 51), {}
+
+    def step(self, action):
+        fell = bool(action != self.code[self.place])
+        self.place += not fell
+        return one_hot(self.place, 51), -1.0 if fell else 1.0, fell or self.place == 50, False, {}
+
+
 class StateBandit(gym.Env):
     """One step, whose reward depends on which of 20 states it starts in and not on which of 50 actions is taken."""
 

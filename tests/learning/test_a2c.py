@@ -22,7 +22,8 @@ def test_gae_credits_an_action_that_the_critic_cannot_see():
 @across_episodes
 def advantages_of_other_rows(policy, batch, other_agent_batches):
     columns = add_advantages(policy, batch, other_agent_batches)
-    return {**columns, "advantage": policy.rng.permutation(columns["advantage"])}
+    advantage = columns["advantage"] - columns["advantage"].mean()  # the mean alone would say how the rollout went
+    return {**columns, "advantage": policy.rng.permutation(advantage)}
 
 
 ShuffledPolicy = A2CPolicy.with_updates("ShuffledPolicy", postprocess_fn=advantages_of_other_rows)

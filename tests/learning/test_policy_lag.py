@@ -64,7 +64,8 @@ def uncorrected(*columns, **settings):
 
 def shuffled(*columns, **settings):
     advantage, target = vtrace(*columns, **settings)
-    return advantage[torch.randperm(len(advantage), generator=torch.Generator().manual_seed(0))], target
+    order = torch.randperm(len(advantage), generator=torch.Generator().manual_seed(0))
+    return advantage[order] - advantage.mean(), target  # the mean alone would say how the batch went
 
 
 def fork_return(preset, seed):

@@ -9,6 +9,7 @@ PYTHONS := 3.12 3.13 3.14
 
 .PHONY: demo test test-devices test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 .PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
+.PHONY: test-against-sb3 test-tutorial
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -41,6 +42,14 @@ test-aarch64: .venv/installed
 test-distributions: .venv/installed
 	$(BIN)/pytest -m distributions tests/platforms
 
+# The extra also brings ALE, for the tests of Atari's evaluation.
+test-against-sb3: .venv/installed
+	$(PIP) --editable '.[benchmark]'
+	$(BIN)/pytest --numprocesses 2 tests/policies/test_against_sb3.py tests/engine/test_evaluation.py
+
+test-tutorial: .venv/installed
+	$(BIN)/pytest -m learning tests/test_docs.py
+
 learning: .venv/installed
 	$(BIN)/pytest --numprocesses 2 -m learning
 
@@ -64,6 +73,7 @@ benchmark-solving: .venv/installed
 benchmark-overheads: .venv/installed
 	$(PIP) --editable '.[benchmark]'
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/auto_mode.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/floor.py
 

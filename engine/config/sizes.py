@@ -24,6 +24,7 @@ _ENV_PROCESS = 15 * 10**6
 _TORCH_PROCESS = 100 * 10**6
 _LARGEST_DEVICE = 300 * 10**9
 
+_NARROWEST_DEFAULT = 64  # units in the first layer, dense or convolutional
 _LAST_LAYERS = ("features", "latent_size", "embedding_size")
 _ENSEMBLES = ("members", "ensemble_size")
 
@@ -70,8 +71,8 @@ class _Sizes:
         yield from self._collecting()
         yield from self._stores()
         yield from self._batches()
-        for name in ("policy", "reward_model", "mbpo", "mb_mpo"):
-            yield from self._networks(name)
+        for name in ("policy", "reward_model", "sil", "mbpo", "mb_mpo"):
+            yield from self._within(name)
 
     def largest(self, key: str) -> int:
         return max(self._numbers(key), default=0)
@@ -107,7 +108,7 @@ class _Sizes:
             yield self._times(_ROW + self._widths.frame_bytes, key)
 
     def _batches(self) -> Iterator[_Demand]:
-        """Of fresh data, a batch is at most all of it. Only one that is drawn, or waited for, is as large as it says."""
+        """A batch of fresh data is at most all of it. One that is drawn, or waited for, is as large as it says."""
         batch = "policy.learn.batch_size"
         is_drawn = self._has("replay") or not self._has("policy.collect")
         row = self._row + _FLOAT * sum(self._numbers("policy.model.hidden_sizes"))
@@ -117,34 +118,38 @@ class _Sizes:
             yield self._times(self._row, batch, window)
         for each in ("policy.distributional.atoms", "policy.learn.action_samples"):
             yield self._times(_ROW, batch, each)
-        for key in ("policy.vae.batch_size", "sil.batch_size"):
-            yield self._times(row, key)
+        yield self._times(row, "policy.vae.batch_size")
+        yield self._times(1, batch, "her.info_bytes")
         yield self._times(_MODULE, "policy.learn.inner_steps")
 
-    def _networks(self, path: str) -> Iterator[_Demand]:
-        """Of this group and those within it."""
+    def _within(self, path: str) -> Iterator[_Demand]:
+        """Of the settings that mean the same in this group and in any group inside it."""
         group = setting(self.cfg, path, None)
         if not isinstance(group, Mapping) or path.endswith("kwargs"):
             return
         for name in group:
-            yield from self._networks(f"{path}.{name}")
-        is_policys = path == "policy.model"
-        if is_policys and self._has("policy.model.type"):
-            return
-        hidden, inputs = f"{path}.hidden_sizes", self._count("env.frame_stack") * self._widths.inputs
-        layers = [inputs if is_policys else 1, *self._numbers(hidden)]
-        copies = [key for name in _ENSEMBLES if self._has(key := f"{path}.{name}")]
-        weights = sum(
-            before * after for before, after in pairwise([*layers, self._widths.outputs if is_policys else 1])
-        )
-        if "hidden_sizes" in group:
-            size = (_WEIGHT * weights) * prod(map(self._count, copies))
-            yield _Demand(size, (hidden, *copies, *["env.frame_stack"] * is_policys))
-        beside = ["policy.distributional.atoms", "policy.family.size"] if is_policys else []
-        for key in [*(f"{path}.{name}" for name in _LAST_LAYERS), *beside]:
-            yield self._times(_WEIGHT * min(layers[1:], default=1), key)
+            yield from self._within(f"{path}.{name}")
+        if "hidden_sizes" in group and not (path == "policy.model" and group.get("type")):
+            yield from self._network(path)
+        if "updates" in group:  # each on a batch that is drawn
+            yield self._times(_ROW, f"{path}.batch_size")
         if path.startswith("policy."):  # a recurrent layer's gates
             yield self._times(3 * _WEIGHT * self._count(f"{path}.memory_size"), f"{path}.memory_size")
+        yield self._times(_OBJECT, f"{path}.episodes_per_level")
+
+    def _network(self, path: str) -> Iterator[_Demand]:
+        key, heads = f"{path}.hidden_sizes", [f"{path}.{name}" for name in _LAST_LAYERS]
+        hidden = [_NARROWEST_DEFAULT] if setting(self.cfg, key) is None else self._numbers(key)
+        inputs, outputs, frames = 1, 1, None
+        if path == "policy.model":
+            frames = "env.frame_stack"
+            inputs, outputs = self._count(frames) * self._widths.inputs, self._widths.outputs
+            heads = ["policy.distributional.atoms", "policy.family.size"]
+        weights = sum(before * after for before, after in pairwise([inputs, *hidden, outputs]))
+        copies = [each for name in _ENSEMBLES if self._has(each := f"{path}.{name}")]
+        yield _Demand(_WEIGHT * weights * prod(map(self._count, copies)), (key, *copies, *filter(None, [frames])))
+        for head in heads:
+            yield _Demand(_WEIGHT * min(hidden, default=1) * self.largest(head), (head, key))
 
     def _times(self, size: int, *keys: str, also: str | None = None) -> _Demand:
         """`size` for each of the settings' product; nothing if one is not set. `also` is part of `size`."""

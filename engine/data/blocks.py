@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 CHANGED = ""
-_SMALLEST, _LARGEST = 1 << 17, 1 << 23  # a block's bytes
+_SMALLEST, _LARGEST = 1 << 17, 1 << 23  # a block's bytes, where the changes lie together
+_FINEST, _MOST_BLOCKS = 1 << 12, 1 << 14  # where they lie apart, as in the rings of many environments
 
 
 @dataclass(eq=False)
@@ -31,11 +32,12 @@ class BlockLedger:
 
     def offer(self, key: Any, array: np.ndarray, changed: np.ndarray) -> Blocks | np.ndarray:
         """`array` for a `state_dict`, uncopied. `changed` has the rows that were written since the last offer."""
-        if key not in self._known:
-            block_bytes = min(max(array.nbytes // 64, _SMALLEST), _LARGEST)
-            self._known[key] = max(block_bytes // max(array[:1].nbytes, 1), 1), {}
-        rows, names = self._known[key]
-        names.update(dict.fromkeys(np.flatnonzero(np.bincount(changed // rows)).tolist(), CHANGED))
+        fitting = _rows_in_a_block(array, changed)
+        rows, names = self._known.setdefault(key, (fitting, {}))
+        names.update(dict.fromkeys(_blocks_of(changed, rows).tolist(), CHANGED))
+        # The first save may have been an early one. If much is to be written anyway, all goes into fewer files.
+        if (factor := fitting // rows) >= 4 and 4 * list(names.values()).count(CHANGED) > len(names):
+            rows, names = self._known[key] = rows * factor, dict.fromkeys((each // factor for each in names), CHANGED)
         return array.copy() if len(array) <= rows else Blocks(rows, names, array.copy, array)
 
     def adopt(self, key: Any, saved: Blocks | np.ndarray) -> np.ndarray:
@@ -46,3 +48,19 @@ class BlockLedger:
             return saved.read()
         self.offer(key, saved, np.arange(len(saved)))
         return saved.copy()
+
+
+def _rows_in_a_block(array: np.ndarray, changed: np.ndarray) -> int:
+    """The most that write these changes in no more than twice the bytes that the finest blocks would."""
+    row_bytes = max(array[:1].nbytes, 1)
+    rows = max(min(max(array.nbytes // 64, _SMALLEST), _LARGEST) // row_bytes, 1)
+    finest = max(max(array.nbytes // _MOST_BLOCKS, _FINEST) // row_bytes, 1)
+    starts = _blocks_of(changed, finest) * finest
+    enough = max(2 * len(starts) * finest, min(rows, len(array)) * 4)  # a few whole blocks are not worth more files
+    while rows >= 2 * finest and len(_blocks_of(starts, rows)) * rows > enough:
+        rows //= 2
+    return rows
+
+
+def _blocks_of(numbers: np.ndarray, rows: int) -> np.ndarray:
+    return np.flatnonzero(np.bincount(numbers // rows))

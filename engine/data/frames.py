@@ -7,11 +7,11 @@ from zlib import crc32
 import numpy as np
 
 from engine.data.blocks import BlockLedger
+from engine.data.growth import SLACK, grown
 from engine.data.mirror import Rows
 
 _SMALLEST_FRAME = 512  # bytes; a frame's number and its entry in the index take about 150
 _DEEPEST_STACK = 32
-_SLACK = 1 / 32  # of the pool is free after each sweep
 
 
 def stacking_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
@@ -88,10 +88,10 @@ class FramePool:
     def _sweep(self, in_use: list[np.ndarray]) -> None:
         self._free_all_but(in_use)
         have = len(self.frames)
-        if len(self._free) <= have * _SLACK:
-            wanted = have + int(have * _SLACK) + 1
-            for array in (self.frames, self._checksums, self._unsaved):
-                array.resize((wanted, *array.shape[1:]), refcheck=False)  # in place, so that it is never held twice
+        if len(self._free) <= have * SLACK:  # or the next sweep would come soon
+            wanted = have + int(have * SLACK) + 1
+            self.frames = grown(self.frames, wanted)
+            self._checksums, self._unsaved = grown(self._checksums, wanted), grown(self._unsaved, wanted)
             self._free += reversed(range(have, wanted))
 
     def _free_all_but(self, in_use: list[np.ndarray]) -> None:

@@ -12,7 +12,7 @@ from engine.data.columns import Columns, leaves, map_columns
 from engine.data.memory import room_on
 from engine.data.transfers import dtype_on, indexable, to_device, to_host
 
-_HEADROOM_SHARE, _HEADROOM_BYTES = 1 / 32, 1 << 24  # an array that grows starts with the more of these to spare
+_HEADROOM_BYTES = 1 << 24  # spare in each block of an array that grows, so that a small one needs few blocks
 _CHUNK_BYTES = 1 << 26  # a large transfer goes in pieces, so that it needs little memory on the way
 
 
@@ -35,7 +35,15 @@ class Mirror:
         self._is_ahead = False
         with room_on(device, sum(array.nbytes for array in (*fixed, *growing))):
             copies = [_Copy(each, device, 0) for each in fixed] + [_Copy(e, device, _headroom(e)) for e in growing]
-        self._copies = {id(copy.array): copy for copy in copies}  # an array keeps its id as it grows
+        self._growing = copies[len(fixed) :]
+        self._copies = {id(copy.array): copy for copy in copies}
+
+    def follow(self, growing: Sequence[np.ndarray]) -> None:
+        """These have taken the places of those that it was given, if any has grown."""
+        for copy, array in zip(self._growing, growing, strict=True):
+            if array is not copy.array:
+                self._copies[id(array)] = self._copies.pop(id(copy.array))
+                copy.array = array
 
     def fill(self) -> None:
         """Upload all that the host's arrays hold."""
@@ -145,7 +153,7 @@ def _gathered(parts: Sequence[Part], sent: Callable[[Any], Tensor]) -> Tensor:
 
 
 def _headroom(array: np.ndarray) -> int:
-    return max(int(len(array) * _HEADROOM_SHARE), min(_rows_within(array, _HEADROOM_BYTES), len(array)))
+    return min(_rows_within(array, _HEADROOM_BYTES), len(array))
 
 
 def _in_chunks(array: np.ndarray, numbers: np.ndarray) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.data.blocks import BlockLedger
 from engine.data.columns import leaves, map_columns, map_paths, put, take
 from engine.data.frames import FramePool, stacking_axis
+from engine.data.growth import SLACK, grown
 from engine.data.jit import kernel
 from engine.data.mirror import Rows
 
@@ -24,21 +25,30 @@ def stored_bytes(obs: Any, axes: Mapping[Path, int]) -> int:
 class Observations:
     def __init__(self, arrays: Any, pools: Mapping[Path, FramePool]) -> None:
         self._arrays, self._pools = arrays, pools
+        self._places = min((len(array) for _, array in leaves(arrays)), default=0)
 
     @classmethod
     def like(cls, obs: Any, axes: Mapping[Path, int], size: int) -> "Observations":
+        places = size + int(size * SLACK)  # the spare ones are for the observations that end episodes
+
         def empty(path: Path, part: np.ndarray) -> np.ndarray:
             if path in axes:
-                return np.zeros((size, part.shape[axes[path]]), np.int32)
-            return np.zeros((size, *part.shape[1:]), part.dtype)
+                return np.zeros((places, part.shape[axes[path]]), np.int32)
+            return np.zeros((places, *part.shape[1:]), part.dtype)
 
-        pools = {path: FramePool.like(part, axes[path], size) for path, part in leaves(obs) if path in axes}
+        frames = places + int(size * SLACK)  # a pool grows if less than that share of it is free
+        pools = {path: FramePool.like(part, axes[path], frames) for path, part in leaves(obs) if path in axes}
         return cls(map_paths(empty, obs), pools)
 
     @property
     def nbytes(self) -> int:
         arrays = [array for _, array in leaves(self._arrays)] + [pool.frames for pool in self._pools.values()]
         return sum(array.nbytes for array in arrays)
+
+    @property
+    def stores(self) -> list[np.ndarray]:
+        """The array that holds each part's values. One that grows is replaced."""
+        return [self._pools[path].frames if path in self._pools else array for path, array in leaves(self._arrays)]
 
     @property
     def shares_frames(self) -> bool:
@@ -85,10 +95,9 @@ class Observations:
         return plain + [Rows(pool.frames, np.array(pool.fresh, np.int64)) for pool in self._pools.values()]
 
     def make_room(self, places: int) -> None:
-        for _, array in leaves(self._arrays):
-            if len(array) < places:
-                # In place, so that a large store is never held twice. Nothing keeps a view of it.
-                array.resize((places, *array.shape[1:]), refcheck=False)
+        if places > self._places:
+            self._places = max(places, self._places + int(self._places * SLACK))
+            self._arrays = map_columns(lambda array: grown(array, self._places), self._arrays)
 
     def state_dict(self, ledger: BlockLedger, written: np.ndarray) -> dict[str, Any]:
         state = {"obs": map_paths(lambda path, array: ledger.offer(path, array, written), self._arrays, ("obs",))}

@@ -273,8 +273,8 @@ class ReplayBuffer:
     def _make_mirror(self) -> None:
         self._mirror = None  # which frees its memory first
         if self.device is not None:
-            observed = [rows.array for _, rows in leaves(self._observations.locate(np.zeros(0, np.int64)))]
-            self._mirror = Mirror(self.device, [array for _, array in leaves(self._wide_columns())], observed)
+            wide = [array for _, array in leaves(self._wide_columns())]
+            self._mirror = Mirror(self.device, wide, self._observations.stores)
             if len(self):
                 self._mirror.fill()
 
@@ -364,6 +364,8 @@ class ReplayBuffer:
         """Give the rows their slots. Returns the slots and rows that are to be written."""
         slots = self.rings.append(stream, follows, (rows["terminated"] | rows["truncated"]).astype(bool, copy=False))
         self._observations.make_room(self.rings.places)
+        if self._mirror is not None:
+            self._mirror.follow(self._observations.stores)
         if len(slots) > self.rings.capacity[-1]:  # the push may have gone right round a ring
             kept = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
             slots, rows = slots[kept], take(rows, kept)

@@ -1,5 +1,8 @@
 """Replay keeps each frame of a stack once, and gives back the very stacks that went in."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,8 @@ from engine import ReplayBuffer
 from engine.data import frames
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, leaves, map_columns
+from tests.platforms.needs import needs_linux
+from tests.roles.forking import CONTEXT
 
 
 def fragments(side=24, channels_last=False, envs=2, steps=7, episode=50, in_dict=False):
@@ -75,3 +80,37 @@ def test_a_transition_takes_little_more_than_one_frame(channels_last):
         buffer_.push(rows)
         seen.clear()
     assert 1 < buffer_.nbytes / len(buffer_) / (84 * 84) < 1.15
+
+
+def report_peak(to, stacked, device):
+    """How many times the size of its 40 MB of frames a replay takes at most, as it fills and outgrows that."""
+
+    def status(name):
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def filled(size):
+        buffer_, source = ReplayBuffer(size), fragments(side=200 if stacked else 100, steps=2, episode=10)
+        buffer_.keep_on(device) if device else None
+        for _ in range(size // 3):
+            rows, seen = next(source)
+            seen.clear()
+            flat = {name: rows[name].reshape(2, 2, -1) for name in ("obs", "next_obs")}
+            buffer_.push(rows if stacked else Columns(rows, **flat))
+        return buffer_
+
+    filled(12)  # which loads the compiled kernels
+    before = status("VmRSS")
+    buffer_ = filled(1000)
+    to.send((status("VmHWM") - before) / buffer_.nbytes)
+
+
+@needs_linux
+@pytest.mark.parametrize(("stacked", "device"), [(True, None), (False, None), (True, torch.device("cpu"))])
+def test_a_replay_that_grows_is_never_held_twice(workers, stacked, device):
+    ours, theirs = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=report_peak, args=(theirs, stacked, device))
+    process.start()
+    theirs.close()
+    peak, copies = ours.recv(), 2 if device else 1  # the host keeps its own beside a device's
+    process.join()
+    assert copies - 0.3 < peak < copies + 0.4

@@ -86,3 +86,22 @@ def test_a_replay_that_cannot_fit_in_memory_is_refused_with_its_size():
         ReplayBuffer(10**9).push(fragments(1, 84 * 84 * 4)(2))
     with pytest.raises(ConfigError, match="would take over 76,000.0 GB"):
         ReplayBuffer(10**12).prioritize(0.6)
+
+
+def test_a_save_of_many_environments_writes_what_changed_and_later_takes_fewer_files(tmp_path, monkeypatch):
+    def save(number):
+        before = set(tmp_path.rglob("*.*"))
+        checkpoint.save(tmp_path, number, buffer_.state_dict())
+        return [path.stat().st_size for path in set(tmp_path.rglob("*.*")) - before]
+
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    buffer_, fragment = ReplayBuffer(64_000), fragments(64, 1000)
+    for number in range(2):
+        buffer_.push(fragment(16))
+        assert 1e6 < sum(save(number)) < 8e6  # 1 MB of rows, in a replay of 66
+    buffer_.push(fragment(500))
+    assert len(save(2)) < 200
+    loaded = ReplayBuffer(64_000)
+    loaded.load_state_dict(checkpoint.load(checkpoint.latest(tmp_path)))
+    slots = buffer_.draw(5000, np.random.default_rng(0))
+    np.testing.assert_equal(dict(leaves(loaded.gather(slots))), dict(leaves(buffer_.gather(slots))))

@@ -15,7 +15,7 @@ from engine.envs.masks import has_mask
 from engine.errors import ConfigError
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
-from middleware.reward_models.streams import EpisodeStates, flags_of, rows_at
+from middleware.reward_models.streams import EpisodeStates, converted, flags_of, rows_at
 from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
 
@@ -118,4 +118,4 @@ def _joined(parts: Sequence[Columns]) -> Columns:
 
 
 def _each_piece(convert: Callable[[Columns], Columns], unfinished: Mapping[str, Any]) -> dict[str, Any]:
-    return {"by_stream": {stream: list(map(convert, pieces)) for stream, pieces in unfinished["by_stream"].items()}}
+    return converted(lambda pieces: list(map(convert, pieces)), unfinished)

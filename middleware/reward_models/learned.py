@@ -14,7 +14,7 @@ from engine.config.schema import EngineSettings
 from engine.data.batch import Batch, to_tensors
 from engine.data.columns import Columns
 from engine.data.transfers import device_of, to_device
-from engine.devices import choose_device
+from engine.devices import choose_device, widest_float
 from engine.runner.task import task
 from engine.seeding import seeded_weights
 from policies.execution.optimizers import Adam
@@ -24,17 +24,19 @@ class LearnedReward:
     """It takes batches from anywhere, so that a model of the user's can call it with the host's."""
 
     name: ClassVar[str]
-    stays_on_host: ClassVar[bool] = False
+    needs_float64: ClassVar[bool] = False  # and so the host, if the device has none
 
     def __init__(self, cfg: Mapping[str, Any], settings: Any) -> None:
         self.settings = settings
         self._seed, self._rng = EngineSettings.of(cfg).seed, task.rng(self.name)
-        self._device = choose_device(task.settings.run.device if self.works_on_device else "cpu")
+        device = choose_device(task.settings.run.device)
+        self._suits_device = not self.needs_float64 or widest_float(device) is torch.float64
+        self._device = device if self.works_on_device else torch.device("cpu")
 
     @property
     def works_on_device(self) -> bool:
         """A user's subclass has to say so itself, as any model of theirs does."""
-        return not self.stays_on_host and type(self).__module__.startswith("middleware.reward_models.")
+        return self._suits_device and type(self).__module__.startswith("middleware.reward_models.")
 
     @cached_property
     def networks(self) -> Any:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from engine.data.batch import Batch
 from engine.data.columns import Columns, row_count, select
 from engine.data.moments import RunningMoments
-from engine.data.transfers import to_host
+from engine.data.transfers import take_rows, to_host
+from middleware.reward_models.distances import nearest_earlier, squared_distances
 from middleware.reward_models.distillation import distillation_error, distillation_networks
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.inverse import InverseModel
 from middleware.reward_models.learned import LearnedReward
 from middleware.reward_models.settings import settings_for
-from middleware.reward_models.streams import EpisodeStates, rows_at
+from middleware.reward_models.streams import EpisodeStates, converted, rows_at
 
 _KERNEL_WIDTH, _PSEUDO_COUNT = 1e-4, 1e-3
 _SAME_PLACE = 0.008  # embeddings drift as they train, so distances this small count as 0
@@ -39,20 +40,23 @@ class NguRewardModel(LearnedReward):
         self._inputs, self._action_space = Inputs(envs.observation_space, self._device), envs.action_space
         self._errors, self._distances = RunningMoments(), RunningMoments()
         self._memories = EpisodeStates(lambda: np.zeros((0, self.settings.features), np.float32))
+        self._memories_on_device = EpisodeStates(lambda: torch.zeros(0, self.settings.features, device=self._device))
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
         """The episodic term depends on the steps before, so it is worked out here and kept with the row.
 
-        Each step searches a memory that the one before has added to, so the embeddings cross to the host for that.
+        A device searches for the neighbours. The host has the running mean that scales them, one step after another.
         """
         fragment = self._here(trajectories)
         flags = self._inputs.count_fragment(fragment)
         valid = flags["valid"]
         seen = self._inputs(rows_at(fragment["next_obs"], valid.nonzero(), valid.shape))
-        found = to_host(
-            {"error": distillation_error(self.networks, seen), "embedding": self.networks.inverse.embed(seen)}
-        )
+        found = Columns(error=distillation_error(self.networks, seen), embedding=self.networks.inverse.embed(seen))
+        if self._device.type != "cpu" and valid.any():
+            found["candidates"] = self._candidates(found.embedding, flags)
+        found = to_host(found)
+        candidates = iter(found.get("candidates", ()))
         self._errors.update(found["error"])
         embeddings = np.zeros((*valid.shape, self.settings.features), np.float32)
         embeddings[valid] = found["embedding"]
@@ -60,7 +64,9 @@ class NguRewardModel(LearnedReward):
 
         def visit(memory: np.ndarray, times: np.ndarray, env: int, ends: bool) -> np.ndarray:
             earlier, memory = len(memory), np.concatenate([memory, embeddings[times, env]])
-            nearest = [self._nearest(memory[:count], memory[count]) for count in range(earlier, len(memory))]
+            nearest = [
+                self._nearest(memory[:row], memory[row], next(candidates, None)) for row in range(earlier, len(memory))
+            ]
             self._distances.update(np.concatenate(nearest))
             bonus[times, env] = [episodic_bonus(each, float(self._distances.mean)) for each in nearest]
             return memory[-self.settings.memory_size :]
@@ -78,14 +84,36 @@ class NguRewardModel(LearnedReward):
         rows = Columns(obs=self._inputs(given["obs"]), next_obs=self._inputs(given["next_obs"]), action=given["action"])
         return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._device.type != "cpu":
+            self._memories_on_device.load_state_dict(converted(self._here, state["memories"]))
+
     def _loss(self, rows: Columns) -> Tensor:
         inverse = self.networks.inverse
         inverse_loss = inverse.loss(inverse.embed(rows.obs), inverse.embed(rows.next_obs), rows.action)
         return inverse_loss + distillation_error(self.networks, rows.next_obs).mean()
 
-    def _nearest(self, memory: np.ndarray, embedding: np.ndarray) -> np.ndarray:
-        distances = np.square(memory[-self.settings.memory_size :] - embedding).sum(1)
-        return np.sort(distances)[: self.settings.neighbours]
+    def _candidates(self, embeddings: Tensor, flags: Columns) -> Tensor:
+        """For each row, in the order of the visits, the places in its episode's memory that may be its neighbours.
+
+        There are twice as many as are needed, so that the device's rounding does not choose among them.
+        """
+        valid, settings, found = flags["valid"], self.settings, []
+        left = take_rows(embeddings, (valid.cumsum() - 1).reshape(valid.shape).T[valid.T])
+
+        def visit(memory: Tensor, times: np.ndarray, env: int, ends: bool) -> Tensor:
+            nonlocal left
+            earlier, memory, left = len(memory), torch.cat([memory, left[: len(times)]]), left[len(times) :]
+            found.append(nearest_earlier(memory, earlier, 2 * settings.neighbours, settings.memory_size))
+            return memory[-settings.memory_size :]
+
+        self._memories_on_device.advance(flags, visit)
+        return torch.cat(found).int()
+
+    def _nearest(self, memory: np.ndarray, embedding: np.ndarray, candidates: np.ndarray | None) -> np.ndarray:
+        searched = memory[-self.settings.memory_size :] if candidates is None else memory[candidates[candidates >= 0]]
+        return np.sort(squared_distances(searched, embedding))[: self.settings.neighbours]
 
     def _make_networks(self) -> dict[str, nn.Module]:
         inverse = InverseModel(self._inputs, self._action_space, self.settings)

@@ -12,22 +12,24 @@ from torch import Tensor
 from torch.distributions import MultivariateNormal
 
 from engine.data.batch import Batch
-from engine.data.columns import Columns, select
+from engine.data.columns import Columns
+from engine.data.transfers import to_host
 from engine.envs.spaces import leaf_spaces
 from middleware.reward_models.demonstrated import Demonstrated
+from middleware.reward_models.streams import rows_at
 
 
 def gaussian_fit(points: Tensor, ridge: float) -> dict[str, Tensor]:
-    points = points.double()
-    covariance = points.T.cov(correction=0).reshape(points.shape[1], -1)
-    return {"mean": points.mean(0), "covariance": covariance + ridge * torch.eye(points.shape[1])}
+    mean = points.double().mean(0)
+    covariance = (points - mean).T @ (points - mean) / len(points)  # torch.cov would wait for a device
+    return {"mean": mean, "covariance": covariance + ridge * torch.eye(len(mean), device=mean.device)}
 
 
 def log_density(fit: Mapping[str, Tensor], points: Tensor) -> Tensor:
     """A fit with more components than the points have is marginalised over the last ones."""
     size = points.shape[1]
-    gaussian = MultivariateNormal(fit["mean"][:size], fit["covariance"][:size, :size], validate_args=False)
-    return gaussian.log_prob(points.double())
+    root = torch.linalg.cholesky_ex(fit["covariance"][:size, :size]).L  # to check it is to wait; the ridge sees to it
+    return MultivariateNormal(fit["mean"][:size], scale_tril=root, validate_args=False).log_prob(points.double())
 
 
 class PdeilRewardModel(Demonstrated):
@@ -38,18 +40,19 @@ class PdeilRewardModel(Demonstrated):
 
     name = "pdeil"
     takes_images = False
-    stays_on_host = True  # its densities need float64
+    needs_float64 = True  # a covariance of states far from the expert's has no root in float32
     clip = math.inf
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
         super().__init__(cfg, envs)
-        self._recent = np.zeros((0, self._state_size), np.float32)
+        self._recent = torch.zeros(0, self._state_size, device=self._device)
 
     def observe(self, trajectories: Batch) -> None:
         fragment = self._here(trajectories)
-        states = self._features(select(fragment, fragment["valid"])).vector[:, : self._state_size]
-        self._recent = np.concatenate([self._recent, states.numpy()])[-self.settings.recent_rows :]
-        self.fitted["policy"] = gaussian_fit(torch.from_numpy(self._recent), self.settings.ridge)
+        valid = to_host(fragment["valid"])
+        states = self._features(rows_at(fragment, valid.nonzero(), valid.shape)).vector[:, : self._state_size]
+        self._recent = torch.cat([self._recent, states])[-self.settings.recent_rows :]
+        self.fitted["policy"] = gaussian_fit(self._recent, self.settings.ridge)
 
     def _estimate(self, rows: Columns) -> Tensor:
         fitted, share = self.fitted, self.settings.expert_share
@@ -62,11 +65,13 @@ class PdeilRewardModel(Demonstrated):
         return (joint - torch.logaddexp(expert + math.log(share), own + math.log(1 - share))).exp().float()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "recent": self._recent.copy()}
+        return {**super().state_dict(), "recent": to_host(self._recent).copy()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._recent = np.array(state["recent"])
+        self._recent = self._here(np.array(state["recent"]))
+        if self._fitted is not None:
+            self._fitted.update({whose: self._here(self._fitted[whose]) for whose in ("expert", "policy")})
 
     @property
     def _reads_actions(self) -> bool:

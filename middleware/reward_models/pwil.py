@@ -2,59 +2,81 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from engine.data.batch import Batch
-from engine.data.columns import select
+from engine.data.columns import Columns
 from engine.data.transfers import to_host
+from engine.devices import widest_float
 from middleware.reward_models.demonstrated import Demonstrated
-from middleware.reward_models.streams import EpisodeStates
+from middleware.reward_models.distances import distances_between
+from middleware.reward_models.streams import EpisodeStates, converted, flags_of, rows_at
 
 
-def transport_cost(distances: np.ndarray, mass: np.ndarray, share: float) -> float:
-    """Take `share` out of `mass`, nearest first. What is lacking, past the horizon, costs the furthest distance."""
-    left = np.flatnonzero(mass > 0)
-    order = left[np.argsort(distances[left], kind="stable")]
-    taken = np.diff(np.minimum(np.cumsum(mass[order]), share), prepend=0)
-    mass[order] -= taken
-    return float(taken @ distances[order] + (share - taken.sum()) * distances.max())
+def transport_cost(distances: Tensor, mass: Tensor, share: Tensor) -> Tensor:
+    """Take each episode's `share` out of its `mass`, nearest first. The tensors are [episodes(, atoms)].
+
+    What is lacking, past the horizon, costs the furthest distance.
+    """
+    distances, order = distances.sort(dim=1, stable=True)
+    so_far = mass.clamp(min=0).gather(1, order).cumsum(1).minimum(share[:, None])
+    taken = so_far.diff(prepend=torch.zeros_like(so_far[:, :1]))
+    mass -= torch.zeros_like(mass).scatter(1, order, taken)
+    return (taken * distances).sum(1) + (share - so_far[:, -1]) * distances[:, -1]
 
 
 class PwilRewardModel(Demonstrated):
     name = "pwil"
     records_columns = True
     takes_images = False
-    stays_on_host = True  # each step sorts what the one before has left
     clip = math.inf
 
     def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
         super().__init__(cfg, envs)
-        self._masses = EpisodeStates(lambda: np.full(len(self.fitted["atoms"]), 1 / len(self.fitted["atoms"])))
+        self._masses = EpisodeStates(lambda: self._whole_mass)
 
     def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
         """A step's reward depends on those before it, so it is worked out here and kept with the row."""
-        fragment, settings = to_host(trajectories), self.settings
-        atoms, horizon = self.fitted["atoms"], self.fitted["horizon"]
-        reward = np.zeros(fragment["valid"].shape, np.float32)
-
-        def visit(mass: np.ndarray, times: np.ndarray, env: int, ends: bool) -> np.ndarray:
-            for time, point in zip(times, self._features(select(fragment, (times, env))).vector.numpy(), strict=True):
-                cost = transport_cost(np.linalg.norm(atoms - point, axis=1), mass, 1 / horizon)
-                reward[time, env] = settings.scale * math.exp(-settings.sharpness * horizon * cost / len(point) ** 0.5)
-            return mass
-
-        self._masses.advance(fragment, visit)
-        return {"pwil_reward": reward}
+        fragment, settings, horizon = self._here(trajectories), self.settings, self.fitted["horizon"]
+        flags = to_host(flags_of(fragment))
+        if not (valid := flags["valid"]).any():
+            return {"pwil_reward": np.zeros(valid.shape, np.float32)}
+        points = self._features(rows_at(fragment, valid.nonzero(), valid.shape)).vector
+        places = (valid.cumsum() - 1).reshape(valid.shape)  # an invalid row has another's point, and no share
+        steps = self._here(Columns(place=places, share=valid / horizon, ends=flags.terminated | flags.truncated))
+        mass, costs = torch.stack(self._masses.before(flags)), []
+        for place, share, ends in zip(steps.place, steps.share, steps.ends, strict=True):
+            costs.append(transport_cost(distances_between(points[place], self._atoms), mass, share))
+            mass = self._whole_mass.where(ends[:, None], mass)
+        self._masses.keep(flags, mass)
+        reward = settings.scale * (-settings.sharpness * horizon * torch.stack(costs) / points.shape[1] ** 0.5).exp()
+        return {"pwil_reward": to_host(reward.float()) * valid}
 
     def estimate(self, batch: Batch) -> Any:
         return batch["pwil_reward"]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "masses": converted(to_host, self._masses.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._masses.load_state_dict(converted(self._here, state["masses"]))
+
+    @cached_property
+    def _atoms(self) -> Tensor:
+        return self._here(self.fitted["atoms"])
+
+    @cached_property
+    def _whole_mass(self) -> Tensor:
+        count = len(self._atoms)
+        return torch.full((count,), 1 / count, dtype=widest_float(self._device), device=self._device)
+
     def _fit(self) -> dict[str, Any]:
         rows = np.sort(self._rng.permutation(len(self.demonstrations))[: self.settings.expert_rows])
         longest = max(len(episode.reward) for episode in self.demonstrations.episodes())
-        return {"atoms": self._expert.vector.numpy()[rows], "horizon": self.settings.horizon or longest}
-
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), "masses": self._masses}
+        return {"atoms": to_host(self._expert.vector)[rows], "horizon": self.settings.horizon or longest}

@@ -1,6 +1,6 @@
 """Following each environment's episode from one fresh fragment to the next."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -46,8 +46,24 @@ class EpisodeStates:
                 if not ended:
                     self._by_stream[stream] = value
 
+    def before(self, fragment: Columns) -> list[Any]:
+        """For a model that steps all environments together: each one's value as the fragment begins."""
+        first, envs = flow.first_stream(fragment), fragment["valid"].shape[1]
+        restarted = fragment["restarted"][0] if "restarted" in fragment else np.zeros(envs, bool)
+        kept = [None if restarted[env] else self._by_stream.get(first + env) for env in range(envs)]
+        return [self._fresh() if value is None else value for value in kept]
+
+    def keep(self, fragment: Columns, values: Iterable[Any]) -> None:
+        """Each environment's value as the fragment ends."""
+        self._by_stream.update(enumerate(values, flow.first_stream(fragment)))
+
     def state_dict(self) -> dict[str, Any]:
         return {"by_stream": deepcopy(self._by_stream)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._by_stream = deepcopy(dict(state["by_stream"]))
+
+
+def converted(convert: Callable[[Any], Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of `EpisodeStates`, with each value converted: to or from a device."""
+    return {"by_stream": {stream: convert(value) for stream, value in state["by_stream"].items()}}

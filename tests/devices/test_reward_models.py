@@ -26,8 +26,7 @@ from tests.reward_models.test_contract import DQN, MODELS, POLE, PPO, quick, wit
 
 WIDTH, STEPS, ENVS = 200, 12, 4
 OBS_BYTES = 4 * WIDTH * STEPS * ENVS
-ON_HOST = ("pwil", "pdeil")
-ON_DEVICE = [name for name in MODELS if name not in ON_HOST]
+WITHOUT_NETWORKS = ("pwil", "pdeil")
 
 
 class Wide(gym.Env):
@@ -60,7 +59,8 @@ def fragment(seed):
 
 def config_with(model, device):
     data = {"data": saved(played(Wide(), 6))} if "data" in with_model(model, Wide) else {}
-    small = {"batch_size": 8} if model not in ON_HOST else {}
+    small = {"batch_size": 8} if model not in WITHOUT_NETWORKS else {}
+    small |= {"ridge": 100} if model == "pdeil" else {}  # or in so many dimensions every reward is 0
     return treadle.load_config("ppo", f"run.device={device}", reward_model={**quick(model), **small}, env=Wide, **data)
 
 
@@ -80,7 +80,7 @@ def estimated(name, device):
 # Each waits for the fragment's flags and for its estimate. Beside those, two waits observe, and one reads a loss.
 @pytest.mark.parametrize(
     ("name", "uploads", "waits"),
-    [("rnd", 5, 5), ("icm", 5, 5), ("ngu", 6, 5), ("gail", 3, 3), ("red", 2, 2), ("trex", 2, 2), ("guided-cost", 3, 4)],
+    [("rnd", 5, 5), ("icm", 5, 5), ("ngu", 7, 5), ("gail", 3, 3), ("red", 2, 2), ("trex", 2, 2), ("guided-cost", 3, 4)],
 )
 def test_a_model_gives_the_cpus_rewards_and_no_observation_crosses(device, name, uploads, waits):
     (there, crossings, model), (here, _, _) = estimated(name, device), estimated(name, "cpu")
@@ -93,11 +93,27 @@ def test_a_model_gives_the_cpus_rewards_and_no_observation_crosses(device, name,
     assert max(crossings.bytes_up, crossings.bytes_down) < OBS_BYTES / 3
 
 
-@pytest.mark.parametrize("name", ON_HOST)
-def test_the_models_that_work_on_the_host_take_fragments_from_the_device(device, name):
-    there, here = (to_host(estimated(name, place)[0].trajectories).reward for place in (device, "cpu"))
-    np.testing.assert_array_equal(there, here)
-    assert np.ptp(here) > 0
+@pytest.mark.parametrize(("name", "uploads", "waits"), [("pwil", 5, 4), ("pdeil", 3, 3)])
+def test_a_model_with_no_network_stays_there_too(device, name, uploads, waits):
+    if name == "pdeil" and widest_float(torch.device(device)) is not torch.float64:
+        pytest.skip("it then works on the host")
+    (there, crossings, _), (here, _, _) = estimated(name, device), estimated(name, "cpu")
+    rewards, expected = (to_host(ctx.trajectories).reward for ctx in (there, here))
+    np.testing.assert_allclose(rewards, expected, rtol=1e-3)
+    assert np.ptp(expected[fragment(2).valid]) > 0
+    assert (crossings.uploads, crossings.waits) == (uploads, waits)
+    assert max(crossings.bytes_up, crossings.bytes_down) < OBS_BYTES / 8
+
+
+def test_the_device_finds_the_hosts_neighbours_in_a_memory_that_overflows(device):
+    def bonuses(place):
+        chosen = {"type": "ngu", "neighbours": 2, "memory_size": 9}
+        with Task().start(cfg := treadle.load_config("ppo", f"run.device={place}", reward_model=chosen)):
+            model = make_reward_model(cfg, Wide())
+        long = [Columns(each, terminated=each.terminated & (each.reward < 0.2)) for each in map(fragment, range(2))]
+        return [model.observe(moved(each, place))["episodic_bonus"] for each in long]
+
+    np.testing.assert_allclose(bonuses(device), bonuses("cpu"), rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["rnd", "icm", "gail"])

@@ -12,6 +12,7 @@ from engine import ConfigError, make_batch
 from engine.data.batch import to_arrays, to_tensors
 from engine.data.columns import Columns, stack
 from middleware import make_reward_model
+from middleware.reward_models.distances import nearest_earlier
 from middleware.reward_models.gail import discriminator_loss
 from middleware.reward_models.guided_cost import likelihood_loss
 from middleware.reward_models.inputs import ActionFeatures
@@ -143,8 +144,8 @@ def test_red_pays_the_median_expert_row_nine_tenths_and_never_learns_from_the_po
 
 
 def test_pwil_moves_mass_from_the_nearest_rows_that_still_have_some():
-    mass, distances = np.full(4, 0.25), np.array([3.0, 1, 2, 9])
-    costs = [transport_cost(distances, mass, 0.4) for _ in range(3)]
+    mass, distances = torch.full((1, 4), 0.25), torch.tensor([[3.0, 1, 2, 9]])
+    costs = [transport_cost(distances, mass, torch.tensor([0.4])).item() for _ in range(3)]
     assert costs == pytest.approx([0.25 * 1 + 0.15 * 2, 0.1 * 2 + 0.25 * 3 + 0.05 * 9, 0.4 * 9])
 
 
@@ -154,6 +155,20 @@ def test_pwil_gives_each_episode_the_whole_mass_again():
     second = pwil.observe(side_by_side(steps([1, 1], ends=[0]), steps([-1, 0], ends=[0])))["pwil_reward"]
     distances = np.array([[0, 2, 0], [0.1, 0, 1]])
     assert pytest.approx(5 * np.exp(-5 * distances), rel=1e-4) == np.concatenate([first, second]).T
+
+
+def test_pwil_takes_no_mass_for_an_invalid_row_and_starts_afresh_after_a_restart():
+    pwil = model("pwil", [-1, 1], actions=False, horizon=2)
+    skipping = Columns(steps([1, 1]), valid=np.array([False, True]))
+    assert pwil.observe(side_by_side(skipping, skipping))["pwil_reward"].tolist() == [[0, 0], [5, 5]]
+    again = [Columns(steps([1]), restarted=np.array([restarted])) for restarted in (False, True)]
+    assert pwil.observe(side_by_side(*again))["pwil_reward"][0] == pytest.approx([5 * math.exp(-10), 5])
+
+
+def test_a_rows_neighbours_are_earlier_rows_within_reach():
+    rows = torch.tensor([[0.0], [9], [1], [0.1]])
+    assert nearest_earlier(rows, 1, 2, reach=2).tolist() == [[0, -1], [0, 1], [2, 1]]
+    assert nearest_earlier(rows[:2], 0, 3, reach=9).tolist() == [[-1, -1, -1], [0, -1, -1]]
 
 
 def test_pdeil_with_continuous_actions():

@@ -105,7 +105,10 @@ def report_peak(to, stacked, device):
 
 
 @needs_linux
-@pytest.mark.parametrize(("stacked", "device"), [(True, None), (False, None), (True, torch.device("cpu"))])
+@pytest.mark.parametrize(
+    ("stacked", "device"),
+    [(True, None), (False, None), pytest.param(True, torch.device("cpu"), marks=pytest.mark.learning)],
+)
 def test_a_replay_that_grows_is_never_held_twice(workers, stacked, device):
     ours, theirs = CONTEXT.Pipe()
     process = CONTEXT.Process(target=report_peak, args=(theirs, stacked, device))

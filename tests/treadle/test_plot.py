@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -118,3 +119,19 @@ def test_mistakes_are_named(arguments, message):
     made_run("run")
     with pytest.raises(ConfigError, match=message):
         plot(*arguments.split())
+
+
+def test_a_curve_takes_less_memory_than_its_metrics_file():
+    metrics = made_run("long") / "metrics.jsonl"
+    others = {f"train/name_{index}": 0.123456789 for index in range(15)}
+    metrics.write_text(
+        "".join(json.dumps({"env_step": step, "eval/return": 1.5, **others}) + "\n" for step in range(4000))
+    )
+    curve([made_run("short")], "eval/return")  # which imports what NumPy loads on first use
+    tracemalloc.start()
+    try:
+        found, (_, peak) = curve([metrics.parent], "eval/return"), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert set(found.middle) == {1.5}
+    assert peak < metrics.stat().st_size

@@ -68,7 +68,8 @@ def test_gail_survives_as_the_expert_does_even_if_that_sometimes_fell(falls):
         parts += [played(gym.make("CartPole-v1"), falls, seed=seed)] if falls else []
         data = saved({key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
         settings = "reward_model.type=gail", "env.num_envs=8", "run.env_steps=60_000", "eval.episodes=20"
-        return train("ppo", seed, *settings, *SHORT_PPO, data=data).eval_return
+        steady = "reward_model.gradient_penalty=0.1", "policy.learn.learning_rate=[[0, 1e-3], [100%, 1e-5]]"
+        return train("ppo", seed, *settings, *SHORT_PPO, *steady, data=data).eval_return
 
     assert_mostly(pole_return, lambda value: value >= 475)
 
@@ -120,8 +121,10 @@ def test_drex_does_better_than_its_slow_demonstrator():
 @pytest.fixture(scope="module")
 def swing_ups(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pendulum")
-    treadle.train("sac-pendulum", "run.env_steps=8000", out=folder / "teacher", progress=False)
-    return collect([folder / "teacher"], 20, out=folder / "expert-v0")
+    treadle.train("sac-pendulum", out=folder / "teacher", progress=False)
+    recorded = collect([folder / "teacher"], 20, out=folder / "expert-v0")
+    assert recorded["mean_return"] >= -250, "the teacher has not learned the task"
+    return recorded
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -35,6 +35,7 @@ _FIXED = (
     "mb_mpo.model.hidden_sizes",
     "mb_mpo.held_out_share",
     "mb_mpo.replay_size",
+    "her.info_bytes",
     "sil.size",
     "sil.alpha",
     "sil.preload",

@@ -34,7 +34,7 @@ class GoalFunction:
         achieved = np.array([space.sample() for _ in range(7)])
         goal = np.concatenate([achieved[:3], achieved[:2:-1]])
         self.info_keys = self._keys_read(achieved, goal) if device is None else None  # None if it ignores `info`
-        self._takes_one_info = True
+        self._takes_one_info, self._any_goal = True, goal[0]
         problem = self._batch_problem(achieved, goal)
         self.takes_batches = problem is None
         if problem and self.info_keys is None and (device is not None or not self._takes_steps(achieved, goal)):
@@ -57,6 +57,25 @@ class GoalFunction:
                 f"The environment's {self.name} reads info[{error}], which replay could not keep. Make it of numbers, "
                 "strings, arrays, lists or dicts, and if it is large raise her.info_bytes."
             ) from None
+
+    def sees_goals(self, achieved: np.ndarray, original: np.ndarray, infos: Sequence[Mapping[str, Any]]) -> bool:
+        """Whether the goal makes a difference, as it does not if `info` holds the answer for the original one.
+
+        If it makes one only without those infos, the function gets empty ones from here on.
+        """
+
+        def differs(infos: Infos) -> bool:
+            goals = achieved, original, np.broadcast_to(self._any_goal, original.shape).copy()
+            reached, *others = (self(achieved, goal, infos) for goal in goals)
+            return not all(np.array_equal(reached, other) for other in others)
+
+        if differs(infos):
+            return True
+        with suppress(*_MISUSE):
+            if differs(None):
+                self.info_keys = None
+                return True
+        return False
 
     def _with_infos(self, achieved: Values, goal: Values, infos: Sequence[Mapping[str, Any]]) -> Values:
         """As `step` calls it, if it allows that: given a batch, it may take the infos for one, and ignore them."""

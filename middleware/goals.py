@@ -1,6 +1,6 @@
 """What HER asks of a goal environment: the reward, and the termination, under another goal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,7 @@ class GoalJudge:
         self.success_ends_episodes = False  # until an episode shows that it does
         self._checks_left, self._notices = 100, Notices()
         read = [each.info_keys for each in (reward, self._terminated) if each and each.info_keys is not None]
-        self._keeps_info = bool(read and settings.info_bytes)
+        self._keeps_info, self._has_tried_infos = bool(read and settings.info_bytes), False
         if self._keeps_info:
             envs.keep_info(settings.info_bytes, set().union(*read), "her.info_bytes")
         elif not reward.takes_batches:
@@ -65,6 +65,8 @@ class GoalJudge:
         """Reward and termination under the new goal. An ending that the original does not explain, a fall, stays."""
         ended, infos = was.any(), self._infos(packed)
         achieved, original, new = goals if self.device is None else to_device(goals._asdict(), self.device).values()
+        if infos and not self._has_tried_infos:
+            self._try_infos(np.asarray(achieved), np.asarray(original), infos)
         if ended and self._terminated is None and self._terminal_reward is None:
             self._learn_of_endings(achieved, original, was)
         reward = self._reward(achieved, new, infos)
@@ -84,6 +86,16 @@ class GoalJudge:
         if self._keeps_info:
             self._notices.warn("The environment's goal functions read `info`, but this replay has none to give them.")
         return None
+
+    def _try_infos(self, achieved: np.ndarray, original: np.ndarray, infos: Sequence[Mapping[str, Any]]) -> None:
+        self._has_tried_infos = True
+        if self._terminated is not None and self._terminated.info_keys is not None:
+            self._terminated.sees_goals(achieved, original, infos)  # an ending need not depend on the goal
+        if (keys := self._reward.info_keys) is not None and not self._reward.sees_goals(achieved, original, infos):
+            raise ConfigError(
+                "The environment's compute_reward gives one reward whatever the goal, so HER could relabel nothing. "
+                f"It reads {sorted(map(str, keys))} from `info`, which speaks of the original goal. Use its arguments."
+            )
 
     def _learn_of_endings(self, achieved: Values, original: Values, was: np.ndarray) -> None:
         if self._success is None:

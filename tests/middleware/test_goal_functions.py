@@ -80,6 +80,27 @@ def test_each_row_is_relabelled_with_its_own_steps_info(reader, said):
     assert said("") == []
 
 
+class Remembering(Tiring):
+    """Its info holds the distance to the goal that the step had."""
+
+    def __init__(self, needs_it=False):
+        self.needs_it = needs_it
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        return obs, -1.0, terminated, truncated, {"distance": 9 - self.place}
+
+    def compute_reward(self, achieved, goal, info):
+        distance = info["distance"] if self.needs_it or "distance" in info else abs(achieved - goal).sum(-1)
+        return -1.0 * (distance > 0)
+
+
+def test_an_info_that_answers_for_the_original_goal_is_withheld_or_refused():
+    assert collected_and_drawn(Remembering).reward.tolist() == [-1, -1, 0, -1, -1, -1]
+    with pytest.raises(ConfigError, match=r"one reward whatever the goal.*reads \['distance'\]"):
+        collected_and_drawn(partial(Remembering, needs_it=True))
+
+
 def test_so_is_each_row_of_a_window():
     assert collected_and_drawn(Tiring, "policy.nstep=2").reward.tolist() == [-21.5, -36, -30, -21.5, -36.5, -31]
 

@@ -35,6 +35,7 @@ class Widths(NamedTuple):
     frame_bytes: int = 1  # of one observation, unstacked
     inputs: int = 1  # those of its numbers that go straight into a dense layer
     outputs: int = 1
+    stored_bytes: int = 1  # the least that replay keeps of one, which may be a stack whose frames are shared
 
 
 class _Demand(NamedTuple):
@@ -105,7 +106,7 @@ class _Sizes:
 
     def _stores(self) -> Iterator[_Demand]:
         for key in ("replay.size", "sil.size", "mb_mpo.replay_size"):
-            yield self._times(_ROW + self._widths.frame_bytes, key)
+            yield self._times(_ROW + self._widths.stored_bytes, key)
 
     def _batches(self) -> Iterator[_Demand]:
         """A batch of fresh data is at most all of it. One that is drawn, or waited for, is as large as it says."""

@@ -18,10 +18,20 @@ def stacking_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
     """The axis of a batch along which frames move back from one observation to the next, if they do."""
     for axis in (1, -1) if obs.ndim > 2 and obs.shape == next_obs.shape else ():
         now, later = np.moveaxis(obs[0], min(axis, 0), 0), np.moveaxis(next_obs[0], min(axis, 0), 0)
-        fits = len(now) <= _DEEPEST_STACK and now[0].nbytes >= _SMALLEST_FRAME
+        fits = _can_be_shared(len(now), now.nbytes)
         if fits and any(np.array_equal(now[shift:], later[:-shift]) for shift in range(1, len(now))):
             return axis
     return None
+
+
+def deepest_stack(shape: tuple[int, ...], size: int) -> int:
+    """The most frames that an observation of this shape and this many bytes may turn out to be."""
+    depths = (shape[0], shape[-1]) if len(shape) > 1 else ()
+    return max((depth for depth in depths if depth and _can_be_shared(depth, size)), default=1)
+
+
+def _can_be_shared(depth: int, size: int) -> bool:
+    return depth <= _DEEPEST_STACK and size >= depth * _SMALLEST_FRAME
 
 
 class FramePool:

@@ -9,6 +9,7 @@ import psutil
 from gymnasium import spaces
 
 from engine.config.sizes import Widths
+from engine.data.frames import deepest_stack
 from engine.data.memory import gigabytes, memory_limit
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
@@ -20,7 +21,8 @@ _MEASURED_EVERY = 64  # copies
 def widths_of(observation_space: spaces.Space, action_space: spaces.Space) -> Widths:
     parts = [leaf for _, leaf in leaf_spaces(observation_space)]
     return Widths(
-        frame_bytes=sum(prod(part.shape) * min(part.dtype.itemsize, 4) for part in parts),
+        frame_bytes=sum(map(_bytes, parts)),
+        stored_bytes=sum(_bytes(part) // deepest_stack(part.shape, _bytes(part)) for part in parts),
         inputs=max(sum(_width(part) for part in parts if len(part.shape) < 2), 1),  # the others may be images
         outputs=sum(_width(leaf) for _, leaf in leaf_spaces(action_space)),
     )
@@ -42,6 +44,10 @@ def built_within_memory(factory: Callable[[], Env], count: int) -> list[Env]:
                 )
         envs.append(factory())
     return envs
+
+
+def _bytes(part: spaces.Space) -> int:
+    return prod(part.shape or ()) * min(np.dtype(part.dtype).itemsize, 4)
 
 
 def _width(space: spaces.Space) -> int:

@@ -12,6 +12,8 @@ import torch
 
 import treadle
 from engine import ConfigError, make_envs, task
+from engine.config.sizes import check_sizes
+from engine.envs.widths import widths_of
 from tests.helpers import Counter, config
 from treadle import cli
 from treadle.presets import presets
@@ -77,6 +79,14 @@ def test_a_size_that_only_the_observations_make_too_large_is_refused_before_the_
     with pytest.raises(ConfigError, match=r"replay.size is 1,000,000, which would take over 100\.0 GB"):
         treadle.train("dqn", "replay.size=1e6", env=Wide, out="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
+def test_an_environments_own_stack_counts_as_one_frame_in_replay(shape):
+    widths = widths_of(gym.spaces.Box(0, 255, shape, np.uint8), gym.spaces.Discrete(2))
+    check_sizes(treadle.load_config("dqn", "replay.size=1e6"), widths)
+    with pytest.raises(ConfigError, match=r"replay.size is 3,000,000, which would take over 21\.3 GB"):
+        check_sizes(treadle.load_config("dqn", "replay.size=3e6"), widths)
 
 
 def test_environments_that_cannot_all_fit_are_refused_after_the_first_few(monkeypatch):

@@ -18,6 +18,12 @@ class CutShort(BaseException):
     """Ends an iteration that is waiting for collectors that hang or have failed, so that a checkpoint can be taken."""
 
 
+def _is_ours(number: signal.Signals) -> bool:
+    """One that is ignored stays so. A program that handles SIGHUP has its own use for it, such as reloading."""
+    handler = signal.getsignal(number)
+    return handler == signal.SIG_DFL if number.name == "SIGHUP" else handler not in (signal.SIG_IGN, None)
+
+
 class Interrupts:
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -25,9 +31,9 @@ class Interrupts:
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
-        """Only the main thread gets signals. One that this process was told to ignore stays ignored."""
+        """Only the main thread gets signals."""
         heard = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        numbers = [number for number in heard if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+        numbers = [number for number in heard if _is_ours(number)]
         self.signal = None
         handlers = {number: signal.signal(number, self._note) for number in numbers}
         try:

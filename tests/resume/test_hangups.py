@@ -46,3 +46,14 @@ def test_sighup_saves_and_without_it_the_run_goes_on(workers, to, sighup, code):
     assert 0 < saved_step() < 420 if code else saved_step() >= 420
     if code:
         assert resume("run").weights_sha256 == treadle.train(*PG, progress=False).weights_sha256
+
+
+def test_a_programs_own_handler_of_sighup_is_left_to_it():
+    heard = []
+    before = signal.signal(signal.SIGHUP, lambda *_: heard.append(task.ctx.total_step))
+    try:
+        result = treadle.train(*PG, progress=False, on_metrics=lambda row: signal.raise_signal(signal.SIGHUP))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert result.env_steps >= 420
+    assert len(heard) > 1

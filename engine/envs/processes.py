@@ -27,6 +27,7 @@ class EnvProcesses:
     @contextmanager
     def closing(self, unanswered: bool = False) -> Iterator[None]:
         """Around the environment's `close`, which would wait for an answer that may never come."""
+        self._processes = reaper.families(self._processes)  # while their programs are still their children
         try:
             if unanswered or self._vector._state is not AsyncState.DEFAULT:
                 self._kill()

@@ -15,3 +15,12 @@ class Stuck(CartPoleEnv):
         for each in (os.getpid(), simulator.pid):
             Path(f"stuck-{each}").touch()
         sum(range(10**15))  # native code that holds the interpreter, so that no thread could end the process
+
+
+class Untidy(CartPoleEnv):
+    """Its step starts a simulator, which nothing of its own ends."""
+
+    def step(self, action):
+        self.simulator = subprocess.Popen(["sleep", "1000"])
+        Path(f"simulator-{self.simulator.pid}").touch()
+        return super().step(action)

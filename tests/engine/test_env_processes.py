@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from engine import make_envs, task
-from tests.engine.stuck import Stuck
+from tests.engine.stuck import Stuck, Untidy
 from tests.helpers import config
 from tests.platforms.needs import needs_linux
 from tests.roles.forking import CONTEXT
@@ -42,3 +42,17 @@ def test_a_stuck_environment_and_its_simulator_end_with_the_run(workers, whose, 
         for process in alive(family):
             process.kill()
         run.join()
+
+
+@needs_linux
+def test_a_simulator_ends_with_a_run_that_ends_well():
+    with task.start(cfg := config("dqn", "env.subprocess=true", "env.num_envs=1")):
+        envs = make_envs(cfg, env=Untidy)
+        envs.reset()
+        envs.step(np.zeros(1, int))
+        (simulator,) = (psutil.Process(int(path.name.partition("-")[2])) for path in Path().glob("simulator-*"))
+    try:
+        wait_for(lambda: not alive([simulator]), seconds=60)
+    finally:
+        for process in alive([simulator]):
+            process.kill()

@@ -9,6 +9,7 @@ import numpy as np
 CHANGED = ""
 _SMALLEST, _LARGEST = 1 << 17, 1 << 23  # a block's bytes, where the changes lie together
 _FINEST, _MOST_BLOCKS = 1 << 12, 1 << 14  # where they lie apart, as in the rings of many environments
+_FILE = 1 << 15  # the bytes that are worth writing to save a file, each of which takes milliseconds
 
 
 @dataclass(eq=False)
@@ -51,15 +52,15 @@ class BlockLedger:
 
 
 def _rows_in_a_block(array: np.ndarray, changed: np.ndarray) -> int:
-    """The most that write these changes in no more than twice the bytes that the finest blocks would."""
+    """The most that cost little more than the cheapest size would, in bytes and in files, to save these changes."""
     row_bytes = max(array[:1].nbytes, 1)
     rows = max(min(max(array.nbytes // 64, _SMALLEST), _LARGEST) // row_bytes, 1)
     finest = max(max(array.nbytes // _MOST_BLOCKS, _FINEST) // row_bytes, 1)
     starts = _blocks_of(changed, finest) * finest
-    enough = max(2 * len(starts) * finest, min(rows, len(array)) * 4)  # a few whole blocks are not worth more files
-    while rows >= 2 * finest and len(_blocks_of(starts, rows)) * rows > enough:
-        rows //= 2
-    return rows
+    sizes = [rows >> halvings for halvings in range(rows.bit_length()) if not halvings or rows >> halvings >= finest]
+    costs = {size: len(_blocks_of(starts, size)) * (size * row_bytes + _FILE) for size in sizes}
+    enough = max(1.5 * min(costs.values()), 4 * (rows * row_bytes + _FILE))  # a few whole blocks are not worth more
+    return max(size for size, cost in costs.items() if cost <= enough)
 
 
 def _blocks_of(numbers: np.ndarray, rows: int) -> np.ndarray:

@@ -86,6 +86,11 @@ class NormalizeSettings(Settings):
 class ActorCriticNormalizeSettings(NormalizeSettings):
     rewards: bool | Literal["auto"] = "auto"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_policys(cls, given: object) -> object:
+        return given.model_dump() if isinstance(given, NormalizeSettings) else given
+
 
 class CollectSettings(Settings):
     steps_per_env: Count = 256

@@ -91,6 +91,7 @@ class _ModelsOthers(Settings):
     needs_agents: ClassVar[bool] = True
 
     influence: InfluenceSettings = InfluenceSettings()
+    normalize: NormalizeSettings = NormalizeSettings()  # influence.weight is relative to the rewards that the loss sees
 
     @model_validator(mode="after")
     def _has_labels(self) -> Self:
@@ -103,21 +104,21 @@ class _LearnsOthers(Settings):
     moa_weight: Scheduled = 1.0
 
 
-class MOAA3CSettings(_ModelsOthers, A3CSettings):
+class MOAA3CSettings(_ModelsOthers, A3CSettings):  # type: ignore[misc]
     class Learn(_LearnsOthers, A3CSettings.Learn):
         pass
 
     learn: Learn = Learn()
 
 
-class MOAPPOSettings(_ModelsOthers, PPOSettings):
+class MOAPPOSettings(_ModelsOthers, PPOSettings):  # type: ignore[misc]
     class Learn(_LearnsOthers, PPOSettings.Learn):
         pass
 
     learn: Learn = Learn()
 
 
-class MOAIMPALASettings(_ModelsOthers, IMPALASettings):
+class MOAIMPALASettings(_ModelsOthers, IMPALASettings):  # type: ignore[misc]
     class Learn(_LearnsOthers, IMPALASettings.Learn):
         pass
 

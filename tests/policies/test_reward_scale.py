@@ -13,6 +13,8 @@ import treadle
 from engine import ConfigError, make_envs, task
 from engine.data.batch import to_tensors
 from policies import A2CPolicy, A3CPolicy, APPOPolicy, IMPALAPolicy, PPOPolicy
+from policies.settings.base import NormalizeSettings
+from policies.settings.on_policy import PPOSettings
 from tests.helpers import Counter, config, run
 from tests.policies.batches import THREE, VECTOR
 from tests.resume.stopping import small
@@ -36,6 +38,15 @@ def test_by_default_only_a_shared_trunk_has_its_rewards_scaled(kind):
     assert scaled(kind(VECTOR, THREE, {"normalize": {"observations": True}})) == 10
     assert scaled(kind(VECTOR, THREE, {**LSTM, "normalize": {"rewards": False}})) == 10
     assert kind(VECTOR, THREE).normalizer is None
+
+
+def test_the_settings_that_every_policy_has_still_fit():
+    assert PPOSettings(normalize=NormalizeSettings(rewards=True)).normalize.rewards is True
+
+
+@pytest.mark.parametrize("preset", ["mappo", "moa-ppo", "moa-a3c", "moa-impala"])
+def test_a_central_critic_and_social_influence_keep_raw_rewards(preset):
+    assert treadle.load_config(preset).policy.normalize.rewards is False
 
 
 class OneLayer(nn.Module):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.learning
 
 SETTINGS = {
     "ppo": (
-        *("run.env_steps=120_000", "env.num_envs=16", "policy.collect.steps_per_env=64", "policy.gae_lambda=0.8"),
+        *("run.env_steps=160_000", "env.num_envs=16", "policy.collect.steps_per_env=64", "policy.gae_lambda=0.8"),
         *("policy.learn.batch_size=256", "policy.learn.epochs=8", "policy.learn.entropy_weight=0.01"),
         "policy.normalize.rewards=true",
     ),

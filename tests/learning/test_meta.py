@@ -87,7 +87,7 @@ def test_mb_mpo_steers_the_point_after_1500_real_steps(monkeypatch):
 
 
 def test_mb_mpo_swings_up_pendulum_in_a_fifth_of_ppos_steps():
-    """PPO is tuned to need few steps. With the RL Zoo's long batches it would need twice as many."""
+    """Both are tuned to need few steps. With the RL Zoo's long batches PPO would need twice as many."""
     ppo = [
         "env.num_envs=4",
         "policy.collect.steps_per_env=256",
@@ -102,7 +102,8 @@ def test_mb_mpo_swings_up_pendulum_in_a_fifth_of_ppos_steps():
         return result.env_steps if logged(result, "eval/return")[-1] >= -300 else np.inf
 
     def both(seed):
-        with_models = steps_to_reach("mb-mpo", seed, "eval.every=200", "run.env_steps=4000")
+        thorough = "policy.learn.updates_per_step=0.15"
+        with_models = steps_to_reach("mb-mpo", seed, thorough, "eval.every=200", "run.env_steps=4000")
         return with_models, steps_to_reach("ppo", seed, *ppo, "eval.every=1024", "run.env_steps=40_000")
 
     assert_mostly(both, lambda steps: 5 * steps[0] <= steps[1] < np.inf)

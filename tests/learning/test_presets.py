@@ -22,6 +22,8 @@ pytestmark = pytest.mark.learning
     ],
 )
 def test_final_weights(preset, figure, threshold, seed):
-    value = getattr(train(preset, seed), figure)
+    # Pendulum's starting angles alone move a mean of 100 episodes by 9, enough to fail the best policy.
+    episodes = ["eval.episodes=1000"] * ("pendulum" in preset)
+    value = getattr(train(preset, seed, *episodes), figure)
     print(f"{figure}: {value}")
     assert value >= threshold

@@ -4,18 +4,22 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UV := $(BIN)/uv
 UV_PIP := $(UV) pip install --quiet --compile-bytecode
 COMPILER_TESTS := tests/policies/test_native.py tests/policies/test_tuned_path.py
+RAY_TESTS := tests/roles/test_ray.py tests/roles/test_gpus.py
 NEWEST_TORCH := 2.16.0
 PYTHONS := 3.12 3.13 3.14
 
 .PHONY: demo test test-devices test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 .PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
-.PHONY: test-against-sb3 test-tutorial
+.PHONY: test-ray test-against-sb3 test-tutorial
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --ignore tests/devices
+	$(BIN)/pytest --numprocesses 2 --ignore tests/devices $(RAY_TESTS:%=--ignore %)
+
+test-ray: .venv/installed
+	$(BIN)/pytest --numprocesses 2 $(RAY_TESTS)
 
 test-devices: .venv/installed
 	$(BIN)/pytest --numprocesses 2 tests/devices

@@ -64,7 +64,7 @@ def two_nodes(gpus=(0, 0)):
         command = [sys.executable, "-c", KEEPER, *map(str, gpus)]
         with psutil.Popen(command, env={**os.environ, **environment}, cwd=folder, stdin=subprocess.PIPE) as keeper:
             try:
-                wait_for(lambda: started.exists() or keeper.poll() is not None)
+                wait_for(lambda: started.exists() or keeper.poll() is not None, seconds=900)
                 address, other = json.loads(started.read_text())
                 yield SimpleNamespace(address=address, environment=environment, other=psutil.Process(other))
             finally:

@@ -11,7 +11,7 @@ policy:
   collect:
     steps_per_env: 64
   explore:
-    epsilon: [[0, 1], [16%, 0.15]]
+    epsilon: [[0, 1], [16%, 0.3]]  # so that replay keeps states far from the centre
   learn:
     batch_size: 128
     updates_per_step: 0.5

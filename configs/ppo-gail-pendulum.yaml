@@ -8,7 +8,7 @@ eval:
   episodes: 100
 policy:
   type: ppo
-  discount_factor: 0.98
+  discount_factor: 0.95
   normalize:
     observations: true
     rewards: true

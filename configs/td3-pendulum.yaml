@@ -8,3 +8,4 @@ policy:
     hidden_sizes: [64, 64]
   learn:
     learning_rate: [[0, 2e-3], [100%, 2e-4]]
+    target_tau: 0.02

@@ -75,7 +75,7 @@ def test_ppo_bootstraps_through_a_time_limit():
 def actor_critic_value(preset, memory, seed, terminates=False):
     settings = ["policy.collect.steps_per_env=4", "policy.learn.learning_rate=3e-3", f"policy.model.memory={memory}"]
     settings += ["policy.learn.batch_size=32"] * (preset in ("impala", "appo"))
-    settings += ["policy.model.memory_size=32"] * (memory == "lstm")
+    settings += ["policy.model.memory_size=32", "policy.normalize.rewards=false"] * (memory == "lstm")
     model = trained_model(train_small(preset, seed, *LOOP, *settings, env=partial(Loop, terminates)))
     if memory == "none":
         return model.value(rows([1])).item()

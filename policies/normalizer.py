@@ -161,6 +161,8 @@ class Normalizer:
         """The returns' root mean square. Their deviation would be near 0, and blow rewards up, if they hardly vary."""
         _, mean, variance = self._moments(_RETURNS)
         square = variance + mean * mean
+        if self._chose_to_scale:  # to enlarge small rewards would bring about the fault that auto is there to prevent
+            return square.clamp(min=1).sqrt().float()
         return torch.where(square > 0, square, 1).sqrt().float()
 
     def _moments(self, path: Path) -> list[Tensor]:

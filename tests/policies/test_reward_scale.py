@@ -40,6 +40,13 @@ def test_by_default_only_a_shared_trunk_has_its_rewards_scaled(kind):
     assert kind(VECTOR, THREE).normalizer is None
 
 
+@pytest.mark.parametrize(("setting", "seen"), [("auto", 10), (True, 20)])
+def test_auto_never_enlarges_rewards(setting, seen):
+    policy = PPOPolicy(VECTOR, THREE, {**LSTM, "normalize": {"rewards": setting}})
+    policy.normalizer.count_returns(np.float32([0, 0, 0, 1]))  # their root mean square is a half
+    assert policy.normalized(to_tensors({"reward": [10.0]})).reward.item() == seen
+
+
 def test_the_settings_that_every_policy_has_still_fit():
     assert PPOSettings(normalize=NormalizeSettings(rewards=True)).normalize.rewards is True
 

@@ -22,7 +22,7 @@ from policies.execution.checked_program import CheckedProgram
 from policies.execution.python_state import PythonState
 
 LIMIT = 0.02
-WORKLOADS = ("ppo-cartpole", "ppo-batched", "ppo-halfcheetah", "dqn-cartpole", "sac-pendulum", "her-bitflip")
+WORKLOADS = "ppo-cartpole ppo-batched ppo-halfcheetah ppo-pong dqn-cartpole sac-pendulum her-bitflip"
 TIMED = {
     "against eager": (CheckedProgram, "_checked"),
     "before each call": (PythonState, "changed_since"),
@@ -52,7 +52,7 @@ def shares(workload):
 def main():
     use_cores(1)
     table, met = Table("workload", *TIMED, "together", box=box.MARKDOWN), True
-    for workload in sys.argv[1:] or WORKLOADS:
+    for workload in sys.argv[1:] or WORKLOADS.split():
         shares(workload)  # fills the cache, since the compiler's seconds would flatter the share
         parts = shares(workload)
         table.add_row(workload, *(f"{share:.2%}" for share in (*parts, sum(parts))))

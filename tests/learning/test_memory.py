@@ -60,7 +60,7 @@ def test_a3c_workers_teach_the_shared_model_to_recall_a_lit_quadrant(workers):
 
 def vector_return(preset, seed):
     # Rollouts of 12 steps cut most streams in mid-episode, so the stored states matter too.
-    settings = ["run.env_steps=20_000", "policy.learn.learning_rate=3e-3", "policy.collect.steps_per_env=12"]
+    settings = ["run.env_steps=40_000", "policy.learn.learning_rate=3e-3", "policy.collect.steps_per_env=12"]
     settings += ["policy.learn.batch_size=100"] * (preset != "a2c")
     settings += ["policy.learn.entropy_weight=0.05"]  # or one cue of the four is sometimes given up early
     return train_small(preset, seed, *SMALL_LSTM, *settings, env=partial(Recall, 5)).eval_return

@@ -79,9 +79,8 @@ class Normalizer:
 
     def without_unused(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Statistics that no setting asked for are among the weights only once they have counted something."""
-        names = _names(_RETURNS)
-        if self._chose_to_scale and not self.statistics[names[0]]:
-            return {name: each for name, each in weights.items() if name not in names}
+        if self._is_unused():
+            return {name: each for name, each in weights.items() if name not in _names(_RETURNS)}
         return weights
 
     def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -90,7 +89,7 @@ class Normalizer:
 
     def keep_raw_rewards(self) -> None:
         """For a run that goes on: under `auto`, a critic that has been trained on raw rewards keeps them."""
-        if self._chose_to_scale and not self.statistics[_names(_RETURNS)[0]]:
+        if self._is_unused():
             self.scales_rewards = False
 
     def boxes_of(self, obs: Any) -> dict[Path, Any]:
@@ -145,6 +144,10 @@ class Normalizer:
             yield
         finally:
             self._in_use = own
+
+    def _is_unused(self) -> bool:
+        """Whether auto chose to scale rewards, and no return has been counted."""
+        return self._chose_to_scale and not self.statistics[_names(_RETURNS)[0]]
 
     def _standardized(self, obs: Any, path: Path) -> Any:
         if isinstance(obs, dict):

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from engine.config.documents import plain
+from engine.config.saved import differences
 from engine.config.schema import setting
 from engine.errors import ConfigError
 
@@ -87,8 +88,8 @@ def refuse_changes(
     """A setting that only one side has is let through: a later release may add one."""
     faults = [
         f"{key} cannot change once a run has begun: it was {before!r}, and is now {now!r}."
-        for key, before, now in _differences(saved or {}, plain(cfg or {}), "")
-        if (_among(key, among) and not _among(key, _FREE_AMONG_THOSE) and not _follows_weights(key, before, now))
+        for key, before, now in _changes(saved or {}, plain(cfg or {}))
+        if (_among(key, among) and not _among(key, _FREE_AMONG_THOSE))
         or (key == "env.id" and among is _FIXED and None in (before, now))  # an evaluator would come or go
     ]
     if faults:
@@ -101,19 +102,15 @@ def changes_returns(saved: Mapping[str, Any] | None, cfg: Mapping[str, Any] | No
     return before != now
 
 
-def _follows_weights(key: str, before: object, now: object) -> bool:
-    """A script that leaves this setting alone gave false before there was auto, which keeps rewards as they were."""
-    return key.endswith("normalize.rewards") and before is False and now == "auto"
-
-
 def _among(key: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(key, pattern) or pattern == f"{key}.*" for pattern in patterns)
 
 
-def _differences(before: Any, now: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(before, Mapping) and isinstance(now, Mapping):
-        for key in before:
-            if key in now:
-                yield from _differences(before[key], now[key], f"{path}.{key}".lstrip("."))
-    elif before != now and not (path.endswith("type") and ":" in str(before) and ":" in str(now)):  # code may move
-        yield path, before, now
+def _changes(saved: Mapping[str, Any], cfg: Mapping[str, Any]) -> Iterator[tuple[str, object, object]]:
+    """The differences that give a setting another meaning."""
+    for key, before, now, is_missing in differences(saved, cfg):
+        has_gained_keys = isinstance(before, Mapping) and isinstance(now, Mapping)
+        code_has_moved = key.endswith("type") and ":" in str(before) and ":" in str(now)
+        stays_raw = key.endswith("normalize.rewards") and before is False and now == "auto"  # auto follows the weights
+        if not (is_missing or has_gained_keys or code_has_moved or stays_raw):
+            yield key, before, now

@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UV := $(BIN)/uv
 UV_PIP := $(UV) pip install --quiet --compile-bytecode
-COMPILER_TESTS := tests/policies/test_native.py tests/policies/test_tuned_path.py
+COMPILER_TESTS := tests/engine/compiler/test_native.py tests/policies/execution/test_tuned_path.py
 RAY_TESTS := tests/roles/test_ray.py tests/roles/test_gpus.py
 NEWEST_TORCH := 2.16.0
 PYTHONS := 3.12 3.13 3.14
@@ -49,7 +49,7 @@ test-distributions: .venv/installed
 # The extra also brings ALE, for the tests of Atari's evaluation.
 test-against-sb3: .venv/installed
 	$(PIP) --editable '.[benchmark]'
-	$(BIN)/pytest --numprocesses 2 tests/policies/test_against_sb3.py tests/engine/test_evaluation.py
+	$(BIN)/pytest --numprocesses 2 tests/policies/test_against_sb3.py tests/engine/envs/test_evaluation.py
 
 test-tutorial: .venv/installed
 	$(BIN)/pytest -m learning tests/test_docs.py

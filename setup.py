@@ -25,7 +25,7 @@ setup(
     packages=[*find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)]), "treadle.configs"],
     package_dir={"treadle.configs": "configs"},
     package_data={
-        "policies.execution.native": ["*.h"],
+        "engine.compiler.native": ["*.h"],
         "treadle.configs": ["*.yaml"],
         "treadle.starter": ["*.yaml"],
         **{layer: ["*.pyi", "*.toml", "py.typed"] for layer in LAYERS},

@@ -16,8 +16,8 @@ from runs import show, use_cores
 
 from engine import ConfigError, task
 from treadle import load_config
-from treadle.config import check_has_data
-from treadle.presets import presets
+from treadle.config.load import check_has_data
+from treadle.config.presets import presets
 from treadle.training import use_recipe
 
 SECONDS = 2  # of eager training, from its first update
@@ -39,7 +39,9 @@ def run(preset, mode, steps=None):
     with TemporaryDirectory() as scratch, task.start(cfg, out=scratch) as running:
         policy = use_recipe(cfg, progress=False)
         members = policy.values() if hasattr(policy, "seats") else [policy]
-        if mode == "auto" and not any(each.tuning.compiles or each.tuning.lean for each in members):
+        if mode == "auto" and not any(
+            each.compile_plan.compiles or each.compile_plan.compiles_acting for each in members
+        ):
             return None
         task.use(stop)
         task.run()

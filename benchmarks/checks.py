@@ -18,8 +18,8 @@ from rich.table import Table
 from runs import show, use_cores, workload_file
 
 import treadle
-from policies.execution.checked_program import CheckedProgram
-from policies.execution.python_state import PythonState
+from engine.compiler.checked_program import CheckedProgram
+from engine.compiler.python_state import PythonState
 
 LIMIT = 0.02
 WORKLOADS = "ppo-cartpole ppo-batched ppo-halfcheetah ppo-pong dqn-cartpole sac-pendulum her-bitflip"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from runs import use_cores
 
+from engine.compiler.native.program import Program
 from engine.data.columns import Columns
-from policies.execution.native.program import Program
 
 # Updates, rows in a batch, and each wide layer's inputs, outputs and products in an update.
 # A product is a forward pass, or the gradient of the layer's weights or of its inputs.

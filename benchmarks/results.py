@@ -16,7 +16,7 @@ from rich.table import Table
 from runs import show
 
 from treadle import load_config
-from treadle.trials import check_is_same_run, result_of
+from treadle.experiments.trials import check_is_same_run, result_of
 
 # The steps and the return that the RL Baselines3 Zoo publishes for the same algorithm and task.
 PUBLISHED = {

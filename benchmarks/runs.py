@@ -9,7 +9,7 @@ from time import perf_counter
 
 from rich.console import Console
 
-from engine.launch.transport import thread_limits
+from engine.distributed.transport import thread_limits
 
 HERE = Path(__file__).resolve().parent
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

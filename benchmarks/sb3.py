@@ -17,8 +17,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from engine.config.schedules import value_at
 from engine.envs.sources import env_factory
-from engine.schedules import value_at
 from treadle import load_config
 
 

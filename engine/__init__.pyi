@@ -1,7 +1,6 @@
 from .data.batch import Batch as Batch
 from .data.batch import make_batch as make_batch
 from .data.batch import replace_columns as replace_columns
-from .data.replay import ReplayBuffer as ReplayBuffer
 from .data.returns import discounted_returns as discounted_returns
 from .data.returns import gae as gae
 from .data.returns import trace_continues as trace_continues
@@ -16,6 +15,7 @@ from .errors import NonFiniteError as NonFiniteError
 from .errors import TreadleError as TreadleError
 from .errors import WiringError as WiringError
 from .errors import WorkerError as WorkerError
+from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .runner.context import Context as Context
 from .runner.roles import Role as Role
 from .runner.stage import stage as stage

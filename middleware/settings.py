@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from engine.config.imports import name_of
 from engine.config.schema import setting
 from engine.config.types import Count, Fraction, Natural, NonNegative, Number, Positive, Scheduled, Settings
 from engine.errors import ConfigError
-from engine.imports import name_of
 
 
 def _function_name(value: Any) -> Any:

@@ -72,7 +72,7 @@ def workers(monkeypatch):
         yield
         return
     forking.start_server()
-    monkeypatch.setattr("engine.launch.local.Popen", forking.ForkedProcess)
+    monkeypatch.setattr("engine.distributed.local.Popen", forking.ForkedProcess)
     before = set(psutil.Process().children(recursive=True))
     yield
     assert alive(set(psutil.Process().children(recursive=True)) - before) == []

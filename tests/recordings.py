@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 
 from engine.seeding import derive_seed
-from treadle import config, load_config
+from treadle import load_config
+from treadle.config import load as config
 
 KEYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from engine import ConfigError, Task
 from engine.checkpoint import weights_sha256
-from policies.settings import BUILT_IN
+from policies.algorithms import BUILT_IN
 from tests.recordings import played, saved
 from treadle import load_config
 from treadle.training import use_recipe

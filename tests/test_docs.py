@@ -11,7 +11,7 @@ from engine.config.data_settings import SpaceSettings
 from middleware.reward_models.settings import BUILT_IN, OwnRewardModelSettings
 from middleware.settings import HerSettings
 from treadle import load_config
-from treadle.presets import presets
+from treadle.config.presets import presets
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -11,9 +11,9 @@ from engine.config.suggestions import group_in
 from engine.config.types import Settings
 from middleware.reward_models import settings as reward_models
 from middleware.settings import HerSettings
-from policies.settings import BUILT_IN
+from policies.algorithms import BUILT_IN
 from treadle import load_config
-from treadle.enhancer_config import ENHANCERS
+from treadle.config.enhancers import ENHANCERS
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 HEAD = """# Config reference

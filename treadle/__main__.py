@@ -1,4 +1,4 @@
-from treadle.cli import main
+from treadle.cli.commands import main
 
 if __name__ == "__main__":
     main()

@@ -13,11 +13,11 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from engine import imports
+from engine.checkpoint.run_folder import CONFIG_FILE, locate, saved_config
+from engine.config import imports
 from engine.config.schema import EngineSettings, RunSettings, setting
 from engine.errors import ConfigError
-from engine.launch.launch import Launch, current_launch
-from engine.runner.run_folder import CONFIG_FILE, locate, saved_config
+from engine.runner.launch import Launch, current_launch
 from middleware.reward_models.settings import models_in
 
 _NAMING_KEYS = ("env.id", "policy.type", "policy.model.type")
@@ -113,7 +113,7 @@ def pickled_function(function: Callable[[], Any], cfg: Mapping[str, Any] | None)
     settings = EngineSettings.of(cfg)
     names += [wrapper.type for wrapper in [*settings.env.wrappers, *(settings.eval.env.wrappers or [])]]
     try:
-        return cloudpickle.dumps(partial(_call, function, imports.handed_over(names), _env_specs(names[0])))
+        return cloudpickle.dumps(partial(_call, function, imports.registered_objects(names), _env_specs(names[0])))
     except Exception as error:
         raise ConfigError(
             f"Cannot send the run's code to its other processes: {error}. Have each function build what it needs, "
@@ -132,7 +132,7 @@ def _env_specs(env_id: Any) -> list[Any]:
 
 
 def _call(function: Callable[[], Any], objects: Mapping[str, Any], specs: Sequence[Any]) -> None:
-    imports.hand_over(objects)
+    imports.register_objects(objects)
     for spec in specs:
         gym.registry.setdefault(spec.id, spec)
     function()

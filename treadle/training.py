@@ -11,15 +11,15 @@ from engine import Dataset, Task, load_dataset, make_agent_envs, make_envs, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict, unsaveable
 from engine.config.sizes import check_sizes
+from engine.config.trust import TrustPolicy, current_trust_policy
 from engine.datasets.dataset import placeholder
 from engine.envs.widths import widths_of
 from engine.notices import log
 from engine.seeding import global_generators_put_back
-from engine.trust import Caution, current_caution
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker, warm_starter
 from policies import A3CPolicy, PolicyGroup
-from treadle.agent_config import has_agents
-from treadle.config import config_to_train, named_policy, policy_class
+from treadle.config.agents import has_agents
+from treadle.config.load import config_to_train, named_policy, policy_class
 from treadle.launching import roles_calling
 from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.meta import use_meta_learning
@@ -70,7 +70,7 @@ def run(cfg: Any, out: Any, resume: Any, progress: bool, sinks: Sequence[Sink] =
                 f"config.yaml cannot hold the environment's argument `{name}`, so eval and --resume will not have it. "
                 "Build the environment in a function of a module, and name that in env.id."
             )
-    role = partial(_run_role, settings, current_caution())
+    role = partial(_run_role, settings, current_trust_policy())
     with global_generators_put_back(), roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
         policy = use_recipe(cfg, progress, sinks)
         running.run()
@@ -88,9 +88,9 @@ def run(cfg: Any, out: Any, resume: Any, progress: bool, sinks: Sequence[Sink] =
     return result, running
 
 
-def _run_role(settings: Mapping[str, Any], caution: Caution | None) -> None:
+def _run_role(settings: Mapping[str, Any], trust_policy: TrustPolicy | None) -> None:
     cfg = to_easydict(settings)
-    with caution.active() if caution else nullcontext(), task.start(cfg):
+    with trust_policy.active() if trust_policy else nullcontext(), task.start(cfg):
         use_recipe(cfg)
         task.run()
 

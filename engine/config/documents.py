@@ -8,8 +8,8 @@ from typing import Any
 from easydict import EasyDict
 
 from engine.config import yaml_text
+from engine.config.imports import name_of
 from engine.errors import ConfigError
-from engine.imports import name_of
 
 
 class ShareOfRun(int):

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from engine.data.columns import Columns, leaves, map_columns, put, row_count, select, take
-from engine.datasets.fitting import Fitter
+from engine.datasets.validation import Fitter
 from engine.errors import TreadleError, did_you_mean
 from engine.extras import import_extra
 from engine.notices import log

@@ -11,9 +11,9 @@ from gymnasium import Space
 from engine.config.data_settings import DataSettings
 from engine.datasets import d4rl
 from engine.datasets.dataset import Dataset
-from engine.datasets.fitting import Fitter
 from engine.datasets.minari_format import MinariReader, data_folder, is_dataset_id, local_folder
 from engine.datasets.spaces import check_alike, inferred_action_space, inferred_observation_space, stated_space
+from engine.datasets.validation import Fitter
 from engine.envs.layers import time_limit
 from engine.envs.make import Envs
 from engine.errors import ConfigError, did_you_mean

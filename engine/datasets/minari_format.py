@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from engine.data.columns import Columns, concatenate, leaves, select
-from engine.datasets.fitting import Fitter
+from engine.datasets.validation import Fitter
 from engine.envs.spaces import parts_of
 from engine.errors import TreadleError
 from engine.extras import import_extra

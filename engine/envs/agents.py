@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from engine import imports
+from engine.config import imports
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
+from engine.config.trust import current_trust_policy
 from engine.envs.arguments import call_with_arrays
-from engine.envs.games import AgentSpaces, Game, Observer, ParallelGame, TurnBasedGame
 from engine.envs.make import first_seed, naming_eval_env, with_copies
 from engine.envs.masks import MASK
+from engine.envs.multi_agent import AgentSpaces, MultiAgentEnv, Observer, ParallelGame, TurnBasedGame
 from engine.envs.registries import registered_game
-from engine.envs.replaying import global_draws_undone
+from engine.envs.restore import global_draws_undone
 from engine.errors import ConfigError
 from engine.extras import import_extra
 from engine.notices import Notices, log
 from engine.runner.task import task
 from engine.seeding import derive_seed
-from engine.trust import current_caution
 
 _MAKERS = ("parallel_env", "env")
 _KNOWN_GAMES = ("pettingzoo.", "mpe2.", "treadle.games.")  # whose makers a stranger's config may call
@@ -35,7 +35,7 @@ class AgentEnvs:
         self.example = example = factory()
         self.num_envs, self.checkpoint_name = count, "eval_envs" if evaluation else "envs"
         self.turn_based = hasattr(type(example), "agent_iter")
-        self.games: list[Game] = []
+        self.games: list[MultiAgentEnv] = []
         self.under_way = False
         self._factory, self._seed, self._evaluation = factory, seed, evaluation
         self._kind = TurnBasedGame if self.turn_based else ParallelGame
@@ -83,7 +83,7 @@ class AgentEnvs:
         for env in [game.env for game in self.games] or [self.example]:
             env.close()
 
-    def _built(self) -> list[Game]:
+    def _built(self) -> list[MultiAgentEnv]:
         if not self.games:
             envs = with_copies(self.example, self._factory, self.num_envs)
             self.games = [self._kind(env, self._observers) for env in envs]
@@ -153,7 +153,7 @@ def _maker(source: Any, pettingzoo: ModuleType) -> Callable[..., Any]:
     module = imports.import_module(name, "env.id")
     for maker in [attribute] if attribute else _MAKERS:
         if callable(found := getattr(module, maker, None)):
-            if not known and (caution := current_caution()):
-                caution.before_call(found, f"{name}:{maker}", "env.id")
+            if not known and (trust_policy := current_trust_policy()):
+                trust_policy.before_call(found, f"{name}:{maker}", "env.id")
             return found
     raise ConfigError(f"env.id: the module '{name}' has no {attribute or 'parallel_env() or env()'}. Add one.")

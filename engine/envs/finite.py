@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from engine.data.columns import leaves, select
-from engine.envs.steppers import Step
+from engine.envs.vector import Step
 from engine.errors import NonFiniteError
 from engine.runner.task import task
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.data.columns import Columns, map_columns, put, select
 from engine.envs.masks import MASK
 from engine.envs.spaces import parts_of
-from engine.envs.steppers import Step
+from engine.envs.vector import Step
 from engine.errors import ConfigError
 
 NOT_STACKED = (MASK, "achieved_goal", "desired_goal")  # only the present value of these means anything

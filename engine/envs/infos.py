@@ -63,7 +63,7 @@ class InfoNumbers:
 
 
 class InfoReader:
-    """A stepper shows it each episode's last info and, if it is `thorough`, every other info too."""
+    """A backend shows it each episode's last info and, if it is `thorough`, every other info too."""
 
     def __init__(self, masks: InfoMasks | None, numbers: InfoNumbers | None, masks_wanted: bool) -> None:
         self.masks, self.numbers = masks, numbers

@@ -1,4 +1,4 @@
-"""Looking through an environment's wrappers, whoever put them there. No torch, as in `members`."""
+"""Looking through an environment's wrappers, whoever put them there. No torch, as in `checks`."""
 
 from collections.abc import Callable
 from typing import Any

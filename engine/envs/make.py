@@ -23,6 +23,7 @@ from engine.envs.carried import Carried, Moments, freeze_moments, moments_fit, m
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
+from engine.envs.given_vectors import check_distant_members
 from engine.envs.infos import InfoNumbers, InfoReader
 from engine.envs.kept_info import InfoPacker
 from engine.envs.layers import chains_of, layers_of, time_limit
@@ -31,20 +32,19 @@ from engine.envs.masks import InfoMasks, gives_mask, has_mask, mask_size, masked
 from engine.envs.pool import Pool
 from engine.envs.processes import EnvProcesses
 from engine.envs.sources import EnvFactory, env_factory
-from engine.envs.steppers import (
-    NOT_REPLAYABLE,
-    GivesTensorsError,
-    SerialStepper,
-    Step,
-    Stepper,
-    SubprocessStepper,
-    VectorStepper,
-)
 from engine.envs.tensor.backend import TensorBackend, copied_to_host
 from engine.envs.tensor.copies import TensorCopies
 from engine.envs.tensor.sources import tensor_copies
 from engine.envs.tensor.vector import TensorVector
-from engine.envs.vectors import check_distant_members
+from engine.envs.vector import (
+    NOT_REPLAYABLE,
+    GivesTensorsError,
+    SerialStepper,
+    Step,
+    SubprocessStepper,
+    VectorBackend,
+    VectorStepper,
+)
 from engine.envs.widths import built_within_memory, widths_of
 from engine.envs.wrappers import for_evaluation, for_training
 from engine.errors import ConfigError
@@ -98,8 +98,8 @@ class Envs:
     @property
     def tensor_backend(self) -> TensorBackend | None:
         """What steps them in tensors, if anything does. A vector environment shows that at its first reset."""
-        stepper = self.example if isinstance(self.example, TensorCopies) else vars(self).get("_stepper")
-        return stepper if isinstance(stepper, TensorBackend) else None
+        backend = self.example if isinstance(self.example, TensorCopies) else vars(self).get("_stepper")
+        return backend if isinstance(backend, TensorBackend) else None
 
     @property
     def device(self) -> torch.device | None:
@@ -123,16 +123,16 @@ class Envs:
         """For each of those, the moments of all that the environments have seen."""
         if not self.normaliser_names:
             return []
-        stepper = vars(self).get("_stepper")
-        each = stepper.moments() if isinstance(stepper, SubprocessStepper) else map(moments_in, self._chains)
+        backend = vars(self).get("_stepper")
+        each = backend.moments() if isinstance(backend, SubprocessStepper) else map(moments_in, self._chains)
         return [pooled(moments) for moments in zip(*each, strict=True)]
 
     def use_statistics(self, statistics: list[Moments]) -> bool:
         """Normalise by these from now on. False, and nothing changes, if they are of other wrappers."""
         if not moments_fit(chains_of(self.example)[0], statistics):
             return False
-        if statistics and isinstance(stepper := self._stepper, SubprocessStepper):
-            stepper.freeze_moments(statistics)
+        if statistics and isinstance(backend := self._backend, SubprocessStepper):
+            backend.freeze_moments(statistics)
         for chain in self._chains:
             freeze_moments(chain, statistics)
         return True
@@ -140,10 +140,10 @@ class Envs:
     def reset(self) -> Any:
         """Start new episodes everywhere, with seeds that no earlier reset used."""
         try:
-            obs = self._stepper.reset(self._seed)
+            obs = self._backend.reset(self._seed)
         except GivesTensorsError as found:
-            self._stepper = TensorVector(cast(VectorEnv, self.example), found.device, self._infos)
-            obs = self._stepper.reset(self._seed)
+            self._backend = TensorVector(cast(VectorEnv, self.example), found.device, self._infos)
+            obs = self._backend.reset(self._seed)
         self._seed = derive_seed(self._seed, "reset")
         self._finite.on_reset(obs)
         self.check_categories(obs)
@@ -153,7 +153,7 @@ class Envs:
         return self.obs
 
     def step(self, actions: np.ndarray) -> Step:
-        step = self._stepper.step(actions)
+        step = self._backend.step(actions)
         self.check(step, actions)
         if (packer := self._infos.packer) is not None and self.tensor_backend is None:
             step = step._replace(info=packer.rows.copy())
@@ -203,7 +203,7 @@ class Envs:
             state["statistics"] = statistics
         if self.obs is None:
             return state
-        episodes = self._stepper.episodes()
+        episodes = self._backend.episodes()
         if episodes is None and any(carried := [Carried(chain).state() for chain in self._chains]):
             state["carried"] = carried  # episodes that can be played again hold their own
         return {
@@ -222,7 +222,7 @@ class Envs:
             raise ConfigError(f"The run was saved with env.num_envs={count}, which cannot change. Set that.")
         for chain, carried in zip(self._chains, state.get("carried", ()), strict=False):
             Carried(chain).restore(carried)
-        problems = [NOT_REPLAYABLE] if state["episodes"] is None else self._stepper.replay(state["episodes"])
+        problems = [NOT_REPLAYABLE] if state["episodes"] is None else self._backend.replay(state["episodes"])
         for index, problem in enumerate(problems):
             if problem is not None:
                 log.warning(
@@ -240,7 +240,7 @@ class Envs:
 
     def call(self, name: str, *arguments: Any) -> None:
         """Call a method of every environment, under whatever wrappers it has."""
-        self._stepper.call(name, *arguments)
+        self._backend.call(name, *arguments)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends on the next reset's seed, and so needs no saving."""
@@ -249,11 +249,11 @@ class Envs:
     def close(self) -> None:
         if self._numbers is not None:
             self._numbers.name_unseen()
-        stepper = vars(self).pop("_stepper", None)
+        backend = vars(self).pop("_stepper", None)
         with self._processes.closing() if self._processes else nullcontext():
-            if stepper is not None:
-                stepper.close()
-            if stepper is None or self._settings.subprocess:
+            if backend is not None:
+                backend.close()
+            if backend is None or self._settings.subprocess:
                 self.example.close()
 
     @property
@@ -285,7 +285,7 @@ class Envs:
         return InfoReader(masks, self._numbers, wanted)
 
     @cached_property
-    def _stepper(self) -> Stepper:
+    def _backend(self) -> VectorBackend:
         infos, replayable = self._infos, not self._evaluation
         if isinstance(self.example, TensorCopies):
             return self.example

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from engine.data.columns import Columns
-from engine.envs.members import Member
-from engine.envs.replaying import global_draws_undone
+from engine.envs.checks import CheckedEnv
+from engine.envs.restore import global_draws_undone
 from engine.errors import ConfigError
 
 MASK = "action_mask"
@@ -28,7 +28,7 @@ def has_mask(space: spaces.Space) -> bool:
 def gives_mask(env: gym.Env | VectorEnv) -> bool:
     """Whether a reset's info has a mask. The real first reset has a seed, which undoes this one's draws."""
     with global_draws_undone():
-        return MASK in (env if isinstance(env, VectorEnv) else Member(env)).reset(seed=0)[1]
+        return MASK in (env if isinstance(env, VectorEnv) else CheckedEnv(env)).reset(seed=0)[1]
 
 
 def mask_size(action_space: spaces.Space) -> int | None:
@@ -62,7 +62,7 @@ def with_mask(obs: Any, mask: Any, is_dict: bool) -> Columns:
 
 
 class InfoMasks:
-    """Each environment's latest mask, from the infos that a stepper shows it."""
+    """Each environment's latest mask, from the infos that a backend shows it."""
 
     def __init__(self, count: int, actions: int) -> None:
         self.after_step = np.ones((count, actions), np.int8)  # at an episode's end, its last

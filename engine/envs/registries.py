@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from engine import imports
+from engine.config import imports
 from engine.errors import ConfigError, did_you_mean
 from engine.extras import import_extra
 

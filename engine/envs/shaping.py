@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorRewardWrapper, VectorWrapper
 
 from engine.envs.atari import is_atari
+from engine.envs.checks import as_number
 from engine.envs.infos import OWN_RETURN
 from engine.envs.layers import layers_of, members_of, relinked
-from engine.envs.members import as_number
 from engine.envs.pool import Pool
 
 REWARD_WRAPPERS = (gym.RewardWrapper, VectorRewardWrapper)

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from engine import imports
+from engine.config import imports
 from engine.envs.arguments import call_with_arrays
 from engine.envs.batched import as_vector_if_batched
 from engine.envs.registries import install_hint, register_installed

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from engine.config.imports import takes
 from engine.envs.make import Envs
 from engine.errors import ConfigError
-from engine.imports import takes
 
 
 def check_offers_tasks(envs: Envs) -> None:

@@ -14,11 +14,11 @@ from gymnasium.vector import VectorEnv
 from engine.devices import seeded_draws
 from engine.envs.agents import AgentEnvs
 from engine.envs.carried import normalisers
+from engine.envs.checks import seed_globals
 from engine.envs.layers import WRAPPERS, chains_of
 from engine.envs.make import Envs
 from engine.envs.masks import MASK, has_mask, mask_size
-from engine.envs.members import seed_globals
-from engine.envs.replaying import global_draws_undone
+from engine.envs.restore import global_draws_undone
 from engine.envs.spaces import SpaceReader, as_policy_actions, each_env_action, to_env_actions
 from engine.envs.tasks import fresh_tasks
 from engine.notices import log

@@ -9,10 +9,10 @@ import psutil
 from gymnasium import spaces
 
 from engine.config.sizes import Widths
-from engine.data.frames import deepest_stack
 from engine.data.memory import gigabytes, memory_limit
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
+from engine.replay.frames import deepest_stack
 
 Env = TypeVar("Env")
 _MEASURED_EVERY = 64  # copies

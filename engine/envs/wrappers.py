@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from engine import imports
+from engine.config import imports
 from engine.config.env_settings import EvalEnvSettings, WrapperSettings
 from engine.envs.arguments import call_with_arrays
 from engine.envs.atari import built_for_scores, with_whole_games
+from engine.envs.given_vectors import with_dict_infos
 from engine.envs.shaping import with_own_return, without_shaping
 from engine.envs.sources import EnvFactory
-from engine.envs.vectors import with_dict_infos
 from engine.errors import ConfigError, did_you_mean
 
 

@@ -12,7 +12,7 @@ _UNBUILT = "_unbuilt_"
 
 
 class _BuiltOnRead:
-    """A field that `hand_over` may have left as plain columns."""
+    """A field that `set_lazy` may have left as plain columns."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -75,7 +75,7 @@ class Context:
         )
 
 
-def hand_over(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]) -> None:
+def set_lazy(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]) -> None:
     """Set a field to `build(columns)`, but put that off until it is read. A stage that can `peek` saves the work."""
     fields = vars(ctx)
     if type(getattr(type(ctx), name, None)) is not _BuiltOnRead or name in fields.get("_kept", ()):
@@ -86,9 +86,9 @@ def hand_over(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]
 
 
 def replace_unbuilt(ctx: Context, name: str, columns: Any, build: Callable[[Any], Any]) -> None:
-    """As `hand_over`, but a field that nothing has read yet is built as it would have been."""
+    """As `set_lazy`, but a field that nothing has read yet is built as it would have been."""
     unbuilt = None if name in vars(ctx) else vars(ctx).get(_UNBUILT + name)
-    hand_over(ctx, name, columns, build if unbuilt is None else unbuilt[1])
+    set_lazy(ctx, name, columns, build if unbuilt is None else unbuilt[1])
 
 
 def peek(ctx: Context, name: str) -> Any:

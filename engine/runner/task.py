@@ -14,20 +14,20 @@ import torch
 from engine.config.documents import merge
 from engine.config.schema import EngineSettings
 from engine.devices import repeatable_convolutions
+from engine.distributed.assignment import lead_roles
+from engine.distributed.driver import Driver
+from engine.distributed.learners import learner_device, with_device_to_share
 from engine.envs.carried import Moments
 from engine.errors import ConfigError, TreadleError
-from engine.launch.assignment import lead_roles
-from engine.launch.crew import Crew, counters_of
-from engine.launch.launch import Launch, current_launch
-from engine.launch.learners import learner_device, with_device_to_share
-from engine.launch.team import Team
 from engine.notices import Notices
 from engine.precision import float32_by_default
+from engine.runner.checkpointer import Checkpointer
 from engine.runner.context import Context, fresh, own_fields, renew
+from engine.runner.coordinator import Coordinator, counters_of
 from engine.runner.declaration import Middleware, Void
+from engine.runner.launch import Launch, current_launch
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role, Router
-from engine.runner.saving import Saving
 from engine.runner.state import kept_fields, load_parts, stateful_parts, training_statistics
 from engine.runner.wiring import Wiring
 from engine.seeding import Generators, derive_seed, seed_globals
@@ -47,13 +47,13 @@ class Task:
         self.pipeline = Pipeline()
         self.router = Router()
         self.roles: set[Role] = set()
-        self.crew: Crew | None = None  # the other processes, if there are any
+        self.coordinator: Coordinator | None = None  # the other processes, if there are any
         self.finish = False
         self.run_dir: Path | None = None
         self.train_seconds = 0.0  # first step to last, without evaluation
         self._notices = Notices()
         self._launch = Launch()
-        self.saving = Saving(self, self._launch)
+        self.checkpointer = Checkpointer(self, self._launch)
         self._started = False
         self._initial: dict[str, Any] | None = None
         self._generators = Generators()
@@ -84,7 +84,7 @@ class Task:
         self.cfg, self._started = None if cfg is None else launched, True
         outer = None if _current.get() is self else _current.get()
         _current.set(outer)  # if starting fails, what is built later must not see this task's settings
-        self.saving = Saving(self, launch, out, resume)
+        self.checkpointer = Checkpointer(self, launch, out, resume)
         self.ctx = self.ctx if ctx is None else ctx
         self._launch = launch
         self._take_place()
@@ -116,7 +116,7 @@ class Task:
         return Void()
 
     def add_role(self, role: Role | str) -> None:
-        if self.crew is not None and role not in self.roles:
+        if self.coordinator is not None and role not in self.roles:
             raise TreadleError(
                 f"Node {self.router.node_id} was started as {' and '.join(sorted(self.roles))}, so it cannot be a "
                 f"{Role(role)}. `treadle run` gives out the roles: take add_role out."
@@ -154,11 +154,11 @@ class Task:
                 self._prepare()
             while self._launch.worker is not None:
                 self._iteration()
-            with self.saving.explaining():
-                with self.saving.at_the_end():
+            with self.checkpointer.explaining():
+                with self.checkpointer.at_the_end():
                     self._iterate(max_step)
-                if self.crew is not None:
-                    self.crew.finish(self)
+                if self.coordinator is not None:
+                    self.coordinator.finish(self)
                 self.pipeline.notify("on_finish", self.ctx)
                 self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
         finally:
@@ -167,15 +167,17 @@ class Task:
     @property
     def stopping(self) -> bool:
         """Whether the run is about to save and stop: a signal has come, or a worker has failed for good."""
-        return self.saving.interrupts.signal is not None or (self.crew is not None and self.crew.failure is not None)
+        return self.checkpointer.interrupts.signal is not None or (
+            self.coordinator is not None and self.coordinator.failure is not None
+        )
 
     def wrapper_statistics(self) -> list[Moments] | None:
         """Of the wrappers that normalise training's observations, in whichever processes. None until they have come."""
-        return training_statistics(self.pipeline) if self.crew is None else self.crew.statistics(self)
+        return training_statistics(self.pipeline) if self.coordinator is None else self.coordinator.statistics(self)
 
     def evaluated(self, value: float) -> None:
         """The policy's present weights have this return. The run keeps those with the highest."""
-        self.saving.evaluated(value)
+        self.checkpointer.evaluated(value)
 
     def state_dict(self) -> dict[str, Any]:
         """This process's counters, kept fields and generators, and the state of each stage and shared object."""
@@ -199,11 +201,15 @@ class Task:
         run, worker, chosen = self.settings.run, self._launch.worker, self.roles
         if worker is not None:
             place = worker.assignment
-            self.crew, self.roles, self.router, self.run_dir = worker, {place.role}, place.router, place.run_dir
+            self.coordinator, self.roles, self.router, self.run_dir = worker, {place.role}, place.router, place.run_dir
             run = place.run
         elif run.processes > 1:
             run = with_device_to_share(run)
-            self.crew, self.roles, self.router = Team(run, self._launch), lead_roles(run), Router(is_active=True)
+            self.coordinator, self.roles, self.router = (
+                Driver(run, self._launch),
+                lead_roles(run),
+                Router(is_active=True),
+            )
         else:
             return
         for role in chosen:
@@ -220,12 +226,12 @@ class Task:
         self.check()
         for name in self.settings.run.idle_role_settings():
             raise ConfigError(f"run.{name} has no effect without processes to act on. Set run.collectors, or unset it.")
-        if self.crew is not None:
-            self.crew.connect(self)
+        if self.coordinator is not None:
+            self.coordinator.connect(self)
         self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
-        saved = self.saving.open()
-        if self.crew is not None:
-            self.crew.start(self, saved)
+        saved = self.checkpointer.open()
+        if self.coordinator is not None:
+            self.coordinator.start(self, saved)
         self._launch.used = True
         if saved is not None and self._launch.worker is not None:
             self.load_state_dict(saved)
@@ -233,14 +239,14 @@ class Task:
         if saved is not None:
             self._generators.load_state_dict(saved["generators"])  # again, since starting may have drawn from them
         self._generators.sealed = True
-        if self.crew is not None:
-            self.crew.meet(self)
+        if self.coordinator is not None:
+            self.coordinator.meet(self)
         for _, slot in self.pipeline.walk():
             slot.seconds = 0.0
 
     def _iterate(self, max_step: int | None) -> None:
         ctx = self.ctx
-        last = None if max_step is None else ctx.total_step + self.saving.still_to_do(max_step)
+        last = None if max_step is None else ctx.total_step + self.checkpointer.still_to_do(max_step)
         evaluators = [slot for _, slot in self.pipeline.walk() if slot.active and slot.roles == {Role.EVALUATOR}]
 
         def clock() -> float:
@@ -251,17 +257,17 @@ class Task:
             before = ctx.env_step
             self._iteration()
             self.train_seconds = clock() - start
-            self.saving.save_if_due(before)
+            self.checkpointer.save_if_due(before)
 
     def _iteration(self) -> None:
         assert self._initial is not None
         renew(self.ctx, self._initial)
-        if self.crew is not None:
-            self.crew.begin_iteration(self)
+        if self.coordinator is not None:
+            self.coordinator.begin_iteration(self)
         self.pipeline(self.ctx)
         self.ctx.total_step += 1
-        if self.crew is not None:
-            self.crew.end_iteration(self)
+        if self.coordinator is not None:
+            self.coordinator.end_iteration(self)
 
 
 def current_task() -> Task:

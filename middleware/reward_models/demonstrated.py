@@ -15,7 +15,7 @@ from engine.notices import Notices
 from middleware.reward_models.inputs import RowInputs
 from middleware.reward_models.learned import LearnedReward
 from middleware.reward_models.settings import settings_for
-from policies.marwil import BCPolicy
+from policies.offline.marwil import BCPolicy
 
 _CLONE_LEARNING_RATE, _CLONE_BATCH = 3e-3, 256
 

@@ -14,7 +14,7 @@ from engine.data.transfers import batch_in_one_place, copied, device_of, opened,
 from engine.devices import choose_device
 from engine.errors import ConfigError, WiringError
 from engine.notices import log
-from engine.runner.context import Context, hand_over
+from engine.runner.context import Context, set_lazy
 from engine.runner.declaration import Middleware
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
@@ -79,7 +79,7 @@ class _RewardEstimator:
         is_whole = valid.ndim == 1 and len(rows[0]) == len(valid)
         batch_for = self._copies_of(columns if is_whole else rows_at(columns, rows, valid.shape))
         columns = Columns(columns, **self._changed_rewards(ctx, numbers, rows, batch_for))
-        hand_over(ctx, name, columns, batch_in_one_place)
+        set_lazy(ctx, name, columns, batch_in_one_place)
         if name != "train_data":
             self._observed = getattr(ctx, name)
 

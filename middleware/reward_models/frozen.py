@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from engine import checkpoint
+from engine.checkpoint.run_folder import locate, saved_config
 from engine.config.documents import plain
+from engine.config.trust import TrustPolicy
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
-from engine.runner.run_folder import locate, saved_config
-from engine.trust import Caution
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.settings import SavedSettings, models_in
 
@@ -40,7 +40,7 @@ class FrozenReward:
         if self._model is None:
             folder, chosen = locate(self._settings.run)
             saved = self._read(saved_config(folder), checkpoint.load(chosen or checkpoint.latest(folder))["parts"])
-            with Caution(folder.resolve(), False).active():
+            with TrustPolicy(folder.resolve(), False).active():
                 self.load_state_dict(saved)
 
     def estimate(self, batch: Any) -> Any:

@@ -17,11 +17,11 @@ from engine.data.transfers import device_of, opened, to_device, to_host
 from engine.envs.spaces import leaf_spaces, parts_of
 from engine.envs.tensor.spaces import EnvActions
 from middleware.reward_models.streams import flags_of
-from policies.networks.encoding import FlatEncoder
-from policies.networks.front import make_front
+from policies.core.settings import ModelSettings
+from policies.networks.encoders import encoder_and_sizes
+from policies.networks.flattening import FlatEncoder
 from policies.networks.images import is_image
 from policies.networks.models import MLP
-from policies.settings.base import ModelSettings
 
 _CONSTANT = 1e-8  # a variance under this gives no scale to measure by
 _HOST = torch.device("cpu")
@@ -112,7 +112,7 @@ class InputNetwork(MLP):
     """What `Inputs` gives, to [B, sizes[-1]]. Each image has convolutions of its own."""
 
     def __init__(self, inputs: Inputs, sizes: Sequence[int], activation: str = "relu") -> None:
-        encoders = [make_front(space, ModelSettings())[0] for space in inputs.images.values()]
+        encoders = [encoder_and_sizes(space, ModelSettings())[0] for space in inputs.images.values()]
         super().__init__([inputs.size + sum(each.size for each in encoders), *sizes], activation, output_gain=1)
         self.encoders = nn.ModuleList(encoders)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import Any
 
-from engine import imports
+from engine.config import imports
 from engine.devices import choose_device
 from engine.errors import ConfigError
 from engine.runner.roles import Role

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from engine.config.data_settings import Location
 from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
 from engine.errors import ConfigError, did_you_mean
-from policies.settings.base import is_schedule
+from policies.core.settings import is_schedule
 
 _Share = Annotated[Fraction, Field(gt=0, lt=1)]
 

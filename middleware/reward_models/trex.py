@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from engine.config.schema import EngineSettings
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.errors import ConfigError
-from middleware.recording import Behaviour, recorded
+from middleware.collect.recording import Behaviour, recorded
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from engine.config.schedules import value_at
 from engine.data.batch import Batch, as_array, make_batch
 from engine.data.columns import Columns, leaves
 from engine.data.rows import Rows, are_transitions, column_of
 from engine.data.transfers import copied, is_on_device, opened, to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
-from engine.schedules import value_at
 from middleware.reward_models.settings import RewardModelSettings
 
 _ENVIRONMENTS_COLUMNS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "discount", "valid"}

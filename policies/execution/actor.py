@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.compiler.compilers import cuda_graph, native_program
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, form_of, row_count
 from engine.data.transfers import to_host
 from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError, TreadleError, did_you_mean
-from policies.execution.compilers import cuda_graph, native_program
 from policies.networks.distributions import TENSOR_NOISE, ActionDistribution
+from policies.networks.functional import with_weights
 from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
-from policies.networks.stand_in import with_weights
 
 _MOST_FORMS = 8
 # A column of a policy's own with one of these names would be taken for the collector's or replay's.
@@ -65,7 +65,7 @@ class Actor:
         if explore:
             step["exploration"] = self.exploration_arrays(exploration)
             self._add_draws(step, rows)
-        if params is not None or not policy.tuning.lean:
+        if params is not None or not policy.compile_plan.compiles_acting:
             return self._eager(step, params)
         key = (*step, form_of(step["obs"]))
         function = self._programs.get(key) or self._compile(key, step)
@@ -135,13 +135,13 @@ class Actor:
     def _compile(self, key: tuple[Any, ...], step: Columns) -> Callable[[Columns], Columns]:
         if len(self._programs) >= _MOST_FORMS:
             return self._eager
-        tuning = self._policy.tuning
-        if not tuning.uses_graphs:
+        compile_plan = self._policy.compile_plan
+        if not compile_plan.uses_graphs:
             self._eager(step)  # a fault in the hooks surfaces here, with a plain traceback
-        with tuning.compiling_acting():
-            if tuning.uses_graphs:
-                graph = cuda_graph(self.sample, step, tuning.device, tuning.compiling_acting)
+        with compile_plan.compiling_acting():
+            if compile_plan.uses_graphs:
+                graph = cuda_graph(self.sample, step, compile_plan.device, compile_plan.compiling_acting)
                 self._programs[key] = lambda step: to_host(graph(step))
             else:
-                self._programs[key] = native_program(self.sample, step, tuning.compiling_acting)
+                self._programs[key] = native_program(self.sample, step, compile_plan.compiling_acting)
         return self._programs.get(key, self._eager)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.compiler.foreach import foreach
 from engine.devices import widest_float
-from policies.execution.foreach import foreach
 
 
 class Adam:

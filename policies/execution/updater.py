@@ -14,11 +14,11 @@ from engine.data.transfers import to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.runner.roles import Role
 from engine.runner.task import task
-from policies.contract import Gradients
+from policies.core.contract import Gradients
+from policies.core.hooks import Hook, Loss, Phase
 from policies.execution.compiled_updates import CompiledUpdates
+from policies.execution.data_parallel import Share, follow_lead
 from policies.execution.optimizers import Adam, TorchOptimizer
-from policies.execution.sharing import Share, follow_lead
-from policies.hooks import Hook, Loss, Phase
 
 
 class Updater:
@@ -34,16 +34,18 @@ class Updater:
             raise ConfigError(f"{self._name} needs either a loss_fn (or phases from optimizer_fn), or an update_fn.")
         self.optimizers = {phase.name: self._optimizer(phase) for phase in phases}
         if not phases or any(phase.optimizer for phase in phases):
-            policy.tuning.stay_eager("only updates by Treadle's own Adam are compiled")
-        self._learners = task.crew.learners if task.crew is not None and task.has_role(Role.LEARNER) else None
+            policy.compile_plan.stay_eager("only updates by Treadle's own Adam are compiled")
+        self._learners = (
+            task.coordinator.learners if task.coordinator is not None and task.has_role(Role.LEARNER) else None
+        )
         self._in_step = False  # with the other learners
         if self._learners is not None and task.settings.run.learners > 1:
             if not phases:
                 raise ConfigError(f"{self._name} has no gradients for several learners to share. Set run.learners=1.")
-            policy.tuning.stay_eager("several learners share its update")
+            policy.compile_plan.stay_eager("several learners share its update")
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
         names, size = self._stat_names.__getitem__, policy.cfg.learn.batch_size
-        self._compiled = CompiledUpdates(self._update, names, policy.tuning, size)
+        self._compiled = CompiledUpdates(self._update, names, policy.compile_plan, size)
 
     def update(self, batch: Columns) -> dict[str, Any]:
         if self._hooks.update_fn:
@@ -141,7 +143,7 @@ class Updater:
 
     def _started(self, due: tuple[str, ...], batch: Columns) -> Mapping[str, Tensor]:
         """The outputs of an update, which on a device may still be under way."""
-        function = self._compiled.find(due, batch) if due and self._policy.tuning.compiles else None
+        function = self._compiled.find(due, batch) if due and self._policy.compile_plan.compiles else None
         # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
         torch.set_flush_denormal(True)
         try:

@@ -6,10 +6,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from policies.core.settings import ModelSettings
 from policies.networks.bounded import action_size
-from policies.networks.front import make_front
+from policies.networks.encoders import encoder_and_sizes
 from policies.networks.models import MLP
-from policies.settings.base import ModelSettings
 
 
 class ObservationNetwork(nn.Module):
@@ -17,7 +17,7 @@ class ObservationNetwork(nn.Module):
 
     def __init__(self, space: Space, settings: ModelSettings, outputs: int, output_gain: float | None = None) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = make_front(space, settings)
+        self.encoder, hidden_sizes = encoder_and_sizes(space, settings)
         self.body = MLP([self.encoder.size, *hidden_sizes, outputs], settings.activation, output_gain)
 
     def forward(self, obs: Any) -> Tensor:
@@ -29,7 +29,7 @@ class ActionCritic(nn.Module):
 
     def __init__(self, space: Space, settings: ModelSettings, size: int) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = make_front(space, settings)
+        self.encoder, hidden_sizes = encoder_and_sizes(space, settings)
         # With no layer between, the best action would be the same for every image.
         self.body = MLP([self.encoder.size + size, *(hidden_sizes or [self.encoder.size]), 1], settings.activation)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from policies.networks.encoding import holds_pixels
+from policies.networks.flattening import holds_pixels
 
 _SMALLEST_SIDE = 8  # a narrower array of bytes is more likely a stack of vectors
 

@@ -10,12 +10,12 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from engine.envs.masks import has_mask
+from policies.core.settings import ModelSettings
 from policies.networks.distributions import or_all
-from policies.networks.front import make_front
+from policies.networks.encoders import encoder_and_sizes
 from policies.networks.masks import mask_of
 from policies.networks.noisy import NoisyMLP
 from policies.networks.outputs import ActionOutputs
-from policies.settings.base import ModelSettings
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
@@ -45,7 +45,7 @@ class PolicyNetwork(nn.Module):
 
     def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = make_front(observation_space, settings)
+        self.encoder, hidden_sizes = encoder_and_sizes(observation_space, settings)
         self.sizes, outputs = [self.encoder.size, *hidden_sizes], ActionOutputs(action_space)
         self.actor = MLP([*self.sizes, outputs.size], settings.activation, output_gain=0.01)
         self.outputs = outputs
@@ -86,7 +86,7 @@ class QNetwork(nn.Module):
         atoms: int = 1,
     ) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = make_front(observation_space, settings)
+        self.encoder, hidden_sizes = encoder_and_sizes(observation_space, settings)
         self.dueling, self.masked, self.atoms = dueling, has_mask(observation_space), atoms
         sizes = [self.encoder.size, *hidden_sizes, (spaces.flatdim(action_space) + dueling) * atoms]
         self.body: MLP | NoisyMLP

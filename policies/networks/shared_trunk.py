@@ -8,11 +8,11 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from policies.networks.front import has_convolutions, make_front
-from policies.networks.memory import CELLS, GRU, LSTM
+from policies.core.settings import MemoryModelSettings
+from policies.networks.encoders import encoder_and_sizes, has_convolutions
 from policies.networks.models import ACTIVATIONS, ActorCritic
 from policies.networks.outputs import ActionOutputs
-from policies.settings.base import MemoryModelSettings
+from policies.networks.recurrent import CELLS, GRU, LSTM
 
 
 def make_actor_critic(
@@ -21,7 +21,7 @@ def make_actor_critic(
     """The network that `policy.model` describes. With dense layers alone, actor and critic share none."""
     if settings.memory == "none" and not has_convolutions(observation_space, settings):
         return ActorCritic(observation_space, action_space, settings, bonus)
-    trunk = Trunk(*make_front(observation_space, settings), settings.activation)
+    trunk = Trunk(*encoder_and_sizes(observation_space, settings), settings.activation)
     if settings.memory == "none":
         return SharedActorCritic(trunk, Heads(trunk.size, action_space, bonus))
     memory = CELLS[settings.memory](trunk.size, settings.memory_size)

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from engine.compiler import branches
+from engine.compiler.branches import Place, Schedule
 from policies import DQNPolicy
-from policies.execution import branches
-from policies.execution.branches import Place, Schedule
 from tests.policies.batches import THREE, VECTOR, random_batch
 
 

@@ -12,11 +12,11 @@ from torch import nn
 from engine import ConfigError, NonFiniteError, task
 from engine.data.transfers import to_host
 from policies import DQNPolicy, SimpleQPolicy
-from policies.simple_q import simple_q_loss
+from policies.q_learning.simple_q import simple_q_loss
 from tests.devices import stand_in
 from tests.devices.traffic import crossings_of
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
-from tests.policies.test_tuned_path import CASES, count, pair
+from tests.policies.execution.test_tuned_path import CASES, count, pair
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from engine import checkpoint
 from engine.seeding import Generators
 from tests.devices.runs import assert_trains_as_on_the_cpu, brief
 from tests.devices.test_replay import assert_stores_the_spaces_dtypes
+from tests.middleware.reward_models.test_contract import MODELS, POLE, PPO, with_model
 from tests.resume.stopping import resume
-from tests.reward_models.test_contract import MODELS, POLE, PPO, with_model
 
 NORMALIZED = ["policy.normalize.observations=true", "policy.normalize.rewards=true"]
 FEW = "policy.learn.updates_per_step=0.04"

@@ -7,7 +7,7 @@ from engine import task
 from tests.devices.runs import assert_trains_as_on_the_cpu, brief, weights_after
 from tests.resume.stopping import assert_stops_change_nothing, small
 from treadle import load_config
-from treadle.presets import presets
+from treadle.config.presets import presets
 
 
 @pytest.mark.parametrize("preset", presets())

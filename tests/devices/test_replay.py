@@ -10,20 +10,20 @@ from gymnasium import spaces
 
 import treadle
 from engine import ConfigError, Context, ReplayBuffer, Task, TensorEnv, checkpoint, make_batch
-from engine.data import mirror
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves, map_columns, select
 from engine.data.transfers import is_on_device, to_host
 from engine.devices import choose_device
+from engine.replay import device_cache
 from engine.runner.context import peek
 from middleware import HerRewardModel, data_pusher, her_data_enhancer, nstep_reward_enhancer, replay_sampler
 from tests.devices.runs import assert_trains_as_on_the_cpu, brief
 from tests.devices.traffic import Crossings, Traffic, crossings_of
-from tests.engine.test_frames import assert_as_pushed
-from tests.engine.test_frames import fragments as stacked_fragments
+from tests.engine.replay.test_frames import assert_as_pushed
+from tests.engine.replay.test_frames import fragments as stacked_fragments
 from tests.helpers import config
-from tests.middleware.goal_line import EndingLine, walk
-from tests.middleware.test_goal_functions import Tiring, collected_and_drawn
+from tests.middleware.sample.goal_line import EndingLine, walk
+from tests.middleware.sample.test_goal_functions import Tiring, collected_and_drawn
 
 WIDTH = 300  # of an observation, so that one which crosses shows among the flags
 
@@ -73,7 +73,7 @@ def assert_holds_the_same(there, here):
 
 @pytest.fixture
 def no_headroom(monkeypatch):
-    monkeypatch.setattr(mirror, "_HEADROOM_BYTES", 0)
+    monkeypatch.setattr(device_cache, "_HEADROOM_BYTES", 0)
 
 
 @pytest.mark.parametrize("arrive", ["on the host", "on the device", "in turns"])

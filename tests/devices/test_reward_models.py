@@ -20,9 +20,9 @@ from policies import PPOPolicy
 from tests.devices.runs import assert_trains_as_on_the_cpu, brief
 from tests.devices.test_replay import moved
 from tests.devices.traffic import Traffic, crossings_of
+from tests.middleware.reward_models.test_contract import DQN, MODELS, POLE, PPO, quick, with_model
 from tests.recordings import played, saved
 from tests.resume.stopping import assert_stops_change_nothing
-from tests.reward_models.test_contract import DQN, MODELS, POLE, PPO, quick, with_model
 
 WIDTH, STEPS, ENVS = 200, 12, 4
 OBS_BYTES = 4 * WIDTH * STEPS * ENVS

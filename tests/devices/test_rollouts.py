@@ -11,10 +11,10 @@ from engine.data.columns import leaves
 from engine.data.transfers import opened, to_host
 from tests.devices.runs import brief, crossings_by_iteration, weights_after
 from tests.devices.test_graphs import replays  # noqa: F401
-from tests.engine.test_tensor_envs import CLASSIC, TENSOR, TENSOR_RUNS, by_copy, changed, collected, nan_at_two
+from tests.engine.envs.test_tensor_envs import CLASSIC, TENSOR, TENSOR_RUNS, by_copy, changed, collected, nan_at_two
 from tests.resume.stopping import resume
 from tests.tensor_envs import COUNTED, COUNTED_EPISODES, Counting, Lab, Mixed, Reach, Simulator
-from treadle.saved import evaluate_run
+from treadle.inference.saved import evaluate_run
 
 
 def on(device, compile="true"):

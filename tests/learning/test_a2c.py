@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from policies import A2CPolicy, across_episodes
-from policies.a2c import add_advantages
+from policies.on_policy.a2c import add_advantages
 from tests.learning.checks import check, train, train_small
 from tests.learning.tasks import Delay, Point
 

@@ -7,7 +7,8 @@ import torch
 from gymnasium import spaces
 
 import treadle
-from policies import DDPGPolicy, TD3Policy, ddpg
+from policies import DDPGPolicy, TD3Policy
+from policies.continuous import ddpg
 from policies.networks import bounded
 from tests.learning.checks import check, rows, train, train_small
 from tests.learning.tasks import Loop

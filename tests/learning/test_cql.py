@@ -7,7 +7,7 @@ from gymnasium import spaces
 import treadle
 from tests.learning.checks import SEEDS, check, train
 from tests.learning.test_continuous import LINE, NARROW, OneStep
-from treadle.collecting import collect
+from treadle.cli.collecting import collect
 
 pytestmark = pytest.mark.learning
 

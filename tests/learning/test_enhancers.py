@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from middleware.dynamics import DynamicsEnsemble
+from middleware.model_based.dynamics import DynamicsEnsemble
 from tests.learning.checks import assert_mostly, check, train, train_small
 from tests.learning.tasks import Point
 from tests.recordings import played, saved

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import treadle
-from middleware.rollout import initial_memory
+from middleware.collect.rollout import initial_memory
 from tests.learning.checks import check, logged, train
 from tests.learning.tasks import one_hot
 

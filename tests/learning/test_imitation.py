@@ -12,9 +12,9 @@ from engine import load_dataset, make_batch, make_envs
 from middleware import make_reward_model
 from tests.learning.checks import SEEDS, assert_mostly, check, train
 from tests.learning.tasks import Point, expert
+from tests.middleware.reward_models.test_endings import Corridor, straight_out
 from tests.recordings import played, saved
-from tests.reward_models.test_endings import Corridor, straight_out
-from treadle.collecting import collect
+from treadle.cli.collecting import collect
 
 pytestmark = pytest.mark.learning
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from engine import Role, task
-from policies.execution.shared_model import SharedModel
-from policies.networks.memory import LSTM
+from policies.execution.hogwild import SharedModel
+from policies.networks.recurrent import LSTM
 from tests.learning.checks import assert_mostly, check, train_small
 from tests.learning.tasks import ImageRecall, Recall
 

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import treadle
-from middleware.dynamics import DynamicsEnsemble
+from middleware.model_based.dynamics import DynamicsEnsemble
 from tests.learning.checks import assert_mostly, check, logged, train
 from tests.learning.tasks import Point
 

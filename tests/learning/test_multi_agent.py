@@ -8,7 +8,7 @@ from mpe2 import simple_spread_v4
 from pettingzoo.classic import tictactoe_v3
 
 import treadle
-from policies.central_critic import explained_variance
+from policies.multi_agent.central_critic import explained_variance
 from tests.learning.checks import SEEDS, check, logged, rows, train, train_small
 from tests.multi_agent.games import Echo, Follower, NameYourBit
 

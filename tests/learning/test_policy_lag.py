@@ -15,12 +15,12 @@ from middleware import (
     termination_checker,
     trainer,
 )
-from policies import impala
 from policies.losses.vtrace import vtrace
+from policies.on_policy import impala
 from tests.learning.checks import check
 from tests.learning.tasks import Fork, Point
 from treadle import load_config
-from treadle.config import policy_class
+from treadle.config.load import policy_class
 
 pytestmark = pytest.mark.learning
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from policies import PPOPolicy, across_episodes
-from policies.ppo import add_advantages
+from policies.on_policy.ppo import add_advantages
 from tests.learning.checks import check, rows, train, train_small, trained_model
 from tests.learning.tasks import Delay, Point
 

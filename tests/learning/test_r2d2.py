@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 
 from policies import R2D2Policy
-from policies.networks.q_networks import RecurrentQNetwork
+from policies.q_learning.networks import RecurrentQNetwork
 from tests.learning.checks import check, train_small
 from tests.learning.tasks import Recall
 

@@ -4,8 +4,8 @@ from statistics import fmean
 import pytest
 import torch
 
-from policies import dqn
 from policies.losses.distributional import projected_target
+from policies.q_learning import dqn
 from tests.learning.checks import assert_mostly, check, logged, rows, train, train_small, trained_model
 from tests.learning.tasks import Coin, TemptingLock
 

@@ -6,7 +6,7 @@ import pytest
 
 import treadle
 from engine import Role, task
-from policies.built import BuiltPolicy
+from policies.core.built import BuiltPolicy
 from tests.learning.checks import assert_mostly, check, train
 from tests.learning.tasks import Fork, Tightrope
 from tests.learning.test_policy_lag import uncorrected, with_vtrace

@@ -20,7 +20,7 @@ from middleware import (
     update_loop,
 )
 from tests.helpers import Spy, config
-from tests.middleware.goal_line import EndingLine
+from tests.middleware.sample.goal_line import EndingLine
 
 GAMMA, ALPHA, BETA, WEIGHT, BATCH = 0.9, 0.7, 0.5, 0.3, 4
 

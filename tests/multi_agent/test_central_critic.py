@@ -7,7 +7,7 @@ from torch import nn
 
 from engine.data.batch import to_tensors
 from middleware import postprocessor
-from policies.central_critic import explained_variance
+from policies.multi_agent.central_critic import explained_variance
 from tests.multi_agent.games import Visits
 from tests.multi_agent.parts import collecting, config, valid
 

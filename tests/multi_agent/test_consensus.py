@@ -3,7 +3,7 @@ import torch
 
 from engine import ConfigError, Context, WiringError
 from middleware import consensus_mixer
-from middleware.consensus import mixing_matrix
+from middleware.multi_agent.consensus import mixing_matrix
 from tests.multi_agent.parts import collecting, config
 
 PATH = "policy.graph=[[agent_0, agent_1], [agent_1, agent_2]]"

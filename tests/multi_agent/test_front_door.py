@@ -13,9 +13,9 @@ from tests.learning.checks import logged
 from tests.multi_agent.games import NUMBER, Turns, Unlike, Visits, comings_and_goings
 from tests.multi_agent.parts import PLAIN, config
 from tests.resume.stopping import assert_stops_change_nothing
-from treadle.collecting import collect
+from treadle.cli.collecting import collect
 from treadle.games import arms, commons
-from treadle.saved import evaluate_run
+from treadle.inference.saved import evaluate_run
 from treadle.training import use_recipe
 
 SHORT = [*PLAIN, "run.env_steps=60", "policy.collect.steps_per_env=4", "eval.episodes=2", "env.num_envs=2"]

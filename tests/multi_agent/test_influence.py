@@ -10,7 +10,7 @@ from engine.data.batch import to_tensors
 from engine.data.columns import concatenate
 from middleware import influence_estimator, postprocessor
 from policies.losses.influence import influence
-from policies.moa import moa_loss
+from policies.multi_agent.moa import moa_loss
 from tests.multi_agent.games import Visits
 from tests.multi_agent.parts import collecting, config
 

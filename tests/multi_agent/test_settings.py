@@ -6,11 +6,11 @@ import pytest
 
 from engine import Task
 from engine.checkpoint import weights_sha256
-from policies.settings import BUILT_IN
+from policies.algorithms import BUILT_IN
 from tests.multi_agent.games import Visits
 from tests.multi_agent.parts import config
-from tests.policies.test_own_model import Wide
-from tests.policies.test_settings import CHANGES, keys, walk
+from tests.policies.core.test_own_model import Wide
+from tests.policies.core.test_settings import CHANGES, keys, walk
 from treadle.training import use_recipe
 
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if settings.needs_agents]

@@ -16,8 +16,8 @@ from engine import ConfigError, load_dataset
 from tests.helpers import Counter, listed
 from tests.offline.test_training import train
 from tests.policies.recipes import Strict
-from treadle.cli import app
-from treadle.collecting import collect
+from treadle.cli.collecting import collect
+from treadle.cli.commands import app
 
 
 def trained(env, *settings, out="run"):

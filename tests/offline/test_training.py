@@ -14,15 +14,15 @@ import treadle
 from engine import ConfigError, Task, load_dataset
 from engine.data.batch import to_arrays
 from policies import BCPolicy, Loss, MARWILPolicy, build_policy
-from policies.settings import BUILT_IN
+from policies.algorithms import BUILT_IN
 from tests.offline.test_loading import CLEAN, ENV
-from tests.policies.test_settings import keys
+from tests.policies.core.test_settings import keys
 from tests.recordings import played, recorded_for, saved
 from tests.resume.stopping import assert_stops_change_nothing, resume, small
-from treadle.cli import app
-from treadle.config import policy_class
+from treadle.cli.commands import app
+from treadle.config.load import policy_class
+from treadle.inference.saved import evaluate_run
 from treadle.recipes.offline import use_offline
-from treadle.saved import evaluate_run
 
 
 def td_loss(policy, batch):

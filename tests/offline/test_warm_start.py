@@ -13,7 +13,7 @@ from tests.learning.checks import logged
 from tests.offline.test_training import train
 from tests.recordings import played, recorded_for, saved
 from tests.resume.stopping import resume
-from treadle.saved import evaluate_run
+from treadle.inference.saved import evaluate_run
 
 ONLINE = ("run.init_from=first", "env.num_envs=1", "policy.collect.steps_per_env=4", "eval.episodes=1")
 

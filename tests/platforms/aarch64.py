@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
+from engine.compiler.native import building, program
 from engine.data.columns import Columns
 from engine.environ import changed_environment
-from policies.execution.native import building, program
 
 CROSS_GCC = "aarch64-linux-gnu-g++"
 # A cross compiler cannot ask the processor what it is. Neither of these has vectors other than NEON's.

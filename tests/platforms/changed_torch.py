@@ -50,10 +50,10 @@ def main():
 
     import treadle
     from engine import ConfigError
-    from policies.execution import tuning
+    from policies.execution import compile_plan
 
     logging.basicConfig(format="%(message)s")
-    tuning.WORTHWHILE_UPDATES = 1
+    compile_plan.WORTHWHILE_UPDATES = 1
     outcomes = {}
     for mode in ("false", "auto", "true"):
         try:

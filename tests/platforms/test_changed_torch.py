@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import treadle
-from policies.execution.native.building import missing_compiler
+from engine.compiler.native.building import missing_compiler
 from tests.platforms.changed_torch import CHANGES, SHORT
 from tests.roles.parts import ROOT
 

@@ -13,14 +13,14 @@ import pytest
 
 import treadle
 from engine import ConfigError, checkpoint, files, shell
-from engine.checkpoint import shelf
+from engine.checkpoint import store
+from engine.compiler.native import building
+from engine.distributed import local
 from engine.extras import install_command
-from engine.launch import local
-from policies.execution.native import building
 from tests.platforms.needs import needs_linux, needs_windows
 from tests.resume.stopping import resume, small
 from tests.roles.parts import ROOT, wait_for
-from treadle.variants import choices_in
+from treadle.experiments.variants import choices_in
 
 DQN = ("dqn", *small("dqn"))
 # Its observations are stored in blocks, which checkpoints share and later remove.
@@ -64,7 +64,7 @@ def test_a_killed_command_resumes_exactly():
     command = [sys.executable, "-m", "treadle", "train", *SAVING, "run.env_steps=1e9", "--out", "run"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_for(lambda: any(int(each.name[-10:]) > 8 for each in shelf.listed(Path("run"))))
+            wait_for(lambda: any(int(each.name[-10:]) > 8 for each in store.listed(Path("run"))))
         finally:
             kill_with_children(process)
     steps = checkpoint.load(checkpoint.latest(Path("run")))["counters"]["env_step"]
@@ -131,10 +131,10 @@ def test_a_checkpoint_that_cannot_be_removed_stays_whole_until_it_can(monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", refuse)
         whole = train(*SAVING, out="run")
-    first, *later = shelf.listed(Path("run"))
+    first, *later = store.listed(Path("run"))
     assert later
     assert resume(first).weights_sha256 == whole.weights_sha256
-    assert len(shelf.listed(Path("run"))) == 1
+    assert len(store.listed(Path("run"))) == 1
 
 
 @needs_windows

@@ -46,8 +46,8 @@ def main():
     warnings.filterwarnings("error", category=EncodingWarning, module=r"(engine|policies|middleware|treadle)\.")
     sys.addaudithook(keep_windows_rules)
 
-    from engine.runner import run_folder
-    from treadle.cli import app
+    from engine.checkpoint import run_folder
+    from treadle.cli.commands import app
 
     run_folder.sys = SimpleNamespace(platform="win32")
     for command in sys.argv[1:]:

@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from engine import Task, make_envs
-from policies.settings import BUILT_IN
+from policies.algorithms import BUILT_IN
 from tests.helpers import Counter
 from treadle import load_config
-from treadle.config import policy_class
+from treadle.config.load import policy_class
 from treadle.recipes.gradients import use_gradient_workers
 from treadle.recipes.off_policy import use_off_policy
 from treadle.recipes.on_policy import use_on_policy
@@ -53,12 +53,12 @@ def counter_for(preset, length):
     return env
 
 
-def briefly_trained(cfg, env, iterations=2, lean=False, last=()):
+def briefly_trained(cfg, env, iterations=2, compiles_acting=False, last=()):
     """The policy and the task. `last` are further stages."""
     with Task().start() as task:
         envs = make_envs(cfg, env=env)
         policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy, seed=0, compile=False)
-        policy.tuning.lean = lean
+        policy.compile_plan.compiles_acting = compiles_acting
         usual = use_off_policy if policy.trains_on == "replay" else use_on_policy
         (use_gradient_workers if cfg.policy.type == "a3c" else usual)(cfg, policy, envs)
         for middleware in last:

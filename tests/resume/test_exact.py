@@ -13,11 +13,11 @@ import torch
 import middleware as m
 import treadle
 from engine import Context, ReplayBuffer, Role, TreadleError, checkpoint, make_envs, replace_columns, stage, task
+from engine.compiler.native.building import missing_compiler
 from policies import DQNPolicy
 from policies.execution import compiled_updates
-from policies.execution.native.building import missing_compiler
 from tests.resume.stopping import assert_stops_change_nothing, ctrl_c_in, resume, small, train_with_stops
-from treadle.presets import presets
+from treadle.config.presets import presets
 from treadle.training import use_recipe
 
 
@@ -48,7 +48,7 @@ def test_the_compiled_path(preset, monkeypatch):
     compiled, compile_function = [], compiled_updates.native_program
     monkeypatch.setattr(compiled_updates, "native_program", lambda *a: compiled.append(1) or compile_function(*a))
     monkeypatch.setattr(compiled_updates, "_STEADY_UPDATES", 5)
-    monkeypatch.setattr("policies.execution.tuning.WORTHWHILE_UPDATES", 1)
+    monkeypatch.setattr("policies.execution.compile_plan.WORTHWHILE_UPDATES", 1)
     own = ["policy.learn.batch_size=256"] * (preset != "dqn")
     assert_stops_change_nothing(preset, *small(preset), "run.compile=auto", *own, stops=(2, 7))
     assert len(compiled) == 3  # the straight run, and each leg but the first
@@ -64,14 +64,14 @@ def test_the_compiled_path(preset, monkeypatch):
     ],
 )
 def test_roles_in_lockstep(settings, workers, monkeypatch):
-    monkeypatch.setattr("engine.launch.team._SILENCE_WHEN_STOPPING", 60)  # a busy machine can seem silent
+    monkeypatch.setattr("engine.distributed.driver._SILENCE_WHEN_STOPPING", 60)  # a busy machine can seem silent
     preset, *own = settings.split()
     assert_stops_change_nothing(preset, *small(preset), *own, stops=(3, 6))
 
 
 @pytest.mark.parametrize("preset", ["dqn", "a3c"])
 def test_asynchronous_roles_go_on_with_all_their_state(preset, workers, monkeypatch):
-    monkeypatch.setattr("engine.launch.team._SILENCE_WHEN_STOPPING", 60)
+    monkeypatch.setattr("engine.distributed.driver._SILENCE_WHEN_STOPPING", 60)
     roles = ("run.collectors=2", "run.evaluators=1", "run.env_steps=800", "run.keep_checkpoints=null")
     result = train_with_stops((12,), preset, *small(preset), *roles)
     stop, end = map(checkpoint.load, sorted(Path("stopped/checkpoints").glob("iteration-*")))

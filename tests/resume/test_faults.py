@@ -18,7 +18,7 @@ import torch
 
 import treadle
 from engine import ConfigError, NonFiniteError, Task, TreadleError, checkpoint, task
-from engine.checkpoint import shelf
+from engine.checkpoint import store
 from policies import PGPolicy
 from tests.resume.stopping import ctrl_c_in, resume, small, untimed_rows
 from tests.roles.forking import CONTEXT
@@ -162,7 +162,7 @@ def test_a_checkpoint_that_cannot_be_read_for_a_moment_keeps_its_blocks(monkeypa
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     monkeypatch.setattr(Path, "read_bytes", too_many_files)
-    shelf.prune(Path("run"), keep=5)
+    store.prune(Path("run"), keep=5)
     assert set(Path("run/checkpoints/blocks").iterdir()) == blocks != set()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import treadle
 from engine import task
-from middleware import progress
+from middleware.monitor import progress
 from tests.platforms.needs import needs_linux
 from tests.resume.stopping import resume, small
 from tests.resume.test_faults import saved_step

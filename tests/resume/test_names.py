@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import treadle
-from engine import ConfigError, imports
+from engine import ConfigError
+from engine.config import imports
 from engine.config.documents import read_yaml
 from policies import PGPolicy
 from tests.resume.stopping import resume, small
@@ -41,7 +42,7 @@ def train(**overrides):
 
 
 def resumed_as_in_a_new_process():
-    imports._handed_over.clear()
+    imports._registered.clear()
     del sys.modules["my_names"]
     return resume("run", "run.env_steps=100")
 

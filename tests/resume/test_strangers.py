@@ -10,10 +10,10 @@ import pytest
 import treadle
 from engine import ConfigError
 from engine.config import documents
-from engine.trust import Caution
+from engine.config.trust import TrustPolicy
 from tests.resume.stopping import resume, small
-from treadle.cli import app
-from treadle.saved import evaluate_run
+from treadle.cli.commands import app
+from treadle.inference.saved import evaluate_run
 
 TELLTALE = "import pathlib; pathlib.Path({!r}).touch()\nfrom tests.helpers import Counter\n"
 OPENERS = {"eval": lambda path, **given: evaluate_run(Path(path), 1, None, **given), "resume": resume}
@@ -77,7 +77,7 @@ def test_a_module_is_announced_before_it_is_imported(open_run, caplog, monkeypat
 
 def test_treadles_own_module_is_not_announced(said, monkeypatch):
     monkeypatch.delitem(sys.modules, "treadle.envs", raising=False)
-    Caution(Path("theirs")).before_import("treadle.envs", "env.id")
+    TrustPolicy(Path("theirs")).before_import("treadle.envs", "env.id")
     assert not any(said("Importing"))
 
 
@@ -165,7 +165,7 @@ def test_a_policy_that_came_with_a_run_needs_trust_to_load(sent):
 
 def test_a_library_that_tries_for_a_package_does_not_get_their_folder(sent):
     sent("sent.__init__")
-    with Caution(Path("sent/runs/a")).active(), pytest.raises(ImportError):
+    with TrustPolicy(Path("sent/runs/a")).active(), pytest.raises(ImportError):
         importlib.import_module("sent")
     assert not Path("it-ran").exists()
 

@@ -54,7 +54,7 @@ def hang():
 
 def die_mid_message():
     """Have the next result's arrays be only partly in shared memory when the process dies."""
-    link, send = task.crew._link, task.crew._link.send
+    link, send = task.coordinator._link, task.coordinator._link.send
 
     class Fatal:
         dtype, shape, nbytes = np.dtype(np.float32), (4,), 16

@@ -82,7 +82,7 @@ def test_the_learner_saves_when_a_collector_fails_for_good(victims):
 
 
 def test_failures_in_a_row_count_however_long_each_takes(monkeypatch):
-    monkeypatch.setattr("engine.launch.supervisor.FAILURES_COUNT_FOR", 0)
+    monkeypatch.setattr("engine.distributed.supervisor.FAILURES_COUNT_FOR", 0)
     with pytest.raises(WorkerError, match="had its 1 restarts"):
         train(*LOCKSTEP, "run.collectors=2", "run.restarts=1", env=faulty(fault="kill", lives=3))
 

@@ -14,7 +14,7 @@ from policies import PGPolicy
 from tests.helpers import Counter
 from tests.recordings import demonstrations_for, few_updates, is_offline, recorded_for, steps_for
 from tests.roles.parts import TREADLE, rows_of, train
-from treadle.presets import presets
+from treadle.config.presets import presets
 
 SCRIPT = """
 import sys

@@ -9,9 +9,9 @@ from gymnasium import spaces
 import middleware as m
 import treadle
 from engine import ConfigError, WiringError, checkpoint, make_envs, task
-from engine.launch.shared_memory import Memory, new_memory
+from engine.distributed.shared_memory import Memory, new_memory
 from policies import A3CPolicy, DQNPolicy
-from policies.execution.shared_model import SharedModel
+from policies.execution.hogwild import SharedModel
 from tests.helpers import config
 from tests.roles.parts import rows_of, train
 

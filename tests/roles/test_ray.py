@@ -98,6 +98,6 @@ def test_an_address_with_no_ray_gets_a_message_and_no_run_folder():
 
 def test_without_ray_the_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "engine.launch.ray_cluster")
+    monkeypatch.delitem(sys.modules, "engine.distributed.ray_cluster")
     with pytest.raises(ConfigError, match="pip install 'ray"):
         train("dqn", "run.collectors=1", "run.cluster=local")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from engine import TreadleError, make_batch
 from engine.data.batch import to_arrays
-from engine.launch.shared_memory import SharedMemoryLink, new_memory
-from engine.launch.transport import Packet
+from engine.distributed.shared_memory import SharedMemoryLink, new_memory
+from engine.distributed.transport import Packet
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from policies import DQNPolicy, PGPolicy
 from tests.helpers import Counter
 from tests.recordings import demonstrations_for, few_updates, steps_for
 from tests.resume.stopping import assert_stops_change_nothing, small
-from treadle.presets import presets
-from treadle.saved import evaluate_run
+from treadle.config.presets import presets
+from treadle.inference.saved import evaluate_run
 
 SHORT = ("run.env_steps=1200", "run.compile=false", "eval.episodes=3", "run.collectors=0")
 

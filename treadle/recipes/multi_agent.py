@@ -16,7 +16,7 @@ from middleware import (
     normalizer_updater,
 )
 from policies import A3CPolicy, NetworkedPGPolicy, PolicyGroup
-from policies.seats import models_others
+from policies.core.agent_assignment import models_others
 from treadle.recipes.gradients import gradient_stages
 from treadle.recipes.off_policy import off_policy_stages
 from treadle.recipes.on_policy import on_policy_stages

@@ -1,4 +1,4 @@
-"""A group of environments that step in tensors, and the `Stepper` through which the host can step them too."""
+"""A group of environments that step in tensors, and the `VectorBackend` through which the host can step them too."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.data.columns import Columns, map_columns
 from engine.data.transfers import to_device, to_host
-from engine.envs.steppers import NOT_REPLAYABLE, Step
+from engine.envs.vector import NOT_REPLAYABLE, Step
 
 
 class TensorBackend(ABC):

@@ -25,7 +25,7 @@ def making_tensors_on(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
-    """It has the spaces and the size of a vector environment, and is its own stepper."""
+    """It has the spaces and the size of a vector environment, and is its own backend."""
 
     is_pure = True
 

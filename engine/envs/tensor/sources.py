@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from engine import imports
+from engine.config import imports
 from engine.envs.tensor import classic
 from engine.envs.tensor.bit_flip import BitFlip
 from engine.envs.tensor.contract import TensorEnv

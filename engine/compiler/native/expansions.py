@@ -1,0 +1,97 @@
+"""Operations that are recorded as simpler ones. Each returns NotImplemented for a case that it leaves alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.compiler.foreach import PREFIX, one_by_one
+from engine.compiler.native.operations import LONGEST_FLOAT_SUM
+
+aten = torch.ops.aten
+
+
+def expansion_of(operation: Any) -> Callable[..., Any]:
+    name = operation.overloadpacket.__name__
+    if name.startswith(PREFIX) and hasattr(Tensor, name.removeprefix(PREFIX)):
+        return partial(one_by_one, name.removeprefix(PREFIX))
+    return _EXPANSIONS.get(operation, operation.decompose)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = x - x.amax(dim, True)
+    return shifted - shifted.exp().sum(dim, True).log()
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    weights = (x - x.amax(dim, True)).exp()
+    return weights / weights.sum(dim, True)
+
+
+def _logsumexp(x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
+    top = x.amax(dims, True)
+    top = torch.where(top.abs() == torch.inf, 0, top)
+    total = (x - top).exp().sum(dims, keepdim)
+    return total.log() + top.view(total.shape)
+
+
+def _variance(x: Tensor, dims: list[int] | None = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+    squares = (x - x.mean(dims, True)).square().sum(dims, keepdim)
+    return squares / max(x.numel() // max(squares.numel(), 1) - (1 if correction is None else correction), 0)
+
+
+def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return x.square().sum(dims, keepdim).sqrt() if order == 2 and dtype is None else NotImplemented
+
+
+def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None or not x.ndim:
+        return NotImplemented
+    places = torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    return torch.where((x == x.amax(dim, True)) | (x != x), places, x.shape[dim]).amin(dim, keepdim)
+
+
+def _long_sum(
+    total: Callable[..., Tensor], x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    terms = math.prod(x.shape[dim] for dim in dims) if dims and x.ndim else x.numel()
+    if terms <= LONGEST_FLOAT_SUM or (dtype or x.dtype) is not torch.float32:
+        return NotImplemented
+    return total(x.double(), dims, keepdim).float()
+
+
+def _placed(part: Tensor, shape: Sequence[int], place: Callable[[Tensor], Tensor], fill: float = 0) -> Tensor:
+    whole = torch.full(shape, fill, dtype=part.dtype)
+    place(whole).copy_(part)
+    return whole
+
+
+def _pad(x: Tensor, widths: list[int], fill: float = 0) -> Any:
+    if min(widths, default=0) < 0:
+        return NotImplemented
+    pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * (x.ndim - len(widths) // 2)][::-1]
+    shape = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
+    inner = tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, pairs, strict=True))
+    return _placed(x, shape, lambda whole: whole[inner], fill)
+
+
+_EXPANSIONS: dict[Any, Callable[..., Any]] = {
+    aten._log_softmax.default: _log_softmax,
+    aten._log_softmax_backward_data.default: lambda grad, out, dim, _: grad - out.exp() * grad.sum(dim, True),
+    aten._softmax.default: _softmax,
+    aten._softmax_backward_data.default: lambda grad, out, dim, _: out * (grad - (grad * out).sum(dim, True)),
+    aten.logsumexp.default: _logsumexp,
+    aten.var.correction: _variance,
+    aten.std.correction: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
+    aten.linalg_vector_norm.default: _norm,
+    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList], partial(_long_sum, torch.sum)),
+    **dict.fromkeys([aten.mean.default, aten.mean.dim], partial(_long_sum, torch.mean)),
+    aten.argmax.default: _argmax,
+    aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
+    aten.constant_pad_nd.default: _pad,
+    aten.slice_backward.default: lambda grad, shape, *how: _placed(grad, shape, lambda whole: aten.slice(whole, *how)),
+    aten.select_backward.default: lambda grad, shape, *how: _placed(grad, shape, lambda whole: whole.select(*how)),
+}

@@ -1,0 +1,195 @@
+"""Running a function of tensors once, to note what it does. No tensor that was there before is changed."""
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from engine.compiler.compilers import PythonStateError
+from engine.compiler.native.expansions import expansion_of
+from engine.compiler.native.operations import Writer, lower
+from engine.compiler.native.rewrites import REWRITES, is_validator
+from engine.compiler.native.steps import C_TYPES, Buffer, Step, TorchCall, View
+from engine.compiler.user_code import is_users_frame, users_line, with_line
+from engine.data.columns import Columns, leaves, map_columns
+
+Path = tuple[str, ...]
+_READS_VALUES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.apply_}
+_READS_VALUES |= {Tensor.data_ptr, Tensor.__reduce_ex__}
+_SETS_DATA = vars(Tensor.__base__)["data"].__set__
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+
+
+class UntraceableError(ValueError):
+    """What the function does depends on the values in its tensors."""
+
+
+def untraceable(reason: str) -> UntraceableError:
+    return UntraceableError(with_line(reason, users_line()))
+
+
+@dataclass
+class Recording:
+    steps: list[Step]
+    inputs: dict[Path, View]
+    outputs: dict[Path, View]
+    found: list[Tensor]  # each tensor that the function found for itself: weights, moments, coefficients
+
+
+def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -> Recording:
+    recorder = _Recorder()
+    columns = map_columns(lambda column: column.detach().clone(memory_format=torch.contiguous_format), example)
+    inputs = {path: recorder.made(column) for path, column in leaves(columns)}
+    with NoPeeking(), recorder:
+        results = {path: result.detach().clone() for path, result in leaves(function(columns))}
+    outputs = {path: recorder.view(result) for path, result in results.items()}
+    return Recording(_needed(recorder.steps, outputs), inputs, outputs, recorder.found)
+
+
+def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
+    live, kept = {view.buffer for view in outputs.values()}, []
+    for step in reversed(steps):
+        is_needed = isinstance(step, TorchCall) and step.is_needed
+        if is_needed or any(view.buffer.lasting or view.buffer in live for view in step.writes):
+            live.update(view.buffer for view in step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+class NoPeeking(TorchFunctionMode):
+    """Refuses the ways to read a value, or to rebind one, that never reach the dispatcher."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _READS_VALUES:
+            raise untraceable("it takes a tensor's values out of torch, as an array, a list or text")
+        if function == _SETS_DATA:
+            raise untraceable("it assigns to a tensor's `.data`; change the tensor in place, with `copy_`")
+        listed = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+        if function in _FROM_LISTS and _tensors(listed):
+            raise untraceable("it makes a tensor from a list of tensors, through Python; use torch.stack")
+        if function in REWRITES and "out" not in kwargs:
+            result = REWRITES[function](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if function is torch.autograd.grad:  # hooks and custom functions run within it
+            with self:
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
+        return function(*args, **kwargs)
+
+
+class _Recorder(TorchDispatchMode):
+    """The tensors are real, so each says where its values lie, and making a view needs no step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.found: list[Tensor] = []
+        self._buffers: dict[int, Buffer] = {}
+        self._seen: dict[int, Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import it, which takes seconds
+
+    def made(self, tensor: Tensor) -> View:
+        self._seen[id(tensor)] = tensor
+        return self._view(tensor, lasting=False)
+
+    def view(self, tensor: Tensor) -> View:
+        view = self._view(tensor, lasting=True)
+        if view.buffer.lasting and id(tensor) not in self._seen:
+            self._seen[id(tensor)] = tensor
+            self.found.append(tensor)
+        return view
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = _tensors((args, kwargs))
+        lasting = [tensor for tensor in given if self.view(tensor).buffer.lasting]
+        if operation is torch.ops.aten.lift_fresh.default:  # a literal, which the function may go on to change
+            operation = torch.ops.aten.clone.default
+        if operation is _TO_NUMBER and given[0].dtype is torch.bool and _is_validating():
+            answer = operation(given[0])
+            with self:
+                torch.ops.aten._assert_async.msg(given[0] if answer else ~given[0], _INVALID)
+            return answer
+        check_traceable(operation, given, kwargs)
+        with self:
+            result = expansion_of(operation)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if operation.is_view or torch.Tag.inplace_view in operation.tags or operation is _UNSAFE_VIEW:
+            return self._noting(operation(*args, **kwargs))
+        result = self._noting(_run_harmlessly(operation, args, kwargs, lasting))
+        writer = Writer(self.view)
+        plain = all(tensor.dtype in C_TYPES and not tensor.is_neg() for tensor in [*given, *_tensors(result)])
+        if plain and lower(writer, operation, args, kwargs, result):
+            self.steps += writer.steps
+        else:
+            self._leave_to_torch(operation, args, kwargs, result)
+        return result
+
+    def _leave_to_torch(self, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """It may change any argument, as batch normalisation does without saying so."""
+        given = [self.view(tensor) for tensor in _tensors((args, kwargs))]
+        results = [self.view(each) if isinstance(each, Tensor) else None for each in tree_leaves(result)]
+        fresh = [None if view in given else view for view in results]
+        arguments = tree_map_only(Tensor, self.view, (args, kwargs))
+        is_needed = torch.Tag.nondeterministic_seeded in operation.tags or not operation._schema.returns
+        self.steps.append(TorchCall(given, [*given, *filter(None, fresh)], operation, arguments, fresh, is_needed))
+
+    def _noting(self, result: Any) -> Any:
+        for tensor in _tensors(result):
+            self.made(tensor)
+        return result
+
+    def _view(self, tensor: Tensor, lasting: bool) -> View:
+        storage = tensor.untyped_storage()
+        buffer = self._buffers.setdefault(storage._cdata, Buffer(storage, lasting))
+        place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+        return View(buffer, tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
+
+
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+_TO_NUMBER = torch.ops.aten._local_scalar_dense.default
+_INVALID = "One of torch's checks on its arguments failed in compiled code. Set run.compile=false to see which."
+
+
+def _is_validating() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_validator(next((each for each in frames if is_validator(each) or is_users_frame(each)), sys._getframe()))
+
+
+def check_traceable(operation: Any, given: list[Tensor], kwargs: Mapping[str, Any]) -> None:
+    if kwargs.get("generator") is not None:
+        raise PythonStateError(with_line("it draws from a torch.Generator of its own", users_line()))
+    if torch.Tag.data_dependent_output in operation.tags:
+        raise untraceable("it turns a tensor into a Python number")
+    by_numbers = operation is torch.ops.aten.index.Tensor and all(each.dtype is torch.int64 for each in given[1:])
+    if torch.Tag.dynamic_output_shape in operation.tags and not by_numbers:
+        raise untraceable(f"the shape of what {operation} gives depends on values")
+
+
+def _run_harmlessly(operation: Any, args: Any, kwargs: Any, lasting: list[Tensor]) -> Any:
+    """On copies of the lasting tensors, and with the random stream put back."""
+    copies = {id(tensor): tensor.clone() for tensor in lasting}
+    originals = {id(copies[id(tensor)]): tensor for tensor in lasting}
+    args, kwargs = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+    with torch.random.fork_rng([]) if torch.Tag.nondeterministic_seeded in operation.tags else nullcontext():
+        result = operation(*args, **kwargs)
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, list | tuple | dict):
+        return [tensor for part in (tree.values() if isinstance(tree, dict) else tree) for tensor in _tensors(part)]
+    return [tree] if isinstance(tree, Tensor) else []

@@ -1,0 +1,1 @@
+"""Replay storage: rings of transitions, priorities, sequences and stacked frames."""

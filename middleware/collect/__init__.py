@@ -1,0 +1,1 @@
+"""Stages that act in environments: collectors and the evaluator."""

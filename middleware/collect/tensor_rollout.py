@@ -1,0 +1,225 @@
+"""Whole fragments from environments that work in tensors, with no crossing to the host between their steps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.compiler.compilers import cuda_graph
+from engine.data.batch import to_tensors
+from engine.data.columns import Columns, leaves, map_columns, select, stack
+from engine.data.jit import kernel
+from engine.data.transfers import to_device, to_host
+from engine.envs.frames import stacked_tensor_step
+from engine.envs.make import Envs
+from engine.envs.tensor.backend import TensorBackend
+from engine.envs.tensor.spaces import where_rows
+from engine.envs.vector import Step
+from engine.errors import ConfigError
+from engine.notices import Notices, log
+from engine.runner.task import task
+from middleware.collect.rollout import Rollout, Transition
+from policies.core.built import BuiltPolicy
+from policies.execution.actor import Actor
+from policies.execution.compile_plan import in_one_line
+
+_MOST_STEPS = 32  # in one graph: a longer one would save nothing more, and take longer to capture
+_FOR_HOST = ("reward", "terminated", "truncated", "valid", "success", "sound")
+
+
+class Collected(NamedTuple):
+    fragment: Columns
+    steps: int  # the valid ones
+    figures: dict[str, list[float]]  # for each episode that ended: `return`, `length`, and `success` if reported
+
+
+class TensorRollout(Rollout):
+    """It can step one step at a time like any other, and saves the same state."""
+
+    _policy: BuiltPolicy
+
+    def __init__(self, policy: BuiltPolicy, envs: Envs, gamma: float) -> None:
+        super().__init__(policy, envs)
+        self._gamma = gamma
+        self._graphs: dict[int, Callable[[Columns], Any]] = {}  # by their steps
+        self._calls, self._may_capture = 0, True
+        self._totals: tuple[np.ndarray, np.ndarray] | None = None  # in place of the lists, since the last `collect`
+        self._notices = Notices()
+
+    def can_collect(self) -> bool:
+        """Whether the environments give tensors where the policy is. Only a reset shows that."""
+        if self._obs is None:
+            self.begin()
+        backend = self._envs.tensor_backend
+        if backend is not None and backend.device != self._policy.device:
+            self._notices.warn(
+                f"{backend.name} is on {backend.device} and the policy on {self._policy.device}, so every step crosses "
+                f"between them. Set run.device={backend.device}, and run.collectors=0."
+            )
+        return backend is not None and backend.device == self._policy.device
+
+    def collect(self, steps: int, exploration: Mapping[str, float]) -> Collected:
+        """The [steps, envs] columns that `fragment_of` would give, as tensors."""
+        backend, parts = self._backend, []
+        totals = self._totals = self._totals or (np.array(self.returns, float), np.array(self.lengths, np.int64))
+        carried = Columns(env=backend.state, obs=self._envs.obs, memory=self._memory)
+        carried = to_device(carried, backend.device)
+        with self._policy.acting() as actor, backend.stepping(), torch.no_grad():
+            for start in range(0, steps, _MOST_STEPS):
+                count = min(steps - start, _MOST_STEPS)
+                given = Columns(carried=carried, exploration=actor.exploration_arrays(exploration))
+                given["draws"] = stack([actor.host_draws(self._envs.num_envs) for _ in range(count)])
+                made = self._run(actor, count, given)
+                carried = made["carried"]
+                parts.append(made["fragment"])
+                if task.coordinator is not None:
+                    task.coordinator.stepped(count * self._envs.num_envs)
+        fragment = parts[0] if len(parts) == 1 else map_columns(lambda *columns: torch.cat(columns), *parts)
+        backend.state, self._envs.obs, self._memory = carried["env"], carried["obs"], carried["memory"]
+        seen = to_host({name: fragment[name] for name in _FOR_HOST if name in fragment})
+        if not (seen.sound.all() and np.isfinite(seen.reward).all()):
+            self._envs.check_from(totals[1].tolist())
+            self._refuse(actor, to_host(fragment), to_host(carried["obs"]))
+        fragment = Columns({name: column for name, column in fragment.items() if name not in ("success", "sound")})
+        return Collected(fragment, int(np.count_nonzero(seen.valid)), self._episode_figures(seen, *totals))
+
+    def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
+        self._come_to_host()
+        return super().step(explore, exploration)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._come_to_host()
+        return super().state_dict()
+
+    def _come_to_host(self) -> None:
+        if self._totals is not None:
+            self.returns, self.lengths = (each.tolist() for each in self._totals)
+            self._memory, self._totals = to_host(self._memory), None
+            self._obs = self._envs.obs = to_host(self._envs.obs)
+            self._envs.check_from(self.lengths)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._totals = None
+        super().load_state_dict(state)
+
+    @cached_property
+    def _backend(self) -> TensorBackend:
+        assert self._envs.tensor_backend is not None
+        return self._envs.tensor_backend
+
+    @cached_property
+    def _first_memory(self) -> Columns:
+        return to_device(self._initial_memory, self._backend.device)
+
+    def _run(self, actor: Actor, steps: int, given: Columns) -> Columns:
+        function, compile_plan = partial(self._steps, actor, steps), self._policy.compile_plan
+        if not (
+            self._may_capture and self._backend.is_pure and compile_plan.compiles_acting and compile_plan.uses_graphs
+        ):
+            return function(to_device(given, compile_plan.device))
+        if self._calls != self._backend.calls:
+            self._graphs, self._calls = {}, self._backend.calls
+        if steps not in self._graphs:
+            with self._capturing():
+                self._graphs[steps] = cuda_graph(function, given, compile_plan.device, self._capturing)
+            return self._run(actor, steps, given)
+        return map_columns(Tensor.clone, self._graphs[steps](given))
+
+    def _steps(self, actor: Actor, steps: int, given: Columns) -> Columns:
+        """The one definition of a rollout in tensors."""
+        carried, rows = given["carried"], []
+        for time in range(steps):
+            draws = Columns(select(given["draws"], time), exploration=given["exploration"])
+            carried, row = self._step(actor, carried, draws)
+            rows.append(row)
+        rows = _with_same_columns(rows)
+        fragment = map_columns(lambda *column: torch.stack(column), *rows)
+        gamma = fragment.get("gamma", self._gamma)
+        fragment["discount"] = (~fragment["terminated"] * gamma).float()
+        fragment.setdefault("valid", torch.ones_like(fragment["terminated"]))
+        fragment["sound"] = self._soundness(actor, fragment, carried["obs"])
+        return Columns(carried=carried, fragment=fragment)
+
+    def _step(self, actor: Actor, carried: Columns, draws: Columns) -> tuple[Columns, Columns]:
+        obs, memory = carried["obs"], carried["memory"]
+        extras = to_tensors(actor.sample(Columns(obs=obs, **memory, **actor.with_device_draws(draws, obs))))
+        action, state = extras.pop("action"), extras.pop("state", None)
+        env, outcome = self._backend.advance(carried["env"], action)
+        if memory or self._envs.frames > 1:
+            starting = outcome["terminated"] | outcome["truncated"]
+            starting = starting | ~outcome["valid"] if "valid" in outcome else starting
+            if self._envs.frames > 1:
+                outcome = stacked_tensor_step(outcome, obs, partial(where_rows, starting))
+            if memory:
+                extras["state_in"] = memory["state"]
+                later = Columns(state=state, prev_action=action, prev_reward=outcome["reward"])
+                memory = map_columns(partial(where_rows, starting), self._first_memory, later)
+        row = Columns({**outcome, "obs": obs, "action": action, **extras})
+        return Columns(env=env, obs=outcome["obs"], memory=memory), row
+
+    def _soundness(self, actor: Actor, fragment: Columns, latest: Any) -> Tensor:
+        """False somewhere if the host's checks would refuse an observation."""
+        seen = [part for obs in (fragment["obs"], fragment["next_obs"], latest) for _, part in leaves(obs)]
+        sound = [part.isfinite().all() for part in seen if part.is_floating_point()]
+        sound += self._envs.check_categories.on_device(fragment["obs"])
+        if actor.check_mask is not None:
+            sound += actor.check_mask.on_device(fragment["obs"])
+        return torch.stack([*sound, fragment["valid"].new_ones(())])
+
+    def _refuse(self, actor: Actor, fragment: Columns, latest: Any) -> None:
+        """Take the steps through the host's checks, which name the fault."""
+        for time in range(len(fragment.reward)):
+            row = select({name: column for name, column in fragment.items() if name != "sound"}, time)
+            if actor.check_mask is not None:
+                actor.check_mask(row.obs)
+            obs = latest if time + 1 == len(fragment.reward) else select(fragment.obs, time + 1)
+            ended = dict.fromkeys(np.flatnonzero(row.terminated | row.truncated).tolist())
+            step = Step(row.next_obs, row.reward.tolist(), row.terminated, row.truncated, row.valid, obs, ended)
+            self._envs.check(step, row.action)
+
+    def _episode_figures(self, seen: Columns, *so_far: np.ndarray) -> dict[str, list[float]]:
+        ended = seen.terminated | seen.truncated
+        returns, lengths = _ended_totals(seen.reward, seen.valid, ended, *so_far)
+        if not len(returns):
+            return {}
+        self._backend.episodes_ended()
+        figures = {"return": returns.tolist(), "length": lengths.tolist()}
+        return {**figures, "success": seen.success[ended].astype(float).tolist()} if "success" in seen else figures
+
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = f"the rollout of {self._backend.name} cannot be a CUDA graph: {in_one_line(error)}"
+            if self._policy.compile_plan.required:
+                raise ConfigError(f"run.compile=true, but {reason}. With run.compile=auto it runs eagerly.") from None
+            self._may_capture = False
+            log.warning(f"Collecting eagerly, which is slower, since {reason}.")
+
+
+def _with_same_columns(rows: list[Columns]) -> list[Columns]:
+    """A simulator may report success only in the steps that end an episode."""
+    if not any("success" in row for row in rows):
+        return rows
+    return [row if "success" in row else Columns(row, success=torch.zeros_like(row["terminated"])) for row in rows]
+
+
+@kernel
+def _ended_totals(
+    reward: np.ndarray, valid: np.ndarray, ended: np.ndarray, returns: np.ndarray, lengths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The return and length of each episode that ends. Those of the ones under way are brought up to date."""
+    totals, count = np.empty((2, ended.sum())), 0
+    for time in range(reward.shape[0]):
+        for env in range(reward.shape[1]):
+            returns[env] += reward[time, env]
+            lengths[env] += valid[time, env]
+            if ended[time, env]:
+                totals[0, count], totals[1, count] = returns[env], lengths[env]
+                returns[env], lengths[env], count = 0, 0, count + 1
+    return totals[0], totals[1]

@@ -1,0 +1,1 @@
+"""Stages that carry data and weights between processes."""

@@ -1,0 +1,1 @@
+"""Stages that prepare batches and update a policy."""

@@ -1,0 +1,127 @@
+"""A3C's two halves (Mnih 2016): collectors compute gradients, and one optimiser applies them as they come.
+
+On one machine the model and optimiser are in shared memory, and each collector steps them itself, without waiting.
+Across machines, and in lockstep, the gradients go to the learner.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from engine.runner.context import Context
+from engine.runner.coordinator import Shared
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.task import task
+from engine.runner.wiring import Wiring
+from middleware import flow
+from middleware.learn.learners import postprocessed, wire_postprocessing
+from policies.core.contract import Policy
+from policies.execution.hogwild import SharedModel
+
+
+def _channel(policy: Policy) -> str:
+    return "shared-model" if policy.seat is None else f"shared-model-{policy.seat.name}"
+
+
+class _GradientWorker:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._shared: SharedModel | None = None
+
+    def on_start(self, ctx: Context) -> None:
+        if task.coordinator is not None and not task.has_role(Role.LEARNER):
+            task.coordinator.shared[_channel(self._policy)] = Shared(lambda: None, self._attach, ())
+
+    def __call__(self, ctx: Context) -> None:
+        if (batch := postprocessed(ctx, self._policy)) is None:
+            return
+        self._policy.advance(ctx.env_step)
+        gradients, stats = self._policy.compute_gradients(batch)
+        stats.pop("priority", None)
+        for name, value in stats.items():
+            ctx.log(f"train/{name}", value)
+        if self._shared is not None:
+            self._shared.apply(gradients)
+            self._shared.pull()
+            gradients = {}
+        ctx.gradients = [{"gradients": gradients, "stats": stats}]
+
+    def _attach(self, offset: int) -> None:
+        assert task.coordinator is not None
+        assert task.coordinator.shared_memory is not None
+        self._shared = self._shared or SharedModel(self._policy, task.coordinator.shared_memory, offset)
+        self._shared.pull()
+
+
+class _GradientApplier:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._shared: SharedModel | None = None
+
+    def on_start(self, ctx: Context) -> None:
+        coordinator, policy = task.coordinator, self._policy
+        if (
+            coordinator is None
+            or coordinator.shared_memory is None
+            or coordinator.run.lockstep
+            or not coordinator.run.collectors
+        ):
+            return
+        if not (policy.tolerates_lag and SharedModel.can_hold(policy)):
+            return
+        shared = self._shared = SharedModel(policy, coordinator.shared_memory)
+        task.defer(shared.release)
+        for name, each in coordinator.shared.items():
+            if each.get == policy.get_weights:  # collectors need no copy with their commands
+                coordinator.shared[name] = each._replace(roles=[Role.EVALUATOR])
+        coordinator.shared[_channel(policy)] = Shared(lambda: shared.offset, lambda offset: None, [Role.COLLECTOR])
+
+    def __call__(self, ctx: Context) -> None:
+        for update in ctx.gradients or ():
+            self._policy.advance(ctx.env_step)
+            self._policy.apply_gradients(update["gradients"])  # with none left to apply, it still counts the update
+            self._policy.end_training_pass(update["stats"])
+            ctx.train_iter += 1
+            ctx.train_output = update["stats"]
+        self.on_save(ctx)
+
+    def on_save(self, ctx: Context) -> None:
+        """The collectors have gone on stepping the shared model."""
+        if self._shared is not None:
+            self._shared.pull()
+
+
+def _wire_worker(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    if arguments["policy"].trains_on == "replay":
+        wiring.refuse(f"has only fresh data, but {type(arguments['policy']).__name__} needs replay", "Use trainer.")
+    wire_postprocessing(wiring, arguments["policy"], "gradients")
+
+    def is_applied() -> None:
+        if not wiring.fields["gradients"].readers:
+            wiring.refuse("writes ctx.gradients, which nothing applies", "Put gradient_applier(policy) after it.")
+
+    wiring.at_end(is_applied)
+
+
+def _wire_applier(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    gradients = wiring.read("gradients", "Put gradient_worker(policy) before it.")
+    if flow.REWARDED in wiring.notes and flow.REWARDED not in gradients.marks and gradients.certain:
+        wiring.refuse(
+            f"gets ctx.gradients without the rewards of {wiring.notes[flow.REWARDED]}",
+            "Reward models run on the learner, so use postprocessor and trainer.",
+        )
+    if wiring.run.learners > 1:
+        wiring.refuse("computes nothing that several learners could share", "Set run.learners=1.")
+
+
+@stage(roles=[Role.COLLECTOR], wire=_wire_worker)
+def gradient_worker(policy: Policy) -> Middleware:
+    """Postprocess the fresh data where it was collected, and put its gradients in the list `ctx.gradients`."""
+    return _GradientWorker(policy)
+
+
+@stage(roles=[Role.LEARNER], writes=["train_output"], wire=_wire_applier)
+def gradient_applier(policy: Policy) -> Middleware:
+    """Make an update from each of `ctx.gradients`."""
+    return _GradientApplier(policy)

@@ -1,0 +1,263 @@
+"""Stages that prepare batches and train on them."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any, cast
+
+import numpy as np
+
+from engine.config.schema import setting
+from engine.data.batch import Batch, make_batch, to_arrays
+from engine.data.columns import Columns
+from engine.data.layouts import last_of_stream, stream_rows
+from engine.data.transfers import device_of, join_rows, opened, to_host
+from engine.errors import ConfigError
+from engine.notices import log
+from engine.runner.context import Context, peek, set_lazy
+from engine.runner.declaration import Middleware
+from engine.runner.roles import Role
+from engine.runner.stage import stage
+from engine.runner.task import task
+from engine.runner.wiring import Wiring
+from middleware import flow
+from middleware.learn.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
+from middleware.learn.normalizing import needs_normalizer_updater
+from policies.core.built import BuiltPolicy, is_built_in
+from policies.core.contract import Policy
+from policies.core.model_choice import layers_with_modes
+
+_STAGE_OF_GROUP = {
+    "her": (flow.RELABELS, "her_data_enhancer"),
+    "mbpo": (flow.IMAGINES, "mbpo_data_enhancer"),
+    "mb_mpo": (flow.IMAGINES_TASKS, "imagined_task_sampler"),
+    "sil": (flow.SELF_IMITATES, "self_imitation_trainer"),
+}
+
+
+def wire_postprocessing(wiring: Wiring, policy: Policy, result: str) -> None:
+    name = flow.collected_field(wiring)
+    source = wiring.read(name)
+    if policy.trains_on != "replay" and flow.FOLDED in source.marks:
+        wiring.refuse(
+            f"sums over ctx.{name}, whose rewards {source.marks[flow.FOLDED]} has summed already",
+            f"Take {source.marks[flow.FOLDED]} out.",
+        )
+    if policy.trains_on == "episodes" and flow.FRAGMENTS in source.marks:
+        wiring.refuse(
+            f"gets fragments in ctx.{name}, but {type(policy).__name__} needs whole episodes",
+            f"Use EpisodeCollector in place of {source.marks[flow.FRAGMENTS]}.",
+        )
+    if result == "gradients":
+        _check_one_gradient_is_wanted(wiring, policy)
+        needs_normalizer_updater(wiring, policy)
+    wiring.write(result, flow.POSTPROCESSED, source=source)
+
+
+def _check_one_gradient_is_wanted(wiring: Wiring, policy: Any) -> None:
+    learn = getattr(getattr(policy, "cfg", None), "learn", None)
+    if (epochs := getattr(learn, "epochs", 1)) > 1:
+        wiring.refuse(
+            f"takes one gradient from each rollout, so policy.learn.epochs={epochs} would have no effect",
+            "Set it to 1, or use postprocessor and trainer.",
+        )
+
+
+def postprocessed(ctx: Context, policy: Policy) -> Any:
+    """This iteration's fresh data as rows with the policy's columns; None if there is none."""
+    fresh = _fresh_rows(ctx)
+    return None if fresh is None else policy.postprocess_trajectory(*fresh)
+
+
+def _fresh_rows(ctx: Context) -> list[Any] | None:
+    """The arguments of `postprocess_trajectory`."""
+    name, batch = flow.collected(ctx)
+    if batch is None:
+        return None
+    columns = opened(batch)
+    rows, stream = stream_rows(columns, flow.TIME_AXIS[name])
+    if not len(stream):
+        return None
+    rows["cut"] = last_of_stream(stream)
+    if ctx.other_agents is None:
+        return [make_batch(rows)]
+    return [make_batch(rows), ctx.other_agents(np.nonzero(columns["valid"].T)[1], stream)]
+
+
+@stage(roles=[Role.LEARNER], wire=lambda wiring, given: wire_postprocessing(wiring, given["policy"], "train_data"))
+def postprocessor(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
+    """Make fresh data into the rows of `ctx.train_data`, with the columns that the policy adds (GAE, returns).
+
+    Rows run through one environment or episode after another, and the column `cut` marks the last of each.
+    """
+
+    def postprocess(ctx: Context) -> None:
+        if (rows := postprocessed(ctx, policy)) is not None:
+            ctx.train_data = rows
+
+    def postprocess_on_device(ctx: Context) -> None:
+        """The rows wait there for the trainer. A stage that reads them first gets them where they came from."""
+        if (fresh := _fresh_rows(ctx)) is not None:
+            rows = cast(BuiltPolicy, policy).postprocessed_on_device(*fresh)
+            set_lazy(ctx, "train_data", rows, make_batch if device_of(opened(fresh[0])) else batch_on_host)
+
+    built_in = isinstance(policy, BuiltPolicy) and is_built_in(policy, "postprocess_trajectory")
+    return postprocess_on_device if built_in and cast(BuiltPolicy, policy).device.type != "cpu" else postprocess
+
+
+def batch_on_host(columns: Columns) -> Batch:
+    return make_batch(to_host(columns))
+
+
+class _Trainer:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy) -> None:
+        self._policy, self._rng = policy, task.rng("minibatches")
+        self._epochs = setting(cfg, "policy.learn.epochs", None)
+        self._batch_size = setting(cfg, "policy.learn.batch_size", None)
+        self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
+        self._target_kl = setting(cfg, "policy.learn.target_kl", None)
+        self._takes_columns = is_built_in(policy, "learn_on_batch")
+
+    def on_start(self, ctx: Context) -> None:
+        self._policy.prepare()
+        if self._epochs is not None and (layers := layers_with_modes(self._policy)):
+            log.warning(
+                f"{type(self._policy).__name__}'s network has {' and '.join(layers)}, which act in one way while "
+                "collecting and in another while training. So its update starts from another policy than the one "
+                "that acted. Use LayerNorm, and no dropout."
+            )
+
+    def __call__(self, ctx: Context) -> None:
+        if (batch := peek(ctx, "train_data") if self._takes_columns else ctx.train_data) is None:
+            return
+        self._policy.advance(ctx.env_step)
+        if self._epochs is None:
+            output = self._learn(ctx, batch)
+            stats = {name: value for name, value in output.items() if name != "priority"}
+            if "priority" in output and "row_id" in batch:
+                output["row_id"] = batch["row_id"]  # a stage may have reordered the sampler's rows
+        else:
+            updates = self._last_epoch(ctx, batch, self._epochs)
+            names = [name for name in updates[-1] if name != "priority"]
+            output = stats = {name: fmean(each[name] for each in updates if name in each) for name in names}
+        self._policy.end_training_pass(stats)
+        ctx.train_output = output
+        for name, value in stats.items():
+            ctx.log(f"train/{name}", value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
+
+    def _last_epoch(self, ctx: Context, batch: Any, epochs: int) -> list[dict[str, Any]]:
+        """Train for all of them, and give the outputs of the last one's updates."""
+        policy = cast(BuiltPolicy, self._policy)
+        on_device = self._takes_columns and policy.device.type != "cpu"
+        rows = policy.on_device(batch) if on_device else to_arrays(batch)
+        for _ in range(epochs):
+            if on_device:
+                updates = policy.learn_in_turn(self._minibatches(rows))
+                ctx.train_iter += len(updates)
+            else:
+                updates = [self._learn(ctx, minibatch) for minibatch in self._minibatches(rows)]
+            if self._target_kl is not None and self._mean_kl(updates) > self._target_kl:
+                break
+        return updates
+
+    def _mean_kl(self, updates: list[dict[str, Any]]) -> float:
+        if "kl" not in updates[-1]:
+            raise ConfigError("policy.learn.target_kl needs a loss with the stat `kl`. Report that, or unset it.")
+        return fmean(each["kl"] for each in updates)
+
+    def _learn(self, ctx: Context, batch: Any) -> dict[str, Any]:
+        wrap = isinstance(batch, Columns) and not self._takes_columns
+        output = self._policy.learn_on_batch(make_batch(batch) if wrap else batch)
+        ctx.train_iter += 1
+        return output
+
+    def _minibatches(self, batch: Columns) -> list[Any]:
+        count, in_order = len(batch["reward"]), self._policy.needs_order
+        size = self._batch_size or count
+        if in_order and self._sequence_length is not None:
+            return shuffled_sequences(batch, size, self._sequence_length, self._rng)
+        if size >= count:
+            return [batch]
+        parts = (shuffled_streams if in_order else shuffled_rows)(batch, size, self._rng)
+        if count % size == 1 and any("BatchNorm" in name for name in layers_with_modes(self._policy)):
+            parts[-2:] = [join_rows(parts[-2:])]  # one row has no variance
+        return parts
+
+
+def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    policy = arguments["policy"]
+    name, replays = type(policy).__name__, policy.trains_on == "replay"
+    source = "replay_sampler(cfg, buffer_)" if replays else "postprocessor(cfg, policy)"
+    batch = wiring.read("train_data", f"Put {source} before it.")
+    if flow.REPLAYED in batch.marks and not replays:
+        wiring.refuse(
+            f"gets ctx.train_data from replay, but {name} trains on fresh {policy.trains_on}",
+            f"Use {source} in place of {batch.marks[flow.REPLAYED]}.",
+        )
+    if batch.certain and policy.takes_sequences != (flow.SEQUENCES in batch.marks):
+        got, wanted = ("single rows", "sequences") if policy.takes_sequences else ("sequences", "single rows")
+        wiring.refuse(
+            f"gets {got} in ctx.train_data from {batch.writer}, but {name} trains on {wanted}",
+            f"Use {source}, with the cfg that the policy has.",
+        )
+    if flow.WINDOWS in batch.marks and batch.certain:
+        wiring.refuse(
+            f"gets windows of policy.nstep rows in ctx.train_data from {batch.marks[flow.WINDOWS]}, but {name} "
+            f"trains on {'their sums' if policy.takes_sequences else 'single rows'}",
+            "Put nstep_reward_enhancer(cfg) before it, or set policy.nstep=1.",
+        )
+    nstep = setting(arguments["cfg"], "policy.nstep", 1)
+    if nstep > 1 and flow.POSTPROCESSED in batch.marks and flow.FOLDED not in batch.marks and batch.certain:
+        wiring.refuse(
+            f"gets one-step rows in ctx.train_data, though policy.nstep is {nstep}",
+            f"Put nstep_reward_enhancer(cfg) before {batch.marks[flow.POSTPROCESSED]}, or set policy.nstep=1.",
+        )
+    if flow.LOOPED in batch.marks:
+        wiring.refuse("would train on only the last ctx.train_data that update_loop draws", "Move it into the loop.")
+    if flow.REPLAYED in batch.marks and getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
+        wiring.refuse(
+            f"gets ctx.train_data from replay, which never calls {name}'s postprocess_fn",
+            "Do that work in the loss, or record the columns with extra_action_out_fn.",
+        )
+    traced = batch.certain or flow.REPLAYED in batch.marks
+    if flow.REWARDED in wiring.notes and flow.REWARDED not in batch.marks and traced:
+        wiring.refuse(
+            f"gets ctx.train_data without the rewards of {wiring.notes[flow.REWARDED]}",
+            f"Put {wiring.notes[flow.REWARDED]} after {batch.writer}.",
+        )
+    batch.marks[flow.TRAINED_ON] = wiring.slot.name
+    needs_normalizer_updater(wiring, policy)
+    wiring.at_end(lambda: _check_nothing_is_lost(wiring, arguments["cfg"]))
+
+
+def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
+    for name in (*flow.TIME_AXIS, "train_data"):
+        last = wiring.fields.get(name)
+        if last is not None and not last.used:
+            wiring.refuse(
+                f"never sees what {last.writer} puts in ctx.{name}, since no later stage reads it",
+                f"Put {last.writer} earlier.",
+            )
+    ratio, batch = setting(cfg, "policy.learn.updates_per_step", 1), wiring.fields.get("train_data")
+    if ratio != 1 and batch is not None and flow.REPLAYED in batch.marks and flow.LOOPED not in batch.marks:
+        log.warning("The config sets policy.learn.updates_per_step, but the trainer is in no update_loop.")
+    for name, (note, needed) in _STAGE_OF_GROUP.items():
+        if setting(cfg, name, None) and note not in wiring.notes:
+            log.warning(f"The config sets `{name}`, but the pipeline has no {needed}.")
+    if (setting(cfg, "reward_model.type", None) or "none") != "none" and flow.REWARDED not in wiring.notes:
+        log.warning("The config sets reward_model.type, but the pipeline has no reward_estimator.")
+
+
+@stage(roles=[Role.LEARNER], writes=["train_output"], wire=_wire_trainer)
+def trainer(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
+    """Train on `ctx.train_data`: one update, or `policy.learn.epochs` passes in shuffled minibatches.
+
+    For a policy that `needs_order` it shuffles whole streams, or sequences of `policy.learn.sequence_length` rows if
+    there is that setting, and `cut` marks where each ends.
+    """
+    return _Trainer(cfg, policy)

@@ -1,0 +1,1 @@
+"""Learned dynamics, and the stages that train on imagined transitions."""

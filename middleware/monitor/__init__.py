@@ -1,0 +1,1 @@
+"""Stages that log a run, show its progress and end it."""

@@ -1,0 +1,164 @@
+"""DDPG, TD3, TD3-VAE, SAC and CQL."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from engine.config.types import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    Scheduled,
+    ScheduledFraction,
+    Settings,
+)
+from policies.core.settings import (
+    Algorithms,
+    DatasetLearnSettings,
+    DatasetPolicySettings,
+    LearnSettings,
+    ModelSettings,
+    ReplayLearnSettings,
+    ReplayPolicySettings,
+)
+
+
+class CriticModelSettings(ModelSettings):
+    hidden_sizes: tuple[Count, ...] | None = (256, 256)
+    activation: Literal["tanh", "relu"] = "relu"
+
+
+class CriticLearnSettings(LearnSettings):
+    learning_rate: Scheduled = 1e-3
+    actor_learning_rate: Scheduled | None = None  # by default the critics'
+    grad_clip: Positive | None = None
+    batch_size: Count = 256
+    target_period: Count = 1
+    target_tau: Fraction = 0.005
+
+
+class OnlineLearnSettings(ReplayLearnSettings):
+    target_period_unit: Literal["env_steps", "updates"] = "updates"
+
+
+class RandomActionSettings(Settings):
+    random_steps: Natural | None = None  # by default learn.warmup_steps
+    epsilon: ScheduledFraction = 0.0
+
+
+class DDPGSettings(ReplayPolicySettings):
+    class Explore(RandomActionSettings):
+        sigma: Scheduled = 0.1
+        theta: Fraction = 0.15
+
+    class Learn(CriticLearnSettings, OnlineLearnSettings):
+        actor_period: Count = 1
+        target_noise: Scheduled = 0.0
+        target_noise_clip: Positive = 0.5
+
+    twin: bool = False
+    action_noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
+    model: CriticModelSettings = CriticModelSettings()
+    explore: Explore = Explore()
+    learn: Learn = Learn()
+
+
+class TD3Settings(DDPGSettings):
+    class Learn(DDPGSettings.Learn):
+        actor_period: Count = 2
+        target_period: Count = 2
+        target_noise: Scheduled = 0.2
+
+    twin: bool = True
+    learn: Learn = Learn()
+
+
+class VAESettings(Settings):
+    embedding_size: Count = 6
+    latent_size: Count = 6
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    learning_rate: NonNegative = 1e-3
+    batch_size: Count = 128
+    pretrain_updates: Natural = 1_000
+    period: Count = 4
+    kl_weight: NonNegative = 0.5
+    free_nats: NonNegative = 3.0
+    dynamics_weight: NonNegative = 10.0
+    central_share: Annotated[Fraction, Field(gt=0)] = 0.96
+    tolerance: NonNegative = 0.1
+
+
+class TD3VAESettings(TD3Settings):
+    vae: VAESettings = VAESettings()
+
+
+class SoftLearnSettings(CriticLearnSettings):
+    learning_rate: Scheduled = 3e-4
+    temperature: Scheduled = 1.0
+    target_entropy: Number | None = None
+
+
+class SoftSettings(Settings):
+    twin: bool = True
+    auto_temperature: bool = True
+    backup_entropy: bool = True
+    learn: SoftLearnSettings
+
+    @model_validator(mode="after")
+    def _temperature_can_adapt(self) -> Self:
+        if self.auto_temperature:
+            _check_start(self.learn, "temperature", "auto_temperature")
+        return self
+
+
+class SACSettings(SoftSettings, ReplayPolicySettings):
+    class Learn(SoftLearnSettings, OnlineLearnSettings):
+        pass
+
+    class Explore(RandomActionSettings):
+        correlation: Annotated[Fraction, Field(lt=1)] = 0.0
+
+    model: CriticModelSettings = CriticModelSettings()
+    explore: Explore = Explore()
+    learn: Learn = Learn()
+
+
+class CQLSettings(SoftSettings, DatasetPolicySettings):
+    class Learn(SoftLearnSettings, DatasetLearnSettings):
+        actor_learning_rate: Scheduled | None = 1e-4
+        conservative_weight: Scheduled = 5.0
+        action_samples: Count = 10
+        gap_target: Number = 10.0
+
+    backup_entropy: bool = False
+    lagrangian: bool = False
+    cloning_steps: Natural = 0
+    model: CriticModelSettings = CriticModelSettings()
+    learn: Learn = Learn()
+
+    @model_validator(mode="after")
+    def _penalty_can_adapt(self) -> Self:
+        if self.lagrangian:
+            _check_start(self.learn, "conservative_weight", "lagrangian")
+        return self
+
+
+def _check_start(learn: Settings, name: str, switch: str) -> None:
+    start = getattr(learn, name)
+    if not (isinstance(start, float) and start):
+        raise ValueError(
+            f"learn.{name} is where the tuning starts, so it should be one number above 0. "
+            f"To fix or schedule it, set policy.{switch}=false"
+        )
+
+
+BUILT_IN: Algorithms = {
+    "ddpg": ("DDPGPolicy", DDPGSettings),
+    "td3": ("TD3Policy", TD3Settings),
+    "td3-vae": ("TD3VAEPolicy", TD3VAESettings),
+    "sac": ("SACPolicy", SACSettings),
+    "cql": ("CQLPolicy", CQLSettings),
+}

@@ -1,0 +1,96 @@
+"""TD3 in a learned latent space of hybrid actions (Li 2022). `latent_action_enhancer` trains that space."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from engine.data.columns import Columns
+from engine.envs.spaces import leaf_spaces
+from engine.errors import ConfigError, TreadleError
+from policies.continuous import critics, ddpg
+from policies.continuous.codec import ActionCodec, HybridActions
+from policies.continuous.settings import TD3VAESettings
+from policies.core.hooks import Phase
+from policies.networks.bounded import ActionScale, Deterministic, action_size
+from policies.networks.critics import ActorAndCritics
+from policies.networks.images import is_image
+from policies.networks.outputs import has_range
+
+
+def check_spaces(policy: Any) -> None:
+    name, leaves = type(policy).__name__, [leaf for _, leaf in leaf_spaces(policy.action_space)]
+    boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box) and leaf.low.size and has_range(leaf).all()]
+    if not boxes or len(boxes) != len(leaves) - 1 or not any(isinstance(leaf, spaces.Discrete) for leaf in leaves):
+        raise ConfigError(
+            f"{name} cannot act in {policy.action_space}. It needs a Tuple or Dict of one Discrete and one or more "
+            "Boxes, each with a finite range. Use td3, dqn or ppo."
+        )
+    if any(is_image(leaf) for _, leaf in leaf_spaces(policy.observation_space)):
+        raise ConfigError(f"{name}'s VAE predicts the change in each number observed, so it takes no images. Use ppo.")
+    policy.latent_space = spaces.Box(-1, 1, (policy.cfg.vae.embedding_size + policy.cfg.vae.latent_size,))
+    policy.action_scale = ActionScale(policy.latent_space).to(policy.device)
+
+
+def make_model(policy: Any) -> tuple[nn.Module, Any]:
+    latent_space, actions, cfg = policy.latent_space, HybridActions(policy.action_space), policy.cfg
+
+    class Latent(Deterministic):
+        def __init__(self, inputs: Tensor, space: Any) -> None:
+            super().__init__(inputs, latent_space)
+
+        @staticmethod
+        def noise(rng: np.random.Generator, rows: int, space: Any) -> Any:
+            choice, draws = rng.integers(actions.choices, size=rows), rng.random((rows, actions.size), np.float32)
+            return Columns(Deterministic.noise(rng, rows, latent_space), choice=choice, parameters=2 * draws - 1)
+
+    model = ActorAndCritics(policy.observation_space, latent_space, cfg.model, action_size(latent_space), 1 + cfg.twin)
+    return model, Latent
+
+
+def add_codec(policy: Any) -> None:
+    """It lives in the model, so that it is saved and sent with its weights."""
+    critics.check_critics(policy)
+    policy.model.codec = ActionCodec(policy.observation_space, policy.action_space, policy.cfg.vae).to(policy.device)
+
+
+def phases(policy: Any) -> list[Phase]:
+    codec = set(policy.model.codec.parameters())
+    return [replace(each, parameters=[p for p in each.parameters if p not in codec]) for each in ddpg.phases(policy)]
+
+
+def act(policy: Any, step: Columns) -> dict[str, Tensor]:
+    """A random action is even over the real ones, whatever the decoder makes of them: the VAE learns from those."""
+    sampled, codec = ddpg.act(policy, step), policy.model.codec
+    choice, parameters = codec.decode(step.obs, sampled["action"])
+    if step.explore:
+        at_random = step.noise["chance"] < step.exploration["epsilon"]
+        choice = torch.where(at_random[:, 0], step.noise["choice"], choice)
+        parameters = torch.where(at_random, step.noise["parameters"], parameters)
+    return {**sampled, "latent": sampled["action"], "action": codec.actions.join(choice, parameters)}
+
+
+def latent_as_action(policy: Any, batch: Columns) -> dict[str, Tensor]:
+    if "fresh_latent" not in batch:
+        raise TreadleError(
+            f"{type(policy).__name__}'s latent actions mean nothing until its VAE is trained. "
+            "Put latent_action_enhancer(cfg, buffer_, policy) before the trainer."
+        )
+    return {"action": batch.fresh_latent}
+
+
+TD3VAEPolicy = ddpg.TD3Policy.with_updates(
+    "TD3VAEPolicy",
+    settings=TD3VAESettings,
+    validate_spaces=check_spaces,
+    make_model=make_model,
+    before_loss_init=add_codec,
+    optimizer_fn=phases,
+    action_sampler_fn=act,
+    extra_action_out_fn=lambda policy, step, sampled: {"latent": sampled.latent},
+    prepare_batch_fn=latent_as_action,
+    compile=True,
+)

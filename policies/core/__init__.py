@@ -1,0 +1,1 @@
+"""The policy contract and `build_policy`. Nothing here names an algorithm."""

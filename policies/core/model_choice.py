@@ -1,0 +1,78 @@
+"""Which network a policy gets: one that is passed in, the one that `policy.model.type` names, or `make_model`'s."""
+
+import inspect
+from typing import Any
+
+import torch
+from gymnasium.vector.utils import create_empty_array
+from torch import nn
+
+from engine.config import imports
+from engine.data.columns import Columns
+from engine.envs.spaces import SpaceReader
+from engine.errors import ConfigError
+from policies.core.unused import NETWORK_KEYS, must_read, refuse_changed
+from policies.networks.encoders import name_flattened_images
+from policies.networks.flattening import single_precision
+from policies.networks.joint import distribution_for
+
+_KEY = "policy.model.type"
+
+
+def choose_model(policy: Any, given: nn.Module | None) -> tuple[nn.Module, Any]:
+    """The network, and the class of its action distribution, which `make_model` may give even for the user's own."""
+    settings, hooks = policy.cfg.model, policy.hooks
+    keys = [key for key in NETWORK_KEYS if key.removeprefix("model.") not in settings.read_elsewhere]
+    if given is not None or settings.type is not None:
+        refuse_changed(policy, keys, "has your own network, and not the built-in one")
+        given = _configured_model(policy) if given is None else given
+    with must_read(policy, keys, "has a make_model that does not read it"):
+        made: Any = hooks.make_model and hooks.make_model(policy)
+    if given is None and made is not None:
+        name_flattened_images(policy.observation_space, settings)
+    built, kind = made if isinstance(made, tuple) else (made, hooks.action_distribution)
+    return built if given is None else given, kind or distribution_for(policy.action_space)
+
+
+@torch.no_grad()
+def size_lazy_layers(policy: Any) -> None:
+    model, space = policy.model, policy.observation_space
+    if not _is_lazy(model):
+        return
+    blank = SpaceReader(space).batch(create_empty_array(space, 2))
+    obs = single_precision(policy.on_device(Columns(obs=blank)))["obs"]
+    policy.set_training(False)
+    if not hasattr(model, "initial_state"):
+        model(obs)
+        getattr(model, "value", lambda obs: None)(obs)
+    if _is_lazy(model):
+        raise ConfigError(f"{type(model).__name__} has lazy layers that one call does not size. Give the sizes.")
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, model.parameters()))
+
+
+def _configured_model(policy: Any) -> nn.Module:
+    settings = policy.cfg.model
+    make = imports.resolve(settings.type, _KEY)
+    call = f"{_KEY} is called with (observation_space, action_space, **policy.model.kwargs)"
+    if isinstance(make, nn.Module) or not callable(make):
+        raise ConfigError(f"{call}, so give it a class or a function, and not the object {settings.type}.")
+    arguments = policy.observation_space, policy.action_space
+    try:
+        inspect.signature(make).bind(*arguments, **settings.kwargs)
+    except TypeError as error:
+        raise ConfigError(f"{call}, which {settings.type} cannot take: {error}. Change one of them.") from None
+    model = make(*arguments, **settings.kwargs)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"{_KEY}: {settings.type} gave a {type(model).__name__}. Have it return a torch.nn.Module.")
+    return model
+
+
+def layers_with_modes(policy: object) -> list[str]:
+    """The kinds of torch's layers in a policy's network that compute differently in training."""
+    model = getattr(policy, "model", None)
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    names = {kind.__name__ for layer in layers if getattr(layer, "p", 1) for kind in type(layer).__mro__}
+    return sorted(name for name in names if hasattr(nn, name) and ("Dropout" in name or "BatchNorm" in name))

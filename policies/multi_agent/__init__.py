@@ -1,0 +1,1 @@
+"""Algorithms that need several agents: central critics, networked PG and social influence."""

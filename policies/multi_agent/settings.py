@@ -1,0 +1,135 @@
+"""The algorithms that need several agents: centralised critics, networked PG and social influence."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from engine.config.types import Count, Fraction, Positive, Scheduled, Settings
+from policies.core.settings import (
+    ActorCriticModelSettings,
+    Algorithms,
+    CollectSettings,
+    LearnSettings,
+    NormalizeSettings,
+    PolicySettings,
+    TrainsOn,
+)
+from policies.on_policy.settings import A2CSettings, A3CSettings, IMPALASettings, PPOSettings
+
+
+class CentralModelSettings(ActorCriticModelSettings):
+    read_elsewhere: ClassVar[tuple[str, ...]] = ("hidden_sizes", "activation")  # by the critic
+
+
+class CA2CSettings(A2CSettings):
+    class Learn(A2CSettings.Learn):
+        learning_rate: Scheduled = 1e-4
+
+    needs_agents: ClassVar[bool] = True
+
+    discount_factor: Fraction = 0.95
+    model: CentralModelSettings = CentralModelSettings()
+    normalize: NormalizeSettings = NormalizeSettings()  # type: ignore[assignment]  # the critic shares no layer
+    learn: Learn = Learn()
+
+
+class MAPPOSettings(PPOSettings):
+    needs_agents: ClassVar[bool] = True
+    bonus_head: ClassVar[None] = None  # type: ignore[misc]  # not a setting: the critic has no such head
+
+    model: CentralModelSettings = CentralModelSettings()
+    normalize: NormalizeSettings = NormalizeSettings()  # type: ignore[assignment]  # the critic shares no layer
+
+
+class NetworkedPGSettings(PolicySettings):
+    class Collect(CollectSettings):
+        steps_per_env: Count = 100
+
+    class Learn(LearnSettings):
+        # Not settings: each round is one plain step.
+        batch_size: ClassVar[None] = None
+        adam_epsilon: ClassVar[float] = 1e-8  # type: ignore[misc]
+
+        learning_rate: Scheduled = 0.05
+        mean_baseline: bool = True
+        entropy_weight: Scheduled = 0.0
+
+    trains_on: ClassVar[TrainsOn] = "episodes"
+    needs_agents: ClassVar[bool] = True
+
+    graph: Any = "ring"
+    collect: Collect = Collect()
+    learn: Learn = Learn()
+
+    @field_validator("graph")
+    @classmethod
+    def _known_graph(cls, given: Any) -> Any:
+        if given in ("ring", "complete"):
+            return given
+        if not (isinstance(given, list | tuple) and all(isinstance(e, list | tuple) and len(e) == 2 for e in given)):
+            raise ValueError("should be ring, complete, or a list of edges such as [[agent_0, agent_1]]")
+        return [[str(end) for end in edge] for edge in given]
+
+    @model_validator(mode="after")
+    def _weights_mean_the_same_everywhere(self) -> Self:
+        for key in (key for key, wanted in self.normalize if wanted):
+            raise ValueError(f"normalize.{key} would give each agent its own scale, so they could not agree. Unset it")
+        return self
+
+    def updates_per_step(self, num_envs: int) -> float:
+        return 1 / (self.collect.steps_per_env * num_envs)
+
+
+class InfluenceSettings(Settings):
+    weight: Scheduled = 1.0
+    clip: Positive = 10.0
+    divergence: Literal["kl", "jensen-shannon"] = "kl"
+    memory_size: Count = 64
+
+
+class _ModelsOthers(Settings):
+    needs_agents: ClassVar[bool] = True
+
+    influence: InfluenceSettings = InfluenceSettings()
+    normalize: NormalizeSettings = NormalizeSettings()  # influence.weight is relative to the rewards that the loss sees
+
+    @model_validator(mode="after")
+    def _has_labels(self) -> Self:
+        if vars(self)["collect"].steps_per_env < 2:
+            raise ValueError("collect.steps_per_env should be 2 or more, to hold the actions that are predicted")
+        return self
+
+
+class _LearnsOthers(Settings):
+    moa_weight: Scheduled = 1.0
+
+
+class MOAA3CSettings(_ModelsOthers, A3CSettings):  # type: ignore[misc]
+    class Learn(_LearnsOthers, A3CSettings.Learn):
+        pass
+
+    learn: Learn = Learn()
+
+
+class MOAPPOSettings(_ModelsOthers, PPOSettings):  # type: ignore[misc]
+    class Learn(_LearnsOthers, PPOSettings.Learn):
+        pass
+
+    learn: Learn = Learn()
+
+
+class MOAIMPALASettings(_ModelsOthers, IMPALASettings):  # type: ignore[misc]
+    class Learn(_LearnsOthers, IMPALASettings.Learn):
+        pass
+
+    learn: Learn = Learn()
+
+
+BUILT_IN: Algorithms = {
+    "ca2c": ("CA2CPolicy", CA2CSettings),
+    "mappo": ("MAPPOPolicy", MAPPOSettings),
+    "networked-pg": ("NetworkedPGPolicy", NetworkedPGSettings),
+    "moa-a3c": ("MOAA3CPolicy", MOAA3CSettings),
+    "moa-ppo": ("MOAPPOPolicy", MOAPPOSettings),
+    "moa-impala": ("MOAIMPALAPolicy", MOAIMPALASettings),
+}

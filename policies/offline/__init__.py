@@ -1,0 +1,1 @@
+"""Algorithms that train on a dataset: BC, MARWIL and CQL."""

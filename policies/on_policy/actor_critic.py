@@ -1,0 +1,88 @@
+"""The hooks and loss terms that the actor-critic algorithms share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from engine.data.columns import Columns
+from engine.errors import ConfigError
+from policies.core.coefficients import adapt_kl_weight
+from policies.core.defaults import draw_action, sample_action
+from policies.core.hooks import Loss
+from policies.core.unused import refuse_changed
+from policies.losses.policy_gradient import squared_error
+from policies.networks.distributions import ActionDistribution
+from policies.networks.outputs import ActionOutputs
+from policies.networks.shared_trunk import make_actor_critic
+from policies.on_policy.prediction import Prediction
+
+
+def actor_critic_model(policy: Any) -> nn.Module:
+    model = make_actor_critic(policy.observation_space, policy.action_space, policy.cfg.model, _values_bonus(policy))
+    return with_initial_std(policy, model)
+
+
+def with_initial_std(policy: Any, model: nn.Module) -> nn.Module:
+    (outputs,) = (module for module in model.modules() if isinstance(module, ActionOutputs))
+    if outputs.log_std is None:
+        refuse_changed(policy, ["model.initial_std"], "has no continuous action here")
+    else:
+        outputs.log_std.data += math.log(getattr(policy.cfg.model, "initial_std", 1))
+    return model
+
+
+def check_model(policy: Any) -> None:
+    given = "features" if policy.recurrent else "obs"
+    methods = ["encode(obs)", "remember(encoded, state)"] * policy.recurrent
+    for method in [*methods, f"value({given})", *[f"bonus_value({given})"] * _values_bonus(policy)]:
+        if not hasattr(policy.model, method.partition("(")[0]):
+            kind = "recurrent model" if policy.recurrent else "model"
+            raise ConfigError(f"{type(policy).__name__}'s {kind} needs a method {method}. Add it.")
+
+
+def _values_bonus(policy: Any) -> bool:
+    return getattr(policy.cfg, "bonus_head", None) is not None
+
+
+def sample_with_memory(policy: Any, step: Columns) -> dict[str, Any]:
+    if not policy.recurrent:
+        return sample_action(policy, step)
+    features, state = policy.model.remember(policy.model.encode(step.obs), step.state)
+    distribution = policy.distribution(step.obs, policy.model(features))
+    return {**draw_action(distribution, step), "state": state}
+
+
+def record_behaviour(policy: Any, step: Columns, sampled: Columns) -> dict[str, Tensor]:
+    return {"behaviour": sampled.distribution.inputs}
+
+
+def behaviour_of(policy: Any, batch: Columns) -> ActionDistribution:
+    """The distribution that each row's action was drawn from."""
+    return policy.distribution(batch.obs, batch.behaviour)
+
+
+def actor_critic_loss(policy: Any, current: Prediction, policy_losses: Tensor, value_target: Tensor) -> Loss:
+    """The mean of the policy's loss for each row, with the critic's loss and the entropy bonus."""
+    policy_loss, value_loss = policy_losses.mean(), squared_error(current.value, value_target).mean()
+    return combined_loss(policy, policy_loss, value_loss, current.distribution.entropy().mean())
+
+
+def combined_loss(policy: Any, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor) -> Loss:
+    loss = policy_loss + policy.coefs.value_weight * value_loss - policy.coefs.entropy_weight * entropy
+    return Loss(loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy})
+
+
+def with_kl_penalty(policy: Any, loss: Loss, divergences: Tensor) -> Loss:
+    """Report the mean of the rows' KL divergences, and penalise it if `learn.kl_weight` is set."""
+    kl = divergences.mean()
+    if policy.cfg.learn.kl_weight is None:
+        return Loss(loss.value, {**loss.stats, "kl": kl})
+    weight = policy.coefs.kl_weight
+    return Loss(loss.value + weight * kl, {**loss.stats, "kl": kl, "kl_weight": weight})
+
+
+def adapt_kl(policy: Any, stats: Mapping[str, float]) -> None:
+    if policy.cfg.learn.kl_target is not None:
+        adapt_kl_weight(policy.coefs.kl_weight, stats["kl"], policy.cfg.learn.kl_target)

@@ -1,0 +1,58 @@
+"""IMPALA (Espeholt 2018): an actor-critic that corrects, with V-trace, for actors whose weights are out of date."""
+
+from typing import Any
+
+from torch import Tensor
+
+from engine.data.columns import Columns
+from engine.data.returns import trace_ends
+from policies.core.builder import build_policy
+from policies.core.hooks import Loss, across_episodes
+from policies.losses.policy_gradient import reinforce
+from policies.losses.vtrace import vtrace
+from policies.on_policy.actor_critic import (
+    actor_critic_loss,
+    actor_critic_model,
+    behaviour_of,
+    check_model,
+    record_behaviour,
+    sample_with_memory,
+)
+from policies.on_policy.prediction import Prediction, predict_rows
+from policies.on_policy.settings import IMPALASettings
+
+
+@across_episodes
+def add_behaviour_log_prob(policy: Any, batch: Columns, other_agent_batches: Any) -> dict[str, Tensor]:
+    return {"log_prob": behaviour_of(policy, batch).log_prob(batch.action)}
+
+
+def corrected_returns(policy: Any, batch: Columns, critic: Prediction, log_prob: Tensor) -> tuple[Tensor, Tensor]:
+    """Advantages and value targets for the policy that gives the batch's actions this `log_prob`."""
+    ratio = (log_prob - batch.log_prob).exp()
+    settings = dict(policy.cfg.vtrace)
+    return vtrace(
+        batch.reward, batch.discount, ~trace_ends(batch), critic.value, critic.next_value(), ratio, **settings
+    )
+
+
+def impala_loss(policy: Any, batch: Columns) -> Loss:
+    current = predict_rows(policy, batch)
+    log_prob = current.distribution.log_prob(batch.action)
+    advantage, value_target = corrected_returns(policy, batch, current, log_prob)
+    return actor_critic_loss(policy, current, reinforce(log_prob, advantage), value_target)
+
+
+IMPALAPolicy = build_policy(
+    "IMPALAPolicy",
+    settings=IMPALASettings,
+    tolerates_lag=True,
+    needs_order=True,
+    make_model=actor_critic_model,
+    before_loss_init=check_model,
+    action_sampler_fn=sample_with_memory,
+    extra_action_out_fn=record_behaviour,
+    postprocess_fn=add_behaviour_log_prob,
+    loss_fn=impala_loss,
+    compile=True,
+)

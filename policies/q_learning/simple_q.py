@@ -1,0 +1,63 @@
+"""Q-learning with replay and a target network (Mnih 2015)."""
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from engine.data.columns import Columns
+from engine.envs.spaces import parts_of
+from engine.errors import ConfigError
+from policies.core.builder import build_policy
+from policies.core.defaults import add_target
+from policies.core.hooks import Loss
+from policies.losses.temporal_difference import huber, td_error
+from policies.losses.weighting import weighted_mean
+from policies.networks.distributions import EpsilonGreedy
+from policies.networks.models import QNetwork
+from policies.q_learning.settings import SimpleQSettings
+
+
+def discrete_actions(policy: Any) -> None:
+    space = policy.action_space
+    if not isinstance(space, spaces.Discrete):
+        parts_of(space)  # which refuses a space that no algorithm takes
+        raise ConfigError(
+            f"{type(policy).__name__} needs a Discrete action space, but this one is {space}. "
+            "Use ppo, or pg, a2c, a3c, impala or appo, which all take it."
+        )
+
+
+def q_network(policy: Any) -> nn.Module:
+    return QNetwork(policy.observation_space, policy.action_space, policy.cfg.model, dueling=False)
+
+
+def q_values(policy: Any, network: nn.Module, obs: Any, noise: Tensor | None = None) -> EpsilonGreedy:
+    """The Q-values of the model or its target, within the mask. `noise` is for a network with noisy layers."""
+    return policy.distribution(obs, network(obs) if noise is None else network(obs, noise))
+
+
+def q_loss(policy: Any, batch: Columns, next_value: Tensor, noise: Tensor | None = None) -> Loss:
+    """Fit Q(obs, action) to the reward and the discounted `next_value`."""
+    q = q_values(policy, policy.model, batch.obs, noise).value(batch.action)
+    error = td_error(q, batch.reward, batch.discount, next_value)
+    return Loss(weighted_mean(huber(error), batch), {"q": q.mean(), "next_value": next_value.mean()}, priorities=error)
+
+
+def simple_q_loss(policy: Any, batch: Columns) -> Loss:
+    with torch.no_grad():
+        next_value = q_values(policy, policy.target, batch.next_obs).best_value()
+    return q_loss(policy, batch, next_value)
+
+
+SimpleQPolicy = build_policy(
+    "SimpleQPolicy",
+    settings=SimpleQSettings,
+    validate_spaces=discrete_actions,
+    make_model=q_network,
+    action_distribution=EpsilonGreedy,
+    after_init=add_target,
+    loss_fn=simple_q_loss,
+    compile=True,
+)

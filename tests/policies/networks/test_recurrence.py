@@ -1,0 +1,197 @@
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import treadle
+from engine import ConfigError, TreadleError, make_batch, make_envs, task
+from engine.data.batch import to_tensors
+from middleware import StepCollector, postprocessor, trainer
+from middleware.collect.rollout import initial_memory
+from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
+from tests.helpers import Counter, Spy, config, counters, episode, joined, listed, run
+from tests.policies.batches import THREE, VECTOR, observations
+from treadle.config.load import policy_class
+from treadle.inference.saved import evaluate_run
+
+LSTM = {"model": {"memory": "lstm", "memory_size": 8}}
+ONE_INPUT, TWO = Counter().observation_space, Counter.action_space
+
+
+class Adder(nn.Module):
+    """Its state is the sum of the observations so far, and so is its value."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def initial_state(self):
+        return torch.zeros(1)
+
+    def encode(self, obs):
+        return self.scale * obs
+
+    def remember(self, encoded, state):
+        return state + encoded, state + encoded
+
+    def forward(self, features):
+        return torch.cat([features, -features], dim=1)
+
+    def value(self, features):
+        return features[:, 0]
+
+
+def three_pieces():
+    """Observations 3 and 4 in mid-episode, then an episode of 1, 2 and 3, then another stream's 10.
+
+    Only the first row of each holds a true state.
+    """
+    rows = joined(episode([0, 0], "truncated", start=3), episode([0, 0, 0], start=1), episode([0], start=10))
+    return rows | {"cut": np.arange(6) >= 4, "state_in": np.float32([[3], [-99], [0], [-99], [-99], [100]])}
+
+
+def test_each_piece_starts_from_its_stored_state_and_bootstraps_from_the_state_before_the_reset():
+    predicted = predict_rows(A2CPolicy(ONE_INPUT, TWO, model=Adder()), to_tensors(three_pieces()))
+    assert predicted.value.tolist() == [6, 10, 1, 3, 6, 110]
+    assert predicted.next_value().tolist() == [10, 15, 3, 6, 10, 121]
+    assert not predicted.next_value().requires_grad
+
+
+def test_gradients_run_back_through_a_piece_and_no_further():
+    policy, batch = A2CPolicy(ONE_INPUT, TWO, model=Adder()), to_tensors(three_pieces())
+    jacobian = torch.autograd.functional.jacobian(
+        lambda obs: predict_rows(policy, type(batch)(batch, obs=obs)).value, batch.obs
+    )
+    assert torch.equal(jacobian[..., 0], torch.block_diag(*(torch.ones(size, size).tril() for size in (2, 3, 1))))
+
+
+def test_a_users_recurrent_model_gets_advantages_from_its_unrolled_values():
+    batch = A2CPolicy(ONE_INPUT, TWO, model=Adder()).postprocess_trajectory(three_pieces())
+    assert listed(batch, "value_target") == [3.75, 7.5, 1.25, 2.5, 5, 60.5]
+
+
+def second_rollout(preset, make=lambda cfg: counters(cfg, 3, 5), cell="lstm"):
+    """A policy with a memory, and rows that it collected from mid-episode on."""
+    cfg = config(preset, "policy.collect.steps_per_env=7", policy={"model": LSTM["model"] | {"memory": cell}})
+    envs, batches = make(cfg), []
+    policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy)
+    stages = StepCollector(cfg, policy, envs), postprocessor(cfg, policy)
+    run(*stages, lambda ctx: batches.append(to_tensors(ctx.train_data)), steps=2)
+    return policy, batches[-1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda cfg: counters(cfg, 3, 5),
+        lambda cfg: make_envs(cfg, env=lambda: Counter(4, "truncated", in_dict=True)),
+        lambda cfg: make_envs(cfg, env=lambda: gym.make("Pendulum-v1", max_episode_steps=4)),
+        lambda cfg: make_envs(cfg, env=lambda num_envs: gym.vector.SyncVectorEnv([lambda: Counter(4)] * num_envs)),
+    ],
+    ids=["two-streams", "dict", "continuous", "next-step-reset"],
+)
+def test_unrolled_outputs_equal_the_actors(make):
+    policy, batch = second_rollout("impala", make)
+    assert batch.state_in.cell[0].any()
+    assert not batch.state_in.cell[1:][(batch.terminated | batch.truncated)[:-1] & ~batch.cut[:-1]].any()
+    torch.testing.assert_close(predict_rows(policy, batch).distribution.inputs, batch.behaviour, rtol=1e-4, atol=1e-8)
+
+
+@pytest.mark.parametrize("preset", ["ppo", "a2c", "a3c", "impala", "appo"])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_an_update_reaches_every_weight(preset, cell):
+    policy, batch = second_rollout(preset, cell=cell)
+    before = policy.get_weights()
+    policy.learn_on_batch(batch)
+    assert [name for name, weight in policy.get_weights().items() if torch.equal(weight, before[name])] == []
+    assert policy.needs_order
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_lean_acting_equals_eager_and_the_eager_update_brings_no_warning(cell, said):
+    cfg = {"model": LSTM["model"] | {"memory": cell}}
+    with task.start({"run": {"env_steps": 10**6}}):
+        eager, compiled = (A3CPolicy(VECTOR, THREE, cfg, seed=0, compile=mode) for mode in (False, None))
+    compiled.prepare()
+    results = []
+    for policy in (eager, compiled):
+        state = initial_memory(policy, THREE, 4)["state"]
+        for seed in range(3):
+            action, state, _ = policy.compute_actions(observations(VECTOR, 4, seed), state)
+        results.append({"action": action, **state})
+    torch.testing.assert_close(*results)
+    assert (
+        compiled.compile_plan.compiles_acting,
+        compiled.compile_plan.compiles,
+        any(said("recurrent")),
+    ) == (True, False, False)
+
+
+def test_a_loaded_agent_remembers_until_it_is_reset():
+    settings = ("run.env_steps=100", "run.compile=false", "eval.episodes=1", "env.kwargs.max_episode_steps=9")
+    result = treadle.train("a3c", "run.collectors=0", *settings, env="Pendulum-v1", policy=LSTM, progress=False)
+    agent, obs = treadle.load(result.run_dir), np.float32([1, 0, 1])
+    first, second = agent.act(obs), agent.act(obs)
+    agent.reset()
+    assert agent.act(obs) == first != second
+    assert evaluate_run(Path(result.run_dir), None, None)["eval_return"] == result.eval_return
+
+
+@pytest.mark.parametrize("policy_class", [PGPolicy, DQNPolicy])
+def test_an_algorithm_that_cannot_train_a_recurrent_model_refuses_it(policy_class):
+    with pytest.raises(ConfigError, match=f"{policy_class.__name__} cannot train a recurrent model, and Adder has"):
+        policy_class(ONE_INPUT, TWO, model=Adder())
+
+
+def test_mistakes_with_a_recurrent_model_are_named(monkeypatch):
+    policy = IMPALAPolicy(VECTOR, spaces.Box(-1, 1), LSTM)
+    with pytest.raises(TreadleError, match="compute_actions needs `state`"):
+        policy.compute_actions(observations(VECTOR, 1))
+    with pytest.raises(TreadleError, match="Use predict_rows"):
+        policy.distribution(torch.zeros(1, 3))
+    monkeypatch.delattr(Adder, "remember")
+    with pytest.raises(ConfigError, match=r"APPOPolicy's recurrent model needs a method remember\(encoded, state\)"):
+        APPOPolicy(ONE_INPUT, TWO, model=Adder())
+
+
+def test_ppos_critics_are_unrolled_from_the_stored_states():
+    class TwoCritics(Adder):
+        def bonus_value(self, features):
+            return 2 * features[:, 0]
+
+    cfg = {"gae_lambda": 1, "bonus_head": {"discount_factor": 0.5}}
+    rows = three_pieces() | {"behaviour": np.zeros((6, 2), np.float32)}
+    batch = PPOPolicy(ONE_INPUT, TWO, cfg, model=TwoCritics()).postprocess_trajectory(rows)
+    assert listed(batch, "value", "value_target") == [[6, 10, 1, 3, 6, 110], [3.75, 7.5, 1.25, 2.5, 5, 60.5]]
+    assert listed(batch, "bonus_value_target") == [0.625, 1.25, 2.5, 5, 10, 121]
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_ppo_trains_on_whole_sequences_that_stop_at_every_end(batch_size):
+    cfg = config("ppo", policy={"learn": {"sequence_length": 3, "batch_size": batch_size, "epochs": 1}})
+    rows = joined(episode(range(7), "terminated"), episode([7, 8], "truncated"), episode(range(9, 15)))
+    policy = Spy()
+    policy.needs_order = True
+    run(trainer(cfg, policy), train_data=make_batch(rows | {"cut": np.isin(np.arange(15), [12, 14])}))
+    sequences = [
+        part.tolist() for batch in policy.batches for part in np.split(batch.reward, np.flatnonzero(batch.cut) + 1)[:-1]
+    ]
+    assert sequences != sorted(sequences) == [[0, 1, 2], [3, 4, 5], [6], [7, 8], [9, 10, 11], [12], [13, 14]]
+    assert all(abs(len(batch.reward) - (batch_size or 15)) < 3 for batch in policy.batches[:-1])
+    assert (len(policy.batches) > 2) == bool(batch_size)
+
+
+def test_each_of_ppos_sequences_starts_from_the_state_that_acted():
+    policy, batch = second_rollout("ppo")
+    cfg = config("ppo", policy={"learn": {"sequence_length": 2, "batch_size": 4, "epochs": 1}})
+    spy = Spy()
+    spy.needs_order = True
+    run(trainer(cfg, spy), train_data=make_batch(batch))
+    for minibatch in map(to_tensors, spy.batches):
+        inputs = predict_rows(policy, minibatch).distribution.inputs
+        torch.testing.assert_close(inputs, minibatch.behaviour, rtol=1e-4, atol=1e-8)
+    assert len(spy.batches) > 2

@@ -1,0 +1,3 @@
+"""The `treadle` command."""
+
+from treadle.cli.commands import main as main

@@ -1,0 +1,344 @@
+"""The `treadle` command. Each command imports what it needs as it runs, so that help and mistakes show at once."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from engine.config.imports import loading_for_good
+from engine.data.memory import is_lack_of_memory
+from engine.errors import TreadleError, WorkerError
+from engine.terminal import if_anyone_reads
+from treadle.config.presets import presets, summary
+from treadle.outputs import check_format
+
+app = typer.Typer(
+    help="Train reinforcement-learning agents with a pipeline of small middleware.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_PRESET_HELP = "A name from `treadle list`, or a YAML file."
+Preset = Annotated[str, typer.Argument(metavar="PRESET_OR_FILE", help=_PRESET_HELP)]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1.")
+]
+Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")]
+Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a run folder or one of its checkpoints.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any function, or code beside it.")]
+Best = Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")]
+Env = Annotated[str | None, typer.Option(metavar="ID", help="The environment. By default, the run's env.id.")]
+RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")]
+Folder = Annotated[Path | None, typer.Option(help="The folder, new or to go on in. By default, one in runs/.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("treadle"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    preset: Annotated[str | None, typer.Argument(metavar="[PRESET_OR_FILE]", help=_PRESET_HELP)] = None,
+    overrides: Overrides = None,
+    out: Out = None,
+    resume: Resume = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train an agent, or go on with a run."""
+    from treadle.config.load import config_to_train, is_offline
+
+    with config_to_train(preset, overrides or (), {}, resume, trust) as cfg:
+        with loading_for_good():
+            from treadle import training
+            from treadle.cli import display
+
+        result, task = training.run(cfg, out, resume, progress=True)
+    console = display.plain_console(stderr=True)
+    if not console.options.ascii_only:
+        console.print(display.learning_curve(Path(result.run_dir), console.width, is_offline(cfg)), soft_wrap=True)
+    console.print(display.timing_table(task.pipeline))
+    if task.coordinator is not None:
+        console.print(display.roles_table(task.coordinator))
+    _report(asdict(result), as_json)
+
+
+@app.command()
+def run(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file with a main().")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="For the script.")] = None,
+    collectors: Annotated[int | None, typer.Option(help="Processes that collect.")] = None,
+    evaluators: Annotated[int | None, typer.Option(help="1 gives evaluation a process of its own.")] = None,
+    learners: Annotated[int | None, typer.Option(help="Processes that share each update.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster, auto or local.")] = None,
+    out: Out = None,
+    resume: Resume = None,
+) -> None:
+    """Run a script's main() as learners and collectors. Unset options come from its config."""
+    from treadle import launching
+
+    roles: dict[str, Any] = {"collectors": collectors, "evaluators": evaluators, "learners": learners}
+    launching.run(script, *arguments or (), **roles, cluster=cluster, out=out, resume=resume)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: RunDir,
+    episodes: Annotated[int | None, typer.Option(min=1, help="By default, the run's eval.episodes.")] = None,
+    seed: Seed = None,
+    best: Best = False,
+    env: Env = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a trained agent's return."""
+    with loading_for_good():
+        from treadle.inference.saved import evaluate_run
+
+    _report(evaluate_run(run_dir, episodes, seed, best, trust, env), as_json)
+
+
+@app.command()
+def collect(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or checkpoints of theirs.")],
+    episodes: Annotated[int, typer.Option(min=1, help="For each RUN, and each --random.")],
+    out: Annotated[Path | None, typer.Option(help="The dataset's folder. By default, among Minari's own.")] = None,
+    dataset_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Its Minari id, as NAME-v0.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the episodes and the actions.")] = 0,
+    sample: Annotated[bool, typer.Option("--sample", help="Explore as in training, not the best action.")] = False,
+    random: Annotated[
+        list[float] | None, typer.Option(metavar="SHARE", help="The share of random actions. May be given again.")
+    ] = None,
+    best: Best = False,
+    env: Env = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Record trained agents' episodes as a Minari dataset."""
+    with loading_for_good():
+        from treadle.cli import collecting
+
+    where: dict[str, Any] = {"out": out, "dataset_id": dataset_id, "best": best, "env": env, "trust": trust}
+    result = collecting.collect(runs, episodes, seed=seed, sample=sample, random_shares=random or [0.0], **where)
+    _report(result, as_json)
+
+
+@app.command()
+def compare(
+    preset: Preset,
+    overrides: Annotated[list[str], typer.Argument(metavar="KEY=A,B... [KEY=VALUE]...", help="The values to compare.")],
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each value.")] = 3,
+    out: Folder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train each value of a key on the same seeds, for one table and one plot of true return."""
+    from treadle.experiments.variants import variants_of
+
+    variants = variants_of(preset, overrides, seeds)
+    with loading_for_good():
+        from treadle.cli import display
+        from treadle.experiments import comparing
+
+    summary = comparing.compare(variants, out)
+    display.plain_console(stderr=as_json).print(display.comparison_table(summary["variants"]))
+    _report(summary if as_json else {"plot": summary["plot"]}, as_json)
+    if any(variant["mean_return"] is None for variant in summary["variants"]):
+        raise typer.Exit(1)
+
+
+@app.command()
+def sweep(
+    preset: Preset,
+    overrides: Annotated[
+        list[str], typer.Argument(metavar="KEY=LOW..HIGH[:log]|KEY=A,B... [KEY=VALUE]...", help="What to search.")
+    ],
+    trials: Annotated[int, typer.Option(min=1, help="In all, with those that the folder holds.")] = 20,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs in each trial.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Trials at a time.")] = 1,
+    prune: Annotated[bool, typer.Option(help="End a trial early if it falls below the median.")] = True,
+    out: Folder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the settings with the best true return, and write them as a config."""
+    from engine.extras import import_extra
+    from treadle.experiments.search_space import search_space
+
+    space = search_space(preset, overrides)
+    import_extra("optuna", "treadle sweep", "sweep")
+    with loading_for_good():
+        from treadle.cli import display
+        from treadle.experiments import sweeping
+
+    summary = sweeping.sweep(space, out, trials, seeds, jobs, prune)
+    display.plain_console(stderr=as_json).print(display.trials_table(summary["trials"][:10]))
+    _report(summary if as_json else {"best_config": summary["best_config"]}, as_json)
+    if summary["best_config"] is None:
+        raise typer.Exit(1)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders that hold some.")],
+    metric: Annotated[str, typer.Option(help="A name in metrics.jsonl.")] = "eval/return",
+    out: Annotated[Path | None, typer.Option(help="A .png or .svg. By default, curves.png in the first RUN.")] = None,
+    terminal: Annotated[bool, typer.Option("--terminal", help="Draw here, and only with --out in a file.")] = False,
+) -> None:
+    """Draw learning curves, with one for each group of runs that differ only by seed."""
+    from shutil import get_terminal_size
+
+    from treadle.experiments import curves, plots
+
+    check_format(out, plots.FORMATS)
+    run_dirs = curves.find_runs(runs)
+    found = curves.curves(curves.grouped(run_dirs), metric)
+    if not any(found.values()):
+        raise curves.unknown_metric(run_dirs, metric)
+    if terminal:
+        print(plots.as_text(found, get_terminal_size().columns))
+    if out or not terminal:
+        plots.draw(found, path := out or runs[0] / "curves.png", metric)
+        _report({"plot": path}, as_json=False)
+
+
+@app.command()
+def record(
+    run_dir: RunDir,
+    out: Annotated[Path | None, typer.Option(help="A .gif or .mp4. By default, agent.gif in the run folder.")] = None,
+    episodes: Annotated[int, typer.Option(min=1)] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="The recording stops after this many.")] = 1_000,
+    seed: Seed = None,
+    best: Best = False,
+    env: Env = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Film a trained agent. It needs no display."""
+    check_format(out, (".gif", ".mp4"))
+    with loading_for_good():
+        from treadle.cli import video
+
+    _report(video.record(run_dir, out, episodes, steps, seed, best, trust, env), as_json)
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    out: Annotated[Path | None, typer.Option(help="A .onnx. By default, one in the run folder.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Which one, in a run of several.")] = None,
+    best: Best = False,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a trained agent as ONNX, from raw observations to the environment's actions."""
+    check_format(out, (".onnx",))
+    with loading_for_good():
+        from treadle.inference import exporting
+
+    _report(exporting.export(run_dir, out, agent, best, trust), as_json)
+
+
+@app.command()
+def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project's folder.")]) -> None:
+    """Start a project: a small pipeline script and its config."""
+    from engine.shell import quoted
+    from treadle.starter import write_project
+
+    script, config = write_project(folder)
+    argument = f"./{script.as_posix()}" if str(script).startswith("-") else script  # or it reads as an option
+    print(f"Wrote {script} and {config}. To train, run: python {quoted(argument)}")
+
+
+@app.command("list")
+def list_presets(as_json: AsJson = False) -> None:
+    """Show the presets."""
+    known = presets()
+    width = max(map(len, known))
+    lines = [f"{name:{width}}  {summary(path)}" for name, path in known.items()]
+    print(json.dumps(list(known)) if as_json else "\n".join(lines))
+
+
+@app.command()
+def explain(
+    preset: Preset,
+    overrides: Overrides = None,
+    show_config: Annotated[bool, typer.Option("--config", help="Print every setting in place of the stages.")] = False,
+    trust: Trust = False,
+) -> None:
+    """Draw a preset's stages, with their roles and fields."""
+    from engine.config.documents import to_yaml
+    from treadle.config.load import load_config, repeating
+
+    with repeating(preset, trust):
+        cfg = load_config(preset, *overrides or ())
+        if show_config:
+            print(to_yaml(cfg), end="")
+            return
+
+        with loading_for_good():
+            from engine import task
+            from treadle import training
+            from treadle.cli import display
+
+        with task.start(cfg) as explained:
+            policy = training.use_recipe(cfg)
+            explained.check()
+    console = display.plain_console()
+    console.print(f"{cfg.run.name}: {type(policy).__name__} {display.scope(cfg)}")
+    console.print(display.pipeline_diagram(explained.pipeline))
+
+
+def _report(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, value in result.items():
+        if value is not None:
+            print(f"{name:15} {round(value, 3) if isinstance(value, float) else value}")
+
+
+class _CurrentStderr(logging.Handler):
+    """The live progress bar replaces sys.stderr, so that messages appear above it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with if_anyone_reads():
+            print(self.format(record), file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("treadle")
+    log.addHandler(_CurrentStderr())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="treadle")
+    except (TreadleError, WorkerError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, TreadleError) else 1) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_lack_of_memory(error):
+            raise
+        reason = str(error).partition("\n")[0] or "Python got no more"
+        advice = "Lower the size of the network, the batch, replay or the environments."
+        print(f"Error: Out of memory ({reason}). {advice}", file=sys.stderr)
+        raise SystemExit(2) from None

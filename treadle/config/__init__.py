@@ -1,0 +1,1 @@
+"""Assembling a whole checked config from presets, files and overrides."""

@@ -1,0 +1,1 @@
+"""Trained agents outside a run: loading, acting and exporting."""

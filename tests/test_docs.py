@@ -9,7 +9,7 @@ import pytest
 
 from engine.config.data_settings import SpaceSettings
 from middleware.reward_models.settings import BUILT_IN, OwnRewardModelSettings
-from middleware.settings import HerSettings
+from middleware.sample.settings import HerSettings
 from treadle import load_config
 from treadle.config.presets import presets
 

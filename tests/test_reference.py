@@ -10,7 +10,7 @@ from engine.config.schema import EngineSettings, ReplaySettings
 from engine.config.suggestions import group_in
 from engine.config.types import Settings
 from middleware.reward_models import settings as reward_models
-from middleware.settings import HerSettings
+from middleware.sample.settings import HerSettings
 from policies.algorithms import BUILT_IN
 from treadle import load_config
 from treadle.config.enhancers import ENHANCERS

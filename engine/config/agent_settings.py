@@ -18,6 +18,8 @@ def _texts(given: Any) -> Any:
 
 
 class AgentSettings(Settings):
+    fixed_on_resume = ("agents.*",)
+
     mapping: Any = "shared"
     policies: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (pydantic copies defaults)
 

@@ -34,6 +34,8 @@ class SpaceSettings(Settings):
 
 
 class DataSettings(Settings):
+    fixed_on_resume = ("data.action_space", "data.observation_space", "data.cut_at_time_limit")
+
     source: Location | None = None
     observation_space: SpaceSettings | None = None
     action_space: SpaceSettings | None = None

@@ -53,6 +53,8 @@ class EvalEnvSettings(Settings):
 
 
 class EnvSettings(Settings):
+    fixed_on_resume = ("env.type", "env.num_envs", "env.frame_stack", "env.mask_from_info", "env.mask_from_method")
+
     type: Literal["gymnasium", "envpool", "pettingzoo", "tensor"] = "gymnasium"
     id: str | None = "CartPole-v1"  # an offline run has none unless it is given
     num_envs: Count = 1

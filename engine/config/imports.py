@@ -4,6 +4,7 @@ import gc
 import importlib
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
@@ -12,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from engine.config.bundles import UntrustedImportError
-from engine.config.trust import PACKAGES, current_trust_policy
-from engine.errors import ConfigError, did_you_mean
+from engine.config.trust import ENVIRONMENTS, PACKAGES, Members, current_trust_policy, is_installed
+from engine.errors import ConfigError, TreadleError, did_you_mean
 
 # Objects handed over from Python, such as lambdas, which no import could find.
 _registered: dict[str, Any] = {}
@@ -78,9 +79,12 @@ def register_objects(objects: Mapping[str, Any]) -> None:
     _registered.update(objects)
 
 
-def resolve(name: str, setting: str) -> Any:
-    """The object that `module:Name` stands for. `setting` is the config key, for messages."""
-    found = find(name, setting)
+def resolve(name: str, setting: str, members: Members | None = ENVIRONMENTS) -> Any:
+    """The object that `module:Name` stands for. `setting` is the config key, for messages.
+
+    A stranger's config may name a library's object only if it has these `members`. None lifts that limit.
+    """
+    found = find(name, setting, members)
     if found is None:
         module, _, attribute = name.partition(":")
         hint = did_you_mean(attribute, dir(sys.modules[module]))
@@ -88,7 +92,7 @@ def resolve(name: str, setting: str) -> Any:
     return found
 
 
-def find(name: str, setting: str) -> Any | None:
+def find(name: str, setting: str, members: Members | None = ENVIRONMENTS) -> Any | None:
     """Like `resolve`, but None if the module has no such attribute."""
     if name in _registered:
         return _registered[name]
@@ -100,8 +104,8 @@ def find(name: str, setting: str) -> Any | None:
             f"Move it to the top level of a module, and name that in {setting}."
         )
     found = _attribute(import_module(module, setting), attribute)
-    if found is not None and (trust_policy := current_trust_policy()):
-        trust_policy.before_call(found, name, setting)
+    if found is not None and members is not None and (trust_policy := current_trust_policy()):
+        trust_policy.before_call(found, name, setting, members)
     return found
 
 
@@ -124,6 +128,18 @@ def import_module(module: str, setting: str) -> ModuleType:
     except ImportError as error:
         fix = _clash(folder, PACKAGES) or "Put the module in the current folder, or install it and what it needs."
         raise ConfigError(f"{setting}: cannot import '{module}' ({error}). {fix}") from error
+    except TreadleError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{setting}: cannot import '{module}', {_where(error)}: {error!r}. Mend it.") from error
+
+
+def _where(error: Exception) -> str:
+    if isinstance(error, SyntaxError):
+        return f"at line {error.lineno} of {error.filename}"
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((each for each in reversed(frames) if not is_installed(each.filename)), frames[-1])
+    return f"at line {frame.lineno} of {frame.filename}"
 
 
 def _clash(folder: Path, packages: list[str] | tuple[str, ...]) -> str | None:

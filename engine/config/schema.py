@@ -15,6 +15,8 @@ _LONGEST_ATARI_GAME = 108_000  # frames, after which ALE itself ends one
 
 
 class RunSettings(Settings):
+    fixed_on_resume = ("run.collectors", "run.evaluators", "run.init_from")
+
     env_steps: Count = 100_000
     name: str = "run"
     init_from: Location | None = None
@@ -76,6 +78,9 @@ class EvalSettings(Settings):
 
 
 class PlaceSettings(Settings):
+    fixed_on_resume = ("replay.*",)
+    free_on_resume = ("replay.beta", "replay.device")
+
     device: Literal["cpu"] | None = None  # by default, run.device
 
 
@@ -96,6 +101,8 @@ class ReplaySettings(PrioritySettings):
 
 
 class EngineSettings(Settings):
+    fixed_on_resume = ("seed",)
+
     seed: Natural = 0
     env: EnvSettings = EnvSettings()
     run: RunSettings = RunSettings()

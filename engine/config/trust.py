@@ -19,14 +19,8 @@ from engine.notices import log
 PACKAGES = ("engine", "policies", "middleware", "treadle")
 
 _current: ContextVar["TrustPolicy | None"] = ContextVar("treadle_caution", default=None)
-# Members of the classes that a config is meant to name: environments and wrappers, policies, networks, reward models.
-_MEANT_MEMBERS = (
-    ("reset", "step", "np_random"),
-    ("reset", "step", "observe", "max_episode_steps"),
-    ("compute_actions",),
-    ("forward", "state_dict"),
-    ("estimate",),
-)
+Members = tuple[tuple[str, ...], ...]  # by any one tuple of these, an object shows that it is of some kind
+ENVIRONMENTS: Members = (("reset", "step", "np_random"), ("reset", "step", "observe", "max_episode_steps"))
 
 
 class TrustPolicy:
@@ -74,9 +68,10 @@ class TrustPolicy:
                     "Once you have read it, move it to the current folder."
                 )
 
-    def before_call(self, found: Any, name: str, setting: str) -> None:
+    def before_call(self, found: object, name: str, setting: str, members: Members) -> None:
         """With arguments of a stranger's choice, a library's function can do anything, as `torch:load` would."""
-        is_meant = inspect.isclass(found) and any(all(hasattr(found, m) for m in each) for each in _MEANT_MEMBERS)
+        is_maker = inspect.isclass(found) or inspect.isfunction(found)
+        is_meant = is_maker and any(all(hasattr(found, member) for member in each) for each in members)
         is_meant |= getattr(found, "__module__", None) == "treadle.envs"  # which presets name
         if not (self.trusted or is_meant or _is_users_own(found)):
             raise ConfigError(
@@ -96,10 +91,12 @@ def current_trust_policy() -> TrustPolicy | None:
     return _current.get()
 
 
-def _is_users_own(thing: Any) -> bool:
-    file = getattr(inspect.getmodule(inspect.unwrap(getattr(thing, "func", thing))), "__file__", None)
+def is_installed(path: str) -> bool:
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     libraries += [str(Path(__file__).parents[2] / package) for package in PACKAGES]
-    if file is None or "site-packages" in Path(file).parts:
-        return False
-    return not any(Path(file).resolve().is_relative_to(Path(each).resolve()) for each in libraries)
+    return any(Path(path).resolve().is_relative_to(Path(each).resolve()) for each in libraries)
+
+
+def _is_users_own(thing: Any) -> bool:
+    file = getattr(inspect.getmodule(inspect.unwrap(getattr(thing, "func", thing))), "__file__", None)
+    return file is not None and "site-packages" not in Path(file).parts and not is_installed(file)

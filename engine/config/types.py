@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
@@ -50,11 +50,24 @@ Fraction = Annotated[Number, Field(ge=0, le=1)]
 Scheduled = Annotated[Any, PlainValidator(partial(_schedule, high=math.inf))]
 ScheduledFraction = Annotated[Any, PlainValidator(partial(_schedule, high=1))]
 
+IS_FIXED: dict[str, bool] = {}  # by pattern, from every group of settings that has been imported
+
 
 class Settings(BaseModel):
-    """A group of settings with defaults, in which an unknown key is an error."""
+    """A group of settings with defaults, in which an unknown key is an error.
+
+    `fixed_on_resume` lists the full keys that shape saved state, and so cannot change once a run has begun.
+    `free_on_resume` lists those that can. A `*` stands for any text, and the longest pattern that fits a key decides.
+    """
 
     model_config = ConfigDict(extra="forbid", defer_build=True, protected_namespaces=())
+
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ()
+    free_on_resume: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        IS_FIXED.update(dict.fromkeys(cls.fixed_on_resume, True), **dict.fromkeys(cls.free_on_resume, False))
 
     @classmethod
     def check(cls, given: Mapping[str, Any] | None, path: str = "") -> Self:

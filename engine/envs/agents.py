@@ -11,7 +11,7 @@ import numpy as np
 from engine.config import imports
 from engine.config.env_settings import EnvSettings
 from engine.config.schema import EngineSettings
-from engine.config.trust import current_trust_policy
+from engine.config.trust import ENVIRONMENTS, current_trust_policy
 from engine.envs.arguments import call_with_arrays
 from engine.envs.make import first_seed, naming_eval_env, with_copies
 from engine.envs.masks import MASK
@@ -154,6 +154,6 @@ def _maker(source: Any, pettingzoo: ModuleType) -> Callable[..., Any]:
     for maker in [attribute] if attribute else _MAKERS:
         if callable(found := getattr(module, maker, None)):
             if not known and (trust_policy := current_trust_policy()):
-                trust_policy.before_call(found, f"{name}:{maker}", "env.id")
+                trust_policy.before_call(found, f"{name}:{maker}", "env.id", ENVIRONMENTS)
             return found
     raise ConfigError(f"env.id: the module '{name}' has no {attribute or 'parallel_env() or env()'}. Add one.")

@@ -18,6 +18,7 @@ class Declaration:
     writes: tuple[str, ...] = ()
     wire: Callable[..., None] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # what the factory was called with
+    factory: Callable[..., Middleware] | None = None
 
 
 class Void:
@@ -32,6 +33,8 @@ def declaration_of(middleware: Middleware) -> Declaration | None:
 
 
 def name_of(middleware: Middleware) -> str:
+    if given := getattr(middleware, "__stage_name__", None):  # by a config
+        return str(given)
     if declaration := declaration_of(middleware):
         return declaration.name
     function = getattr(middleware, "func", middleware)  # see through functools.partial

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,6 +15,8 @@ from engine.runner.roles import Role
 from engine.runner.task import task
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+_left_out: ContextVar[frozenset[str]] = ContextVar("treadle_left_out", default=frozenset())
 
 
 def stage(
@@ -41,11 +45,23 @@ def stage(
     return decorate
 
 
+@contextmanager
+def leaving_out(names: Iterable[str]) -> Iterator[None]:
+    """Inside, the factories with these names give void stages, so that a stage which is replaced is never built."""
+    outer = _left_out.set(_left_out.get() | set(names))
+    try:
+        yield
+    finally:
+        _left_out.reset(outer)
+
+
 def _listed(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _runs_here(template: Declaration) -> bool:
+def _runs_here(template: Declaration, name: str) -> bool:
+    if name in _left_out.get():
+        return False
     return not template.roles or any(task.has_role(role) for role in template.roles)
 
 
@@ -62,14 +78,15 @@ def _declare(factory: Callable[..., Any], template: Declaration) -> Any:
     def build(*args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Context):
             raise WiringError(f"{name} is a stage factory, but it was given the context. Use {name}(...) as the stage.")
-        middleware = factory(*args, **kwargs) if _runs_here(template) else Void()
+        middleware = factory(*args, **kwargs) if _runs_here(template, name) else Void()
         if not callable(middleware):
             raise WiringError(f"{name} returned {middleware!r}. A stage factory must return a callable of ctx.")
         if inspect.isroutine(middleware) or not hasattr(middleware, "__dict__"):
             # The same function may serve several stages, so the declaration goes on a wrapper.
             middleware = functools.update_wrapper(functools.partial(middleware), middleware)
         vars(middleware).pop("__stage_factory__", None)
-        vars(middleware)["__stage__"] = replace(template, name=name, arguments=_arguments(factory, args, kwargs))
+        arguments = _arguments(factory, args, kwargs)
+        vars(middleware)["__stage__"] = replace(template, name=name, arguments=arguments, factory=build)
         return middleware
 
     return build
@@ -78,10 +95,11 @@ def _declare(factory: Callable[..., Any], template: Declaration) -> Any:
 def _declare_class(cls: Any, template: Declaration) -> Any:
     def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
         # A Void is no instance of the class, so Python does not go on to __init__.
-        middleware = object.__new__(kind) if _runs_here(template) else Void()
+        middleware = object.__new__(kind) if _runs_here(template, kind.__name__) else Void()
         arguments = _arguments(functools.partial(kind.__init__, None), args, kwargs)
-        vars(middleware)["__stage__"] = replace(template, name=kind.__name__, arguments=arguments)
+        vars(middleware)["__stage__"] = replace(template, name=kind.__name__, arguments=arguments, factory=kind)
         return middleware
 
+    vars(new)["__wrapped__"] = cls.__init__  # so that the class keeps its signature
     cls.__new__ = staticmethod(new)
     return cls

@@ -23,8 +23,8 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.collect.episodes import fold_to_episode_ends
+from middleware.learn.settings import SilSettings
 from middleware.reward_models.streams import EpisodeStates
-from middleware.settings import SilSettings
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 from policies.core.hooks import Loss

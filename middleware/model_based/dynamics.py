@@ -15,8 +15,8 @@ from engine.data.moments import RunningMoments
 from engine.errors import ConfigError, NonFiniteError
 from engine.replay.buffer import ReplayBuffer
 from engine.seeding import seeded_weights
+from middleware.model_based.settings import DynamicsSettings
 from middleware.reward_models.inputs import ActionFeatures
-from middleware.settings import DynamicsSettings
 from policies.execution.optimizers import Adam
 from policies.networks.ensemble import EnsembleMLP
 

@@ -23,7 +23,7 @@ from middleware.collect.collectors import wire_exploration
 from middleware.collect.tasks import adapted, labelled, refuse_reward_models
 from middleware.model_based.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.model_based.env_functions import KnownRules
-from middleware.settings import MbMpoSettings
+from middleware.model_based.settings import MbMpoSettings
 from policies.core.adaptation import Params
 
 

@@ -20,8 +20,8 @@ from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.model_based.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.model_based.env_functions import KnownRules
+from middleware.model_based.settings import MbpoSettings, check_suits_mbpo
 from middleware.sample.replay import Sampler, wire_sampler
-from middleware.settings import MbpoSettings, check_suits_mbpo
 
 _COLUMNS = ("action", "reward", "terminated", "truncated", "discount", "obs", "next_obs")
 

@@ -62,7 +62,7 @@ def _make(settings: RewardModelSettings, cfg: Mapping[str, Any], envs: Any) -> A
 
 
 def _own(settings: OwnRewardModelSettings, cfg: Mapping[str, Any], envs: Any) -> Any:
-    found = imports.resolve(str(settings.type), "reward_model.type")
+    found = imports.resolve(str(settings.type), "reward_model.type", (("estimate",),))
     if inspect.isclass(found):
         offered = {"cfg": cfg, "observation_space": envs.observation_space, "action_space": envs.action_space}
         if getattr(found, "works_on_device", False) is True:

@@ -15,6 +15,14 @@ _Share = Annotated[Fraction, Field(gt=0, lt=1)]
 
 
 class NoRewardModelSettings(Settings):
+    fixed_on_resume = ("reward_model.*",)
+    free_on_resume = (
+        "reward_model.weight",
+        "reward_model.*.weight",
+        "reward_model.learning_rate",
+        "reward_model.*.learning_rate",
+    )
+
     type: str | None = "none"
 
 

@@ -13,7 +13,7 @@ from engine.envs.make import Envs
 from engine.errors import ConfigError
 from engine.notices import Notices, log
 from middleware.sample.goal_functions import GoalFunction, Infos, Values
-from middleware.settings import HerSettings
+from middleware.sample.settings import HerSettings
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 

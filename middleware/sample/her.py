@@ -22,7 +22,7 @@ from middleware.sample.goal_functions import Values
 from middleware.sample.goals import ACHIEVED, DESIRED, GoalJudge, Goals
 from middleware.sample.her_episodes import EpisodeModel, relabelled_episodes
 from middleware.sample.replay import Sampler, wire_sampler
-from middleware.settings import HerSettings
+from middleware.sample.settings import HerSettings
 
 
 def _refuse_sequences(cfg: Mapping[str, Any]) -> None:

@@ -77,6 +77,8 @@ class TD3Settings(DDPGSettings):
 
 
 class VAESettings(Settings):
+    free_on_resume = ("policy.vae.learning_rate", "policy.vae.*_weight")
+
     embedding_size: Count = 6
     latent_size: Count = 6
     hidden_sizes: tuple[Count, ...] = (64, 64)

@@ -85,6 +85,7 @@ def latent_as_action(policy: Any, batch: Columns) -> dict[str, Tensor]:
 TD3VAEPolicy = ddpg.TD3Policy.with_updates(
     "TD3VAEPolicy",
     settings=TD3VAESettings,
+    stages={"latent_action_enhancer": {"type": "latent_action_enhancer", "before": "trainer"}},
     validate_spaces=check_spaces,
     make_model=make_model,
     before_loss_init=add_codec,

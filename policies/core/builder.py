@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.errors import ConfigError
 from policies.core.built import BuiltPolicy
+from policies.core.contract import Recipe, Stages
 from policies.core.settings import BY_DATA, PolicySettings, TrainsOn
 
 
@@ -17,6 +18,8 @@ def build_policy(
     batch_multiple: int = 1,
     tolerates_lag: bool = False,
     needs_order: bool = False,
+    recipe: Recipe | None = None,
+    stages: Stages | None = None,
     compile: bool = False,
     **hooks: Any,
 ) -> type[BuiltPolicy]:
@@ -30,6 +33,8 @@ def build_policy(
         batch_multiple: A batch's row count must be a multiple of this.
         tolerates_lag: Collectors may run ahead of the learner. With replay they always may.
         needs_order: The loss runs along time, so minibatches keep rows in order. A recurrent model implies it.
+        recipe: The pipeline that trains it, by name or as a function; by default the usual one for `trains_on`.
+        stages: Stages that it adds to that pipeline, in the form of a config's `stages`.
         compile: Let the hooks be traced and compiled. Python values that they read are then frozen, so whatever
             changes must come from the batch, from `policy.coefs` or from a tensor changed in place.
     """
@@ -44,6 +49,8 @@ def build_policy(
         batch_multiple=batch_multiple,
         tolerates_lag=tolerates_lag,
         needs_order=needs_order,
+        recipe=recipe,
+        stages=stages,
         compile=compile,
         **hooks,
     )

@@ -27,7 +27,7 @@ from policies.core.adaptation import Params, inner_step, trainable
 from policies.core.agent_assignment import AgentAssignment, OtherAgents
 from policies.core.batch_layout import check_layout
 from policies.core.coefficients import Coefficients
-from policies.core.contract import Gradients, Policy
+from policies.core.contract import Gradients, Policy, Recipe, Stages
 from policies.core.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, Hooks
 from policies.core.model_choice import choose_model, size_lazy_layers
 from policies.core.normalizer import Normalizer, shares_trunk
@@ -116,6 +116,8 @@ class BuiltPolicy(Policy):
         batch_multiple: int | None = None,
         tolerates_lag: bool | None = None,
         needs_order: bool | None = None,
+        recipe: Recipe | None = None,
+        stages: Stages | None = None,
         compile: bool = False,
         **hooks: Any,
     ) -> type["BuiltPolicy"]:
@@ -136,6 +138,8 @@ class BuiltPolicy(Policy):
             "batch_multiple": batch_multiple or cls.batch_multiple,
             "tolerates_lag": cls.tolerates_lag if tolerates_lag is None else tolerates_lag,
             "needs_order": cls.needs_order if needs_order is None else needs_order,
+            "recipe": recipe or cls.recipe,
+            "stages": {**cls.stages, **(stages or {})},
             "untraceable": (cls.untraceable - hooks.keys()) | (frozenset() if compile else traced),
             "__module__": cls.__module__,
         }

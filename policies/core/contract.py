@@ -1,7 +1,7 @@
 """What the stages ask of a policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +11,8 @@ from policies.core.agent_assignment import AgentAssignment
 from policies.core.normalizer import Normalizer
 from policies.core.settings import TrainsOn
 
+Recipe = str | Callable[..., Iterable[object]]
+Stages = Mapping[str, object]
 Gradients = dict[str, list[Tensor | None]]  # by phase, in the order of its parameters
 
 
@@ -23,6 +25,8 @@ class Policy(ABC):
     checkpoint_name: ClassVar[str] = "policy"
     trains_on: ClassVar[TrainsOn] = "fragments"
     tolerates_lag: ClassVar[bool] = False  # it may train on fresh data from weights some updates old
+    recipe: ClassVar[Recipe | None] = None  # the pipeline that trains it; by default the usual one for `trains_on`
+    stages: ClassVar[Stages] = {}  # what it adds to that, as a config's `stages` does
     needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
     takes_sequences: bool = False  # its batches are [sequences, steps] from replay, as `policy.sequence` lays out
     adapts: bool = False  # it has `adapt`

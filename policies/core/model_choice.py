@@ -1,13 +1,12 @@
 """Which network a policy gets: one that is passed in, the one that `policy.model.type` names, or `make_model`'s."""
 
-import inspect
 from typing import Any
 
 import torch
 from gymnasium.vector.utils import create_empty_array
 from torch import nn
 
-from engine.config import imports
+from engine.config.parts import Kind
 from engine.data.columns import Columns
 from engine.envs.spaces import SpaceReader
 from engine.errors import ConfigError
@@ -17,6 +16,9 @@ from policies.networks.flattening import single_precision
 from policies.networks.joint import distribution_for
 
 _KEY = "policy.model.type"
+NETWORKS = Kind(
+    "network", positional=("observation_space", "action_space"), members=(("forward", "state_dict"),), strict=False
+)
 
 
 def choose_model(policy: Any, given: nn.Module | None) -> tuple[nn.Module, Any]:
@@ -55,16 +57,14 @@ def _is_lazy(model: nn.Module) -> bool:
 
 def _configured_model(policy: Any) -> nn.Module:
     settings = policy.cfg.model
-    make = imports.resolve(settings.type, _KEY)
-    call = f"{_KEY} is called with (observation_space, action_space, **policy.model.kwargs)"
+    make = NETWORKS.find(settings.type, _KEY)
     if isinstance(make, nn.Module) or not callable(make):
-        raise ConfigError(f"{call}, so give it a class or a function, and not the object {settings.type}.")
-    arguments = policy.observation_space, policy.action_space
-    try:
-        inspect.signature(make).bind(*arguments, **settings.kwargs)
-    except TypeError as error:
-        raise ConfigError(f"{call}, which {settings.type} cannot take: {error}. Change one of them.") from None
-    model = make(*arguments, **settings.kwargs)
+        raise ConfigError(
+            f"{_KEY} is called with (observation_space, action_space, **policy.model.kwargs), so give it a class or "
+            f"a function, and not the object {settings.type}."
+        )
+    arguments = NETWORKS.arguments(make, settings.kwargs, "policy.model", {})
+    model = make(policy.observation_space, policy.action_space, **arguments)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{_KEY}: {settings.type} gave a {type(model).__name__}. Have it return a torch.nn.Module.")
     return model

@@ -109,6 +109,14 @@ class OnPolicyLearnSettings(LearnSettings):
 
 
 class PolicySettings(Settings):
+    fixed_on_resume = ("policy.*",)
+    free_on_resume: ClassVar[tuple[str, ...]] = (
+        "policy.learn.*",
+        "policy.explore.*",
+        "policy.collect.steps_per_env",
+        "policy.gae_lambda",
+    )
+
     trains_on: ClassVar[TrainsOn]
     needs_agents: ClassVar[bool] = False  # it is for multi-agent environments alone
 

@@ -82,4 +82,4 @@ MAMLPolicy = build_policy(
     compile=True,
 )
 
-MBMPOPolicy = MAMLPolicy.with_updates("MBMPOPolicy", settings=MBMPOSettings)
+MBMPOPolicy = MAMLPolicy.with_updates("MBMPOPolicy", settings=MBMPOSettings, recipe="model-tasks")

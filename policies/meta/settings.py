@@ -42,6 +42,8 @@ class TaskCollectSettings(Settings):
 
 
 class MAMLSettings(MetaSettings):
+    free_on_resume = ("policy.collect.tasks",)
+
     collect: TaskCollectSettings = TaskCollectSettings()
     learn: MetaLearnSettings = MetaLearnSettings()
 

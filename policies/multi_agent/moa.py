@@ -73,6 +73,7 @@ def with_moa(base: type[BuiltPolicy], name: str, settings: Any) -> type[BuiltPol
         name,
         settings=settings,
         needs_order=True,
+        stages={"influence_estimator": {"type": "influence_estimator", "after": "StepCollector"}},
         before_init=check_agents,
         before_loss_init=add_model,
         after_init=lambda policy: policy.compile_plan.stay_eager("its model of the other agents is recurrent"),

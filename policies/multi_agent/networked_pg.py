@@ -33,5 +33,7 @@ NetworkedPGPolicy = PGPolicy.with_updates(
     before_init=check_seat,
     make_model=common_start,
     apply_gradients_fn=refuse_own_step,
+    recipe="local-gradients",
+    stages={"consensus_mixer": "consensus_mixer"},
     compile=True,
 )

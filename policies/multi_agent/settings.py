@@ -81,6 +81,8 @@ class NetworkedPGSettings(PolicySettings):
 
 
 class InfluenceSettings(Settings):
+    free_on_resume = ("policy.influence.weight",)
+
     weight: Scheduled = 1.0
     clip: Positive = 10.0
     divergence: Literal["kl", "jensen-shannon"] = "kl"

@@ -122,6 +122,8 @@ class A3CSettings(PolicySettings):
 
 
 class IMPALASettings(OnPolicySettings):
+    free_on_resume = ("policy.vtrace.*",)
+
     class Collect(CollectSettings):
         steps_per_env: Count = 50
 

@@ -31,7 +31,7 @@ class Tasks:
 @pytest.fixture
 def mine(monkeypatch):
     Path("my_names.py").write_text(CODE)
-    monkeypatch.setattr(imports, "_handed_over", {})
+    monkeypatch.setattr(imports, "_registered", {})
     yield importlib.import_module("my_names")
     sys.modules.pop("my_names", None)
 

@@ -7,8 +7,9 @@ from engine.config.data_settings import DataSettings
 from engine.config.schema import group, setting
 from engine.config.types import Settings
 from engine.errors import ConfigError
+from middleware.learn.settings import SilSettings
+from middleware.model_based.settings import MbMpoSettings, MbpoSettings, check_suits_mbpo
 from middleware.reward_models.settings import models_in
-from middleware.settings import MbMpoSettings, MbpoSettings, SilSettings, check_suits_mbpo
 from policies.algorithms import BUILT_IN
 
 ENHANCERS: dict[str, type[Settings]] = {"sil": SilSettings, "mbpo": MbpoSettings, "mb_mpo": MbMpoSettings}

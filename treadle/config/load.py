@@ -25,7 +25,7 @@ from engine.config.trust import TrustPolicy
 from engine.errors import ConfigError, did_you_mean
 from engine.notices import log
 from middleware.reward_models import settings as reward_models
-from middleware.settings import HerSettings
+from middleware.sample.settings import HerSettings
 from policies.algorithms import BUILT_IN
 from policies.core.settings import PolicySettings
 from treadle.config.agents import checked_with_agents, has_agents
@@ -135,7 +135,7 @@ def policy_class(cfg: Mapping[str, Any]) -> Any:
         problem = "is not set." if kind is None else f"'{kind}' is unknown.{did_you_mean(str(kind), BUILT_IN)}"
         raise ConfigError(f"policy.type {problem} Use {', '.join(BUILT_IN)}, or module:Name for your own.")
     is_unplaced = kind.startswith(_UNPLACED) and not imports.registered_objects([kind]) and "<" not in kind
-    found = _unplaced_policy(kind) if is_unplaced else imports.resolve(kind, "policy.type")
+    found = _unplaced_policy(kind) if is_unplaced else imports.resolve(kind, "policy.type", (("compute_actions",),))
     if not (isinstance(found, type) and issubclass(found, policies.Policy) and hasattr(found, "settings")):
         raise ConfigError(f"policy.type: {kind} is not a policy class. Make one with build_policy.")
     return found

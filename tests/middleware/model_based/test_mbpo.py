@@ -11,7 +11,7 @@ from engine.checkpoint import weights_sha256
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, select
 from middleware.model_based.dynamics import DynamicsEnsemble, bounded_log_variance, gaussian_loss
-from middleware.settings import DynamicsSettings, MbpoSettings
+from middleware.model_based.settings import DynamicsSettings, MbpoSettings
 from policies import SACPolicy
 from tests.helpers import Counter, config, episode, run
 from tests.learning.tasks import Point

@@ -15,7 +15,7 @@ from engine.data.batch import to_arrays
 from engine.envs.kept_info import INFO, InfoPacker, LeftOutError, unpacked_info
 from middleware import HerRewardModel, StepCollector, data_pusher, her_data_enhancer, nstep_reward_enhancer
 from middleware.sample.goals import GoalJudge, Goals
-from middleware.settings import HerSettings
+from middleware.sample.settings import HerSettings
 from policies import DQNPolicy
 from tests.helpers import config, listed, run
 from tests.middleware.sample.goal_line import Line, walk

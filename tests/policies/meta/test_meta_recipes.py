@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from engine import ConfigError, Task, make_envs
 from engine.checkpoint import weights_sha256
-from middleware.settings import MbMpoSettings
+from middleware.model_based.settings import MbMpoSettings
 from policies.algorithms import BUILT_IN
 from tests.policies.batches import THREE, VECTOR
 from tests.policies.core.test_settings import CHANGES, keys

@@ -1,4 +1,4 @@
-"""The `her`, `sil`, `mbpo` and `mb_mpo` groups of a config. No torch, so that mistakes show at once."""
+"""The `mbpo` and `mb_mpo` groups of a config. No torch, so that mistakes show at once."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from engine.config.imports import name_of
 from engine.config.schema import setting
-from engine.config.types import Count, Fraction, Natural, NonNegative, Number, Positive, Scheduled, Settings
+from engine.config.types import Count, Fraction, Number, Positive, Scheduled, Settings
 from engine.errors import ConfigError
 
 
@@ -15,24 +15,6 @@ def _function_name(value: Any) -> Any:
     if isinstance(value, str) and ":" not in value:
         raise ValueError("should be module:function")
     return name_of(value) if callable(value) else value
-
-
-class HerSettings(Settings):
-    strategy: Literal["future", "final", "episode"] = "future"
-    copies: Natural = 4
-    episode_size: Count | None = None
-    terminal_reward: Number | None = None
-    info_bytes: Natural = 512  # in each row of replay, if the environment's goal functions read `info`
-
-
-class SilSettings(Settings):
-    updates: Count = 4
-    batch_size: Count = 256
-    size: Count = 100_000
-    weight: Scheduled = 1.0
-    value_weight: NonNegative = 0.01
-    alpha: Fraction = 1.0
-    preload: bool | None = None  # data.source; by default, unless that is a reward model's demonstrations
 
 
 class DynamicsSettings(Settings):
@@ -53,6 +35,13 @@ class DynamicsSettings(Settings):
 
 
 class MbpoSettings(Settings):
+    fixed_on_resume = (
+        "mbpo.model.members",
+        "mbpo.model.deterministic",
+        "mbpo.model.hidden_sizes",
+        "mbpo.held_out_share",
+    )
+
     refit_every: Count = 250
     rollouts: Count = 10_000
     rollout_length: Scheduled = 1.0
@@ -76,6 +65,15 @@ class MbpoSettings(Settings):
 
 
 class MbMpoSettings(Settings):
+    fixed_on_resume = (
+        "mb_mpo.model.members",
+        "mb_mpo.model.elites",
+        "mb_mpo.model.deterministic",
+        "mb_mpo.model.hidden_sizes",
+        "mb_mpo.held_out_share",
+        "mb_mpo.replay_size",
+    )
+
     class Model(DynamicsSettings):
         members: Count = 5
         elites: Count | None = None

@@ -59,7 +59,7 @@ def test_it_is_traced_only_by_consent(consent):
     [
         ({"type": "Wide"}, "policy.model.type: should be module:Name"),
         ({"type": f"{__name__}:Narrow"}, "policy.model.type: .*has no 'Narrow'"),
-        ({"type": Wide, "kwargs": {"depth": 2}}, "cannot take: got an unexpected keyword argument 'depth'"),
+        ({"type": Wide, "kwargs": {"depth": 2}}, "policy.model.kwargs.depth: Wide takes no such keyword"),
         ({"type": nn.Linear(3, 3)}, "give it a class or a function"),
         ({"type": lambda *spaces: 3}, "Have it return a torch.nn.Module"),
         ({"type": lambda *spaces: nn.Linear(3, 3)}, r"needs a method value\(obs\)"),

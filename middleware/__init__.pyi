@@ -28,6 +28,8 @@ from .multi_agent.by_policy import for_policy as for_policy
 from .multi_agent.consensus import consensus_mixer as consensus_mixer
 from .multi_agent.influence import influence_estimator as influence_estimator
 from .reward_models.estimator import reward_estimator as reward_estimator
+from .reward_models.imitation import ImitationRewardModel as ImitationRewardModel
+from .reward_models.learned import LearnedRewardModel as LearnedRewardModel
 from .reward_models.make import make_reward_model as make_reward_model
 from .reward_models.rnd import RndRewardModel as RndRewardModel
 from .sample.datasets import dataset_sampler as dataset_sampler

@@ -1,16 +1,20 @@
 """A reward that another run learned."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from engine import checkpoint
 from engine.checkpoint.run_folder import locate, saved_config
 from engine.config.documents import plain
 from engine.config.trust import TrustPolicy
+from engine.datasets.dataset import Dataset
+from engine.envs.make import Envs
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
-from middleware.reward_models.demonstrated import Demonstrated
-from middleware.reward_models.settings import SavedSettings, models_in
+from middleware.reward_models.imitation import ImitationRewardModel
+from middleware.reward_models.make import make_reward_model
+from middleware.reward_models.settings import SavedSettings, models_in, settings_for
+from policies.core.contract import Policy
 
 _KEY = "reward_model.run"
 
@@ -20,8 +24,9 @@ class FrozenReward:
 
     name = "saved"
 
-    def __init__(self, settings: SavedSettings, envs: Any, make: Callable[[Mapping[str, Any]], Any]) -> None:
-        self._settings, self._envs, self._make = settings, envs, make
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset, policy: Policy | None = None) -> None:
+        self._settings: SavedSettings = settings_for(cfg, self.name)
+        self._cfg, self._envs, self._policy = cfg, envs, policy
         self._saved: Mapping[str, Any] = {}
         self._model: Any = None
 
@@ -52,12 +57,14 @@ class FrozenReward:
         return dict(self._saved)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._saved, self._model = state, self._make(state["settings"])
+        cfg, kind = {**self._cfg, "reward_model": state["settings"], "data": None}, state["settings"]["type"]
+        if any("dataset" in each.call().supplied for each in models_in(cfg).values() if each.needs_data):
+            raise ConfigError(f"{_KEY}: {kind} takes a dataset, so it cannot be frozen. Use reward_model.type={kind}.")
+        self._saved, self._model = state, make_reward_model(cfg, self._envs, policy=self._policy)
         if getattr(self._model, "records_columns", False):
-            kind = state["settings"]["type"]
             raise ConfigError(f"{_KEY}: {kind} records columns, so it cannot be frozen. Use reward_model.type={kind}.")
         self._model.load_state_dict(state["state"])
-        if hasattr(self._model, "prepare") and not isinstance(self._model, Demonstrated):  # which would load its data
+        if hasattr(self._model, "prepare") and not isinstance(self._model, ImitationRewardModel):  # it would load data
             self._model.prepare()
 
     def _read(self, cfg: Mapping[str, Any], parts: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from engine.data.batch import Batch, to_tensors
 from engine.data.columns import Columns, row_count, select
+from engine.datasets.dataset import Dataset
+from engine.envs.make import Envs
 from middleware.reward_models.absorbing import AbsorbingState
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
@@ -31,23 +33,23 @@ def squared_slope(logits: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 class GailRewardModel(Demonstrated):
     name = "gail"
 
-    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, envs)
-        self._absorbing = AbsorbingState(self._device)
+        self._absorbing = AbsorbingState(self.device)
 
-    def _estimate(self, rows: Columns) -> Tensor:
+    def compute_reward(self, rows: Columns) -> Tensor:
         """-log(1 - D), less the absorbing state's."""
-        reward = F.softplus(self._logits(self._features(rows)))
+        reward = F.softplus(self._logits(self.features(rows)))
         return reward - self._absorbing.reward if self._absorbs else reward
 
     def update(self, batch: Batch) -> dict[str, float]:
         """One pass over the batch, each minibatch against as many of the expert's rows."""
-        own, size = self._features(batch), self.settings.batch_size
+        own, size = self.features(batch), self.settings.batch_size
         if self._absorbs and "terminated" in (given := to_tensors(batch)):
-            self._absorbing.count(self._here(given["terminated"]))
-        order = self._rng.permutation(row_count(own))
+            self._absorbing.count(self.on_device(given["terminated"]))
+        order = self.rng.permutation(row_count(own))
         drawn = [self._draw(len(self.demonstrations), len(order[at : at + size])) for at in range(0, len(order), size)]
-        minibatches = self._here(np.stack([np.concatenate(drawn), order])).split(size, dim=1)
+        minibatches = self.on_device(np.stack([np.concatenate(drawn), order])).split(size, dim=1)
 
         def loss(rows: Tensor) -> Tensor:
             return self._loss(select(self._expert, rows[0]), select(own, rows[1]))
@@ -56,7 +58,7 @@ class GailRewardModel(Demonstrated):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A run that began before there were absorbing states goes on without, as its critic has learned."""
-        super().load_state_dict({"absorbing": AbsorbingState(self._device).state_dict(), **state})
+        super().load_state_dict({"absorbing": AbsorbingState(self.device).state_dict(), **state})
 
     @property
     def _absorbs(self) -> bool:
@@ -70,13 +72,13 @@ class GailRewardModel(Demonstrated):
                 "A new run has them."
             )
 
-    def _fit(self) -> dict[str, Any]:
+    def fit(self) -> dict[str, Any]:
         if self.settings.absorbing:
             self._absorbing.expert_rate = float(self.demonstrations.rows.terminated.mean())
         return {}
 
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), "absorbing": self._absorbing}
+    def saved_parts(self) -> dict[str, Any]:
+        return {**super().saved_parts(), "absorbing": self._absorbing}
 
     def _loss(self, expert: Columns, own: Columns) -> Tensor:
         weight = self.settings.gradient_penalty
@@ -88,5 +90,5 @@ class GailRewardModel(Demonstrated):
     def _logits(self, features: Columns) -> Tensor:
         return self.networks.discriminator(features).squeeze(1)
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         return {"discriminator": InputNetwork(self._inputs, [*self.settings.hidden_sizes, 1], "tanh")}

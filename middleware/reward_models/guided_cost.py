@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from engine.data.batch import Batch
 from engine.data.columns import Columns, map_columns, row_count, select
 from engine.data.transfers import copied, to_host
+from engine.datasets.dataset import Dataset
+from engine.envs.make import Envs
 from engine.envs.masks import has_mask
 from engine.errors import ConfigError
 from middleware.reward_models.demonstrated import Demonstrated
@@ -29,21 +31,21 @@ class GuidedCostRewardModel(Demonstrated):
     name = "guided-cost"
     ending_bias = "is minus a cost, so it pays for ending an episode early"
 
-    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, envs)
         self._unfinished = EpisodeStates(list)
         self._sampled: list[Columns] = []  # the latest whole episodes: each row's features and log_q
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> None:
-        fragment = self._here(trajectories)
+        fragment = self.on_device(trajectories)
         flags = to_host(flags_of(fragment))
         if not (valid := flags["valid"]).any():
             return
         if flags["terminated"].any():  # the demonstrator may never have
             self._note_terminations()
         rows = rows_at(fragment, np.nonzero(valid.T)[::-1], valid.shape)  # in the order of the visits
-        left = Columns(self._features(rows), log_q=self._log_prob(rows))
+        left = Columns(self.features(rows), log_q=self._log_prob(rows))
 
         def visit(pieces: list[Columns], times: np.ndarray, env: int, ends: bool) -> list[Columns]:
             nonlocal left
@@ -54,9 +56,9 @@ class GuidedCostRewardModel(Demonstrated):
 
         self._unfinished.advance(flags, visit)
 
-    def _estimate(self, rows: Columns) -> Tensor:
+    def compute_reward(self, rows: Columns) -> Tensor:
         """Minus the cost, and the entropy that the method asks the policy to maximise with it."""
-        reward, weight = -self._cost(self._features(rows)), self.settings.entropy_weight
+        reward, weight = -self._cost(self.features(rows)), self.settings.entropy_weight
         return reward - weight * self._log_prob(rows) if weight else reward
 
     def update(self, batch: Batch) -> dict[str, float]:
@@ -70,8 +72,8 @@ class GuidedCostRewardModel(Demonstrated):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._sampled = list(map(self._here, state["sampled"]))
-        self._unfinished.load_state_dict(_each_piece(self._here, state["unfinished"]))
+        self._sampled = list(map(self.on_device, state["sampled"]))
+        self._unfinished.load_state_dict(_each_piece(self.on_device, state["unfinished"]))
 
     def _loss(self) -> Tensor:
         bounds, log_q = self.fitted["bounds"], self.fitted["log_q"]
@@ -101,15 +103,15 @@ class GuidedCostRewardModel(Demonstrated):
             distribution.masked(mask_of(rows["obs"]))
         return distribution.log_prob(rows["action"])
 
-    def _fit(self) -> dict[str, Any]:
+    def fit(self) -> dict[str, Any]:
         """The expert's own probabilities are unknown, so a clone's stand in for them."""
         clone, log_q = self._trained(self._new_clone()), []
         with torch.no_grad():
-            for rows in map(self._here, self.demonstrations.episodes()):
+            for rows in map(self.on_device, self.demonstrations.episodes()):
                 log_q.append(clone.distribution(rows["obs"]).log_prob(rows["action"]))
         return {"log_q": torch.cat(log_q), "bounds": np.cumsum([0, *map(len, log_q)])}
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         return {"cost": InputNetwork(self._inputs, [*self.settings.hidden_sizes, 1])}
 
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from engine.data.batch import Batch
 from engine.data.columns import Columns, row_count, select
+from engine.datasets.dataset import Dataset
+from engine.envs.make import Envs
 from middleware.reward_models.inputs import ActionFeatures
 from middleware.reward_models.inverse import InverseModel
 from middleware.reward_models.novelty import Novelty
@@ -18,13 +20,14 @@ from policies.networks.models import MLP
 class IcmRewardModel(Novelty):
     name = "icm"
 
-    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, settings_for(cfg, self.name), envs.observation_space)
-        self._action_space, self._actions = envs.action_space, ActionFeatures(envs.action_space, self._device)
+        self._action_space, self._actions = envs.action_space, ActionFeatures(envs.action_space, self.device)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        rows = self._read(self._here(batch))
-        return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
+        rows = self._read(self.on_device(batch))
+        size = self.settings.batch_size
+        return {"loss": self._one_pass(row_count(rows), size, lambda chosen: self._loss(select(rows, chosen)))}
 
     def _loss(self, rows: Columns) -> Tensor:
         before, after = self._embedded(rows)
@@ -47,7 +50,7 @@ class IcmRewardModel(Novelty):
         seen = {name: self._inputs(rows[name]) for name in ("obs", "next_obs")}
         return Columns(seen, action=rows.action, taken=self._actions(rows.action))
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         settings = self.settings
         dynamics = MLP([settings.features + self._actions.size, *settings.hidden_sizes, settings.features], "relu")
         return {"inverse": InverseModel(self._inputs, self._action_space, settings), "dynamics": dynamics}

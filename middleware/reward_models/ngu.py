@@ -11,11 +11,13 @@ from engine.data.batch import Batch
 from engine.data.columns import Columns, row_count, select
 from engine.data.moments import RunningMoments
 from engine.data.transfers import take_rows, to_host
+from engine.datasets.dataset import Dataset
+from engine.envs.make import Envs
 from middleware.reward_models.distances import nearest_earlier, squared_distances
 from middleware.reward_models.distillation import distillation_error, distillation_networks
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.inverse import InverseModel
-from middleware.reward_models.learned import LearnedReward
+from middleware.reward_models.learned import LearnedRewardModel
 from middleware.reward_models.settings import settings_for
 from middleware.reward_models.streams import EpisodeStates, converted, rows_at
 
@@ -31,16 +33,17 @@ def episodic_bonus(distances: np.ndarray, usual: float) -> float:
     return 1 / (np.sqrt(np.sum(_KERNEL_WIDTH / (scaled + _KERNEL_WIDTH))) + _PSEUDO_COUNT)
 
 
-class NguRewardModel(LearnedReward):
+class NguRewardModel(LearnedRewardModel):
     name = "ngu"
     records_columns = True
 
-    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
-        super().__init__(cfg, settings_for(cfg, self.name))
-        self._inputs, self._action_space = Inputs(envs.observation_space, self._device), envs.action_space
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
+        self.settings = settings_for(cfg, self.name)
+        super().__init__(cfg, self.settings.learning_rate)
+        self._inputs, self._action_space = Inputs(envs.observation_space, self.device), envs.action_space
         self._errors, self._distances = RunningMoments(), RunningMoments()
         self._memories = EpisodeStates(lambda: np.zeros((0, self.settings.features), np.float32))
-        self._memories_on_device = EpisodeStates(lambda: torch.zeros(0, self.settings.features, device=self._device))
+        self._memories_on_device = EpisodeStates(lambda: torch.zeros(0, self.settings.features, device=self.device))
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
@@ -48,12 +51,12 @@ class NguRewardModel(LearnedReward):
 
         A device searches for the neighbours. The host has the running mean that scales them, one step after another.
         """
-        fragment = self._here(trajectories)
+        fragment = self.on_device(trajectories)
         flags = self._inputs.count_fragment(fragment)
         valid = flags["valid"]
         seen = self._inputs(rows_at(fragment["next_obs"], valid.nonzero(), valid.shape))
         found = Columns(error=distillation_error(self.networks, seen), embedding=self.networks.inverse.embed(seen))
-        if self._device.type != "cpu" and valid.any():
+        if self.device.type != "cpu" and valid.any():
             found["candidates"] = self._candidates(found.embedding, flags)
         found = to_host(found)
         candidates = iter(found.get("candidates", ()))
@@ -74,20 +77,21 @@ class NguRewardModel(LearnedReward):
         self._memories.advance(flags, visit)
         return {"episodic_bonus": bonus}
 
-    def _estimate(self, rows: Columns) -> Tensor:
+    def compute_reward(self, rows: Columns) -> Tensor:
         error = distillation_error(self.networks, self._inputs(rows["next_obs"]))
         lifelong = 1 + (error - float(self._errors.mean)) / float(self._errors.deviation)
         return rows["episodic_bonus"] * lifelong.clamp(1, self.settings.lifelong_cap)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        given = self._here(batch)
+        given = self.on_device(batch)
         rows = Columns(obs=self._inputs(given["obs"]), next_obs=self._inputs(given["next_obs"]), action=given["action"])
-        return {"loss": self._one_pass(row_count(rows), lambda chosen: self._loss(select(rows, chosen)))}
+        size = self.settings.batch_size
+        return {"loss": self._one_pass(row_count(rows), size, lambda chosen: self._loss(select(rows, chosen)))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        if self._device.type != "cpu":
-            self._memories_on_device.load_state_dict(converted(self._here, state["memories"]))
+        if self.device.type != "cpu":
+            self._memories_on_device.load_state_dict(converted(self.on_device, state["memories"]))
 
     def _loss(self, rows: Columns) -> Tensor:
         inverse = self.networks.inverse
@@ -115,10 +119,10 @@ class NguRewardModel(LearnedReward):
         searched = memory[-self.settings.memory_size :] if candidates is None else memory[candidates[candidates >= 0]]
         return np.sort(squared_distances(searched, embedding))[: self.settings.neighbours]
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         inverse = InverseModel(self._inputs, self._action_space, self.settings)
         return {**distillation_networks(self._inputs, self.settings), "inverse": inverse}
 
-    def _parts(self) -> dict[str, Any]:
+    def saved_parts(self) -> dict[str, Any]:
         moments = {"observations": self._inputs.moments, "errors": self._errors, "distances": self._distances}
-        return {**super()._parts(), **moments, "memories": self._memories}
+        return {**super().saved_parts(), **moments, "memories": self._memories}

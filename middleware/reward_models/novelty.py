@@ -14,22 +14,24 @@ from engine.data.moments import RunningMoments
 from engine.data.transfers import opened
 from middleware import flow
 from middleware.reward_models.inputs import Inputs
-from middleware.reward_models.learned import LearnedReward
+from middleware.reward_models.learned import LearnedRewardModel
+from middleware.reward_models.settings import RndSettings
 from middleware.reward_models.streams import rows_at
 
 
-class Novelty(LearnedReward):
+class Novelty(LearnedRewardModel):
     """The bonus is `_error` over the running deviation of the error's return, so that fading novelty shows."""
 
-    def __init__(self, cfg: Mapping[str, Any], settings: Any, observation_space: Space) -> None:
-        super().__init__(cfg, settings)
-        self._inputs, self._returns = Inputs(observation_space, self._device), RunningMoments()
+    def __init__(self, cfg: Mapping[str, Any], settings: RndSettings, observation_space: Space) -> None:
+        super().__init__(cfg, settings.learning_rate)
+        self.settings = settings
+        self._inputs, self._returns = Inputs(observation_space, self.device), RunningMoments()
         self._running_returns: dict[int, np.ndarray] = {}  # by a fragment's first stream
 
     @torch.no_grad()
     def observe(self, trajectories: Batch) -> None:
         """Bring both normalisers up to date with a fresh [T, envs] fragment."""
-        fragment = self._here(trajectories)
+        fragment = self.on_device(trajectories)
         flags = self._inputs.count_fragment(fragment)
         valid, returns = flags["valid"], np.zeros(flags["valid"].shape)
         rows = to_tensors(rows_at(opened(fragment), valid.nonzero(), valid.shape))
@@ -51,11 +53,11 @@ class Novelty(LearnedReward):
         super().load_state_dict(state)
         self._running_returns = {stream: returns.copy() for stream, returns in state["running_returns"].items()}
 
-    def _estimate(self, rows: Columns) -> Tensor:
+    def compute_reward(self, rows: Columns) -> Tensor:
         return self._error(rows) / float(self._returns.deviation)
 
     def _error(self, rows: Columns) -> Tensor:
         raise NotImplementedError
 
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), "observations": self._inputs.moments, "returns": self._returns}
+    def saved_parts(self) -> dict[str, Any]:
+        return {**super().saved_parts(), "observations": self._inputs.moments, "returns": self._returns}

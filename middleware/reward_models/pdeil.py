@@ -14,6 +14,8 @@ from torch.distributions import MultivariateNormal
 from engine.data.batch import Batch
 from engine.data.columns import Columns
 from engine.data.transfers import to_host
+from engine.datasets.dataset import Dataset
+from engine.envs.make import Envs
 from engine.envs.spaces import leaf_spaces
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.streams import rows_at
@@ -43,20 +45,20 @@ class PdeilRewardModel(Demonstrated):
     needs_float64 = True  # a covariance of states far from the expert's has no root in float32
     clip = math.inf
 
-    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, envs)
-        self._recent = torch.zeros(0, self._state_size, device=self._device)
+        self._recent = torch.zeros(0, self._state_size, device=self.device)
 
     def observe(self, trajectories: Batch) -> None:
-        fragment = self._here(trajectories)
+        fragment = self.on_device(trajectories)
         valid = to_host(fragment["valid"])
-        states = self._features(rows_at(fragment, valid.nonzero(), valid.shape)).vector[:, : self._state_size]
+        states = self.features(rows_at(fragment, valid.nonzero(), valid.shape)).vector[:, : self._state_size]
         self._recent = torch.cat([self._recent, states])[-self.settings.recent_rows :]
         self.fitted["policy"] = gaussian_fit(self._recent, self.settings.ridge)
 
-    def _estimate(self, rows: Columns) -> Tensor:
+    def compute_reward(self, rows: Columns) -> Tensor:
         fitted, share = self.fitted, self.settings.expert_share
-        pairs = self._features(rows).vector
+        pairs = self.features(rows).vector
         expert, own = (log_density(fitted[whose], pairs[:, : self._state_size]) for whose in ("expert", "policy"))
         if self._classifier is None:
             joint = log_density(fitted["expert"], pairs)
@@ -69,13 +71,9 @@ class PdeilRewardModel(Demonstrated):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._recent = self._here(np.array(state["recent"]))
+        self._recent = self.on_device(np.array(state["recent"]))
         if self._fitted is not None:
-            self._fitted.update({whose: self._here(self._fitted[whose]) for whose in ("expert", "policy")})
-
-    @property
-    def _reads_actions(self) -> bool:
-        return True
+            self._fitted.update({whose: self.on_device(self._fitted[whose]) for whose in ("expert", "policy")})
 
     @cached_property
     def _state_size(self) -> int:
@@ -86,11 +84,11 @@ class PdeilRewardModel(Demonstrated):
         continuous = all(isinstance(leaf, spaces.Box) for _, leaf in leaf_spaces(self._envs.action_space))
         return None if continuous else self._new_clone()
 
-    def _fit(self) -> dict[str, Any]:
+    def fit(self) -> dict[str, Any]:
         if self._classifier is not None:
             self._trained(self._classifier)
         expert = gaussian_fit(self._expert.vector, self.settings.ridge)
         return {"expert": expert, "policy": expert, "loss": -log_density(expert, self._expert.vector).mean().item()}
 
-    def _parts(self) -> dict[str, Any]:
-        return {**super()._parts(), **({} if self._classifier is None else {"classifier": self._classifier.model})}
+    def saved_parts(self) -> dict[str, Any]:
+        return {**super().saved_parts(), **({} if self._classifier is None else {"classifier": self._classifier.model})}

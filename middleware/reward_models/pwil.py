@@ -12,7 +12,9 @@ from torch import Tensor
 from engine.data.batch import Batch
 from engine.data.columns import Columns
 from engine.data.transfers import to_host
+from engine.datasets.dataset import Dataset
 from engine.devices import widest_float
+from engine.envs.make import Envs
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.distances import distances_between
 from middleware.reward_models.streams import EpisodeStates, converted, flags_of, rows_at
@@ -36,19 +38,19 @@ class PwilRewardModel(Demonstrated):
     takes_images = False
     clip = math.inf
 
-    def __init__(self, cfg: Mapping[str, Any], envs: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, envs)
         self._masses = EpisodeStates(lambda: self._whole_mass)
 
     def observe(self, trajectories: Batch) -> dict[str, np.ndarray]:
         """A step's reward depends on those before it, so it is worked out here and kept with the row."""
-        fragment, settings, horizon = self._here(trajectories), self.settings, self.fitted["horizon"]
+        fragment, settings, horizon = self.on_device(trajectories), self.settings, self.fitted["horizon"]
         flags = to_host(flags_of(fragment))
         if not (valid := flags["valid"]).any():
             return {"pwil_reward": np.zeros(valid.shape, np.float32)}
-        points = self._features(rows_at(fragment, valid.nonzero(), valid.shape)).vector
+        points = self.features(rows_at(fragment, valid.nonzero(), valid.shape)).vector
         places = (valid.cumsum() - 1).reshape(valid.shape)  # an invalid row has another's point, and no share
-        steps = self._here(Columns(place=places, share=valid / horizon, ends=flags.terminated | flags.truncated))
+        steps = self.on_device(Columns(place=places, share=valid / horizon, ends=flags.terminated | flags.truncated))
         mass, costs = torch.stack(self._masses.before(flags)), []
         for place, share, ends in zip(steps.place, steps.share, steps.ends, strict=True):
             costs.append(transport_cost(distances_between(points[place], self._atoms), mass, share))
@@ -65,18 +67,18 @@ class PwilRewardModel(Demonstrated):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._masses.load_state_dict(converted(self._here, state["masses"]))
+        self._masses.load_state_dict(converted(self.on_device, state["masses"]))
 
     @cached_property
     def _atoms(self) -> Tensor:
-        return self._here(self.fitted["atoms"])
+        return self.on_device(self.fitted["atoms"])
 
     @cached_property
     def _whole_mass(self) -> Tensor:
         count = len(self._atoms)
-        return torch.full((count,), 1 / count, dtype=widest_float(self._device), device=self._device)
+        return torch.full((count,), 1 / count, dtype=widest_float(self.device), device=self.device)
 
-    def _fit(self) -> dict[str, Any]:
-        rows = np.sort(self._rng.permutation(len(self.demonstrations))[: self.settings.expert_rows])
+    def fit(self) -> dict[str, Any]:
+        rows = np.sort(self.rng.permutation(len(self.demonstrations))[: self.settings.expert_rows])
         longest = max(len(episode.reward) for episode in self.demonstrations.episodes())
         return {"atoms": to_host(self._expert.vector)[rows], "horizon": self.settings.horizon or longest}

@@ -17,17 +17,17 @@ _SAMPLE = 4096  # rows that the median is taken over
 class RedRewardModel(Demonstrated):
     name = "red"
 
-    def _estimate(self, rows: Columns) -> Tensor:
-        return (-self.fitted["sharpness"] * distillation_error(self.networks, self._features(rows))).exp()
+    def compute_reward(self, rows: Columns) -> Tensor:
+        return (-self.fitted["sharpness"] * distillation_error(self.networks, self.features(rows))).exp()
 
-    def _fit(self) -> dict[str, Any]:
+    def fit(self) -> dict[str, Any]:
         count = len(self.demonstrations)
-        for rows in self._here(np.stack([self._draw(count) for _ in range(self.settings.updates)])):
-            loss = self._step(distillation_error(self.networks, select(self._expert, rows)).mean())
+        for rows in self.on_device(np.stack([self._draw(count) for _ in range(self.settings.updates)])):
+            loss = self.optimize(distillation_error(self.networks, select(self._expert, rows)).mean())
         with torch.no_grad():
-            sample = select(self._expert, self._here(self._rng.permutation(count)[:_SAMPLE]))
+            sample = select(self._expert, self.on_device(self.rng.permutation(count)[:_SAMPLE]))
             median = distillation_error(self.networks, sample).median().item()
         return {"loss": loss.item(), "sharpness": -math.log(self.settings.median_reward) / max(median, 1e-12)}
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         return distillation_networks(self._inputs, self.settings)

@@ -21,17 +21,25 @@ class RndRewardModel(Novelty):
 
     name = "rnd"
 
+    def __init_subclass__(cls) -> None:
+        """Subclasses were written for batches on the host, so each has to ask for the device."""
+        below = cls.__mro__[: cls.__mro__.index(RndRewardModel)]
+        if not any("works_on_device" in vars(each) for each in below):
+            cls.works_on_device = False
+
     def __init__(self, cfg: Mapping[str, Any], observation_space: Space) -> None:
         super().__init__(cfg, settings_for(cfg, self.name), observation_space)
 
     def update(self, batch: Batch) -> dict[str, float]:
-        seen = self._inputs(self._here(to_tensors(batch)["next_obs"]))
+        seen = self._inputs(self.on_device(to_tensors(batch)["next_obs"]))
         loss = self._one_pass(
-            row_count(seen), lambda rows: distillation_error(self.networks, select(seen, rows)).mean()
+            row_count(seen),
+            self.settings.batch_size,
+            lambda rows: distillation_error(self.networks, select(seen, rows)).mean(),
         )
         return {"loss": loss}
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         return distillation_networks(self._inputs, self.settings)
 
     def _error(self, rows: Columns) -> Tensor:

@@ -1,17 +1,49 @@
 """The `reward_model` group of a config. No torch, so that mistakes show at once."""
 
+import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
 from engine.config.data_settings import Location
+from engine.config.parts import Kind
 from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
 from engine.errors import ConfigError, did_you_mean
 from policies.core.settings import is_schedule
 
 _Share = Annotated[Fraction, Field(gt=0, lt=1)]
+
+REWARD_MODELS = Kind(
+    "reward model",
+    "treadle.reward_models",
+    built_in={
+        "rnd": "middleware.reward_models.rnd:RndRewardModel",
+        "icm": "middleware.reward_models.icm:IcmRewardModel",
+        "ngu": "middleware.reward_models.ngu:NguRewardModel",
+        "gail": "middleware.reward_models.gail:GailRewardModel",
+        "red": "middleware.reward_models.red:RedRewardModel",
+        "pwil": "middleware.reward_models.pwil:PwilRewardModel",
+        "pdeil": "middleware.reward_models.pdeil:PdeilRewardModel",
+        "trex": "middleware.reward_models.trex:TrexRewardModel",
+        "drex": "middleware.reward_models.trex:DrexRewardModel",
+        "guided-cost": "middleware.reward_models.guided_cost:GuidedCostRewardModel",
+        "saved": "middleware.reward_models.frozen:FrozenReward",
+    },
+    supplied=("cfg", "envs", "policy", "dataset", "observation_space", "action_space", "device"),
+    members=(("estimate",),),
+    strict=False,
+)
+
+
+class Call(NamedTuple):
+    """How a model is made: from this class or function, with these keywords and the objects of these names."""
+
+    found: Any
+    kwargs: dict[str, Any]
+    supplied: list[str]
 
 
 class NoRewardModelSettings(Settings):
@@ -38,9 +70,38 @@ class RewardModelSettings(NoRewardModelSettings):
     weight: Scheduled = 1.0
     mode: Literal["add", "replace"] | None = None
 
+    _path: str = "reward_model"
+    _has_source: bool = False  # the config sets data.source
+
+    def call(self) -> Call:
+        """Import the model, and check its `kwargs`."""
+        found = REWARD_MODELS.find(str(self.type), "reward_model.type")
+        kwargs = getattr(self, "kwargs", {})
+        if not (inspect.isclass(found) or inspect.isfunction(found)):
+            if kwargs:
+                raise ConfigError(f"{self._path}.kwargs cannot reach {self.type}, which is already built. Unset them.")
+            return Call(found, {}, [])
+        kind = REWARD_MODELS if inspect.isclass(found) else replace(REWARD_MODELS, positional=("batch",))
+        keywords = kind.keywords(found, self._path)
+        defaults = keywords.defaults()
+        own = {*kwargs, *(name for name in ("envs", "policy", "dataset") if defaults.get(name) is not None)}
+        if getattr(found, "works_on_device", False) is not True:
+            own.add("device")
+        if "dataset" in defaults and not self._has_source:
+            own.add("dataset")
+        offered = [name for name in kind.supplied if name not in own]
+        checked = keywords.checked(kwargs, offered, kind.strict)
+        return Call(found, checked, [name for name in offered if name in keywords.parameters])
+
 
 class OwnRewardModelSettings(RewardModelSettings):
     kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+    @property
+    def needs_data(self) -> bool:  # type: ignore[override]
+        """This imports the model, which reading the other settings does not."""
+        found, _, supplied = self.call()
+        return "dataset" in supplied or getattr(found, "needs_data", False) is True
 
 
 class SavedSettings(RewardModelSettings):
@@ -202,12 +263,18 @@ def _is_one_schedule(weights: Any) -> bool:
 
 def models_in(cfg: Mapping[str, Any]) -> dict[str, RewardModelSettings]:
     """The checked settings of each model that the config names."""
-    given = cfg.get("reward_model") or {}
+    models = _models_in(cfg.get("reward_model") or {})
+    for each in models.values():
+        each._has_source = isinstance(data := cfg.get("data"), Mapping) and data.get("source") is not None
+    return models
+
+
+def _models_in(given: Any) -> dict[str, RewardModelSettings]:
     group = by_name(given) if isinstance(given, Mapping) else {}
     kinds = group.get("type") or "none"
     if not isinstance(kinds, list):
         if kinds == "none":
-            for key in group.keys() & {"weight", "mode"}:
+            if key := min(group.keys() & {"weight", "mode"}, default=None):
                 raise ConfigError(f"reward_model.{key} would have no effect: reward_model.type is none. Name a model.")
             NoRewardModelSettings.check(
                 {**group, "type": None} if isinstance(given, Mapping) else given, "reward_model"
@@ -217,7 +284,7 @@ def models_in(cfg: Mapping[str, Any]) -> dict[str, RewardModelSettings]:
     names = [short_name(kind) for kind in kinds]
     if len({"type", "weight", *names}) < len(names) + 2:
         raise ConfigError(f"reward_model.type: each model in a list needs a name of its own (got {', '.join(names)}).")
-    for stray in group.keys() - {"type", *names}:
+    if stray := min(map(str, group.keys() - {"type", *names}), default=None):
         raise ConfigError(
             f"reward_model.{stray}: with a list of models, a setting goes under one of their names, as in "
             f"reward_model.{names[0]}.weight.{did_you_mean(stray, names)}"
@@ -227,15 +294,17 @@ def models_in(cfg: Mapping[str, Any]) -> dict[str, RewardModelSettings]:
 
 
 def _checked(kind: str, group: Any, path: str) -> RewardModelSettings:
-    if kind not in BUILT_IN and ":" not in kind:
+    if kind not in BUILT_IN and ":" not in kind and kind not in (known := [*BUILT_IN, *REWARD_MODELS.installed()]):
         raise ConfigError(
-            f"reward_model.type: unknown model '{kind}'.{did_you_mean(kind, BUILT_IN)} "
-            f"Use none by itself, {', '.join(BUILT_IN)}, or module:Name for your own."
+            f"reward_model.type: unknown model '{kind}'.{did_you_mean(kind, known)} "
+            f"Use none by itself, {', '.join(known)}, or module:Name for your own."
         )
     if isinstance(group, Mapping) and str(group.get("type", kind)) != kind:
         raise ConfigError(f"{path}.type would have no effect. Change the list in reward_model.type.")
     settings = BUILT_IN.get(kind, OwnRewardModelSettings)
-    return settings.check({**group, "type": kind} if isinstance(group, Mapping) else group, path)
+    checked = settings.check({**group, "type": kind} if isinstance(group, Mapping) else group, path)
+    checked._path = path
+    return checked
 
 
 def resolved_group(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -254,8 +323,10 @@ def settings_for(cfg: Mapping[str, Any], kind: str) -> Any:
 
 
 def check_suits(cfg: Mapping[str, Any], algorithm: str, trains_on: str) -> None:
-    """Refuse a model that cannot work under this algorithm."""
+    """Refuse a model that cannot work under this algorithm, or that cannot be called with its `kwargs`."""
     for name, model in models_in(cfg).items():
+        if isinstance(model, OwnRewardModelSettings):  # the others would import torch
+            model.call()
         if trains_on not in model.trains_on:
             raise ConfigError(f"reward_model.type={name} cannot work under {algorithm}: it needs {model.needs}.")
         if model.follows_episodes and model.needs_data and cfg.get("her") is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from engine.config.schema import EngineSettings
 from engine.data.columns import Columns, concatenate, row_count, select
+from engine.envs.make import Envs
 from engine.errors import ConfigError
 from middleware.collect.recording import Behaviour, recorded
 from middleware.reward_models.demonstrated import Demonstrated
@@ -30,10 +31,10 @@ class TrexRewardModel(Demonstrated):
     ending_bias = "has an arbitrary zero, so it may pay for ending an episode, or for not ending it"
     needs_rewards = True
 
-    def _estimate(self, rows: Columns) -> Tensor:
+    def compute_reward(self, rows: Columns) -> Tensor:
         """The lowest of the networks', since each goes its own way where there was no data."""
         fitted = self.fitted
-        return ((self._raw(self._features(rows)) - fitted["mean"]) / fitted["deviation"]).amin(1)
+        return ((self._raw(self.features(rows)) - fitted["mean"]) / fitted["deviation"]).amin(1)
 
     def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
         """Episodes, and a score for each. Only the order of the scores counts."""
@@ -45,7 +46,7 @@ class TrexRewardModel(Demonstrated):
             )
         return list(self.demonstrations.episodes()), returns
 
-    def _fit(self) -> dict[str, Any]:
+    def fit(self) -> dict[str, Any]:
         episodes, scores = self._ranked()
         if any(episode.terminated.any() for episode in episodes):
             self._note_terminations()
@@ -53,17 +54,17 @@ class TrexRewardModel(Demonstrated):
         for _ in range(self.settings.updates):
             losses = []
             for network in self.networks.values():
-                rows, real = map(self._here, self._snippets(lengths, scores))
+                rows, real = map(self.on_device, self._snippets(lengths, scores))
                 worse, better = network(select(features, rows.flatten())).reshape(rows.shape)
                 losses.append(ranking_loss(worse, better, real, self.settings.output_penalty))
-            loss = self._step(torch.stack(losses).mean())
+            loss = self.optimize(torch.stack(losses).mean())
         with torch.no_grad():
-            rewards = self._raw(select(features, self._here(self._draw(lengths.sum(), _SAMPLE))))
+            rewards = self._raw(select(features, self.on_device(self._draw(lengths.sum(), _SAMPLE))))
         return {"loss": loss.item(), "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
 
     def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[Tensor, Tensor]:
         """The rows of [worse and better, pairs, steps], and which of [pairs, steps] are not padding."""
-        rng, order = self._rng, np.argsort(scores, kind="stable")
+        rng, order = self.rng, np.argsort(scores, kind="stable")
         first_better = np.searchsorted(scores[order], scores[order], side="right")
         chances = len(order) - first_better  # so that each pair of unequal episodes is as likely
         lower = rng.choice(len(order), self.settings.batch_size, p=chances / chances.sum())
@@ -77,7 +78,7 @@ class TrexRewardModel(Demonstrated):
     def _raw(self, features: Columns) -> Tensor:
         return torch.cat([network(features) for network in self.networks.values()], dim=1)
 
-    def _make_networks(self) -> dict[str, nn.Module]:
+    def make_networks(self) -> dict[str, nn.Module]:
         sizes = [*self.settings.hidden_sizes, 1]
         return {str(index): InputNetwork(self._inputs, sizes) for index in range(self.settings.ensemble_size)}
 
@@ -90,8 +91,8 @@ class DrexRewardModel(TrexRewardModel):
         clone, settings = self._trained(self._new_clone()), self.settings
         episodes: list[Columns] = []
         longest = EngineSettings.of(self._cfg).eval.max_episode_steps
-        with closing(self._envs.others(self.name)) as envs:
+        with closing(cast(Envs, self._envs).others(self.name)) as envs:
             for share in settings.noise_levels:
-                behaviour = Behaviour(clone, envs, False, share, int(self._rng.integers(2**31)))
+                behaviour = Behaviour(clone, envs, False, share, int(self.rng.integers(2**31)))
                 episodes += recorded(behaviour, envs, settings.episodes_per_level, longest, [])
         return episodes, -np.repeat(settings.noise_levels, settings.episodes_per_level)

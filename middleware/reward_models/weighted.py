@@ -94,7 +94,7 @@ class Weighted:
         if there := {stat: value for stat, value in stats.items() if is_on_device(value)}:
             stats = {**stats, **to_host(there)}
         numbers = {stat: self._numbers(value, f"stat `{stat}`") for stat, value in stats.items()}
-        for stat in (stat for stat, value in numbers.items() if value.size != 1):
+        if stat := next((stat for stat, value in numbers.items() if value.size != 1), None):
             raise TreadleError(f"The reward model {self.name} should give one number as its stat `{stat}`.")
         return {stat: value.item() for stat, value in numbers.items()}
 

@@ -12,6 +12,7 @@ from .core.group import PolicyGroup as PolicyGroup
 from .core.hooks import Loss as Loss
 from .core.hooks import Phase as Phase
 from .core.hooks import across_episodes as across_episodes
+from .core.hooks import reads_settings as reads_settings
 from .meta.maml import MAMLPolicy as MAMLPolicy
 from .meta.maml import MBMPOPolicy as MBMPOPolicy
 from .multi_agent.central_critic import CA2CPolicy as CA2CPolicy

@@ -61,6 +61,10 @@ def _check(sizes: "_Sizes", where: str) -> None:
         )
 
 
+def _weights(sizes: list[int]) -> int:
+    return sum(before * after for before, after in pairwise(sizes))
+
+
 class _Sizes:
     def __init__(self, cfg: Mapping[str, object], widths: Widths) -> None:
         self.cfg, self._widths = cfg, widths
@@ -112,7 +116,8 @@ class _Sizes:
         """A batch of fresh data is at most all of it. One that is drawn, or waited for, is as large as it says."""
         batch = "policy.learn.batch_size"
         is_drawn = self._has("replay") or not self._has("policy.collect")
-        row = self._row + _FLOAT * sum(self._numbers("policy.model.hidden_sizes"))
+        units = max(sum(self._numbers(f"policy.model.{name}")) for name in ("hidden_sizes", "critic_hidden_sizes"))
+        row = self._row + _FLOAT * units
         if is_drawn or self._has("policy.vtrace"):
             yield self._times(row, batch, also="env.frame_stack")
         for window in ("policy.nstep", "policy.sequence.length", "policy.sequence.burn_in"):
@@ -141,16 +146,26 @@ class _Sizes:
     def _network(self, path: str) -> Iterator[_Demand]:
         key, heads = f"{path}.hidden_sizes", [f"{path}.{name}" for name in _LAST_LAYERS]
         hidden = [_NARROWEST_DEFAULT] if setting(self.cfg, key) is None else self._numbers(key)
-        inputs, outputs, frames = 1, 1, None
-        if path == "policy.model":
-            frames = "env.frame_stack"
-            inputs, outputs = self._count(frames) * self._widths.inputs, self._widths.outputs
-            heads = ["policy.distributional.atoms", "policy.family.size"]
-        weights = sum(before * after for before, after in pairwise([inputs, *hidden, outputs]))
         copies = [each for name in _ENSEMBLES if self._has(each := f"{path}.{name}")]
-        yield _Demand(_WEIGHT * weights * prod(map(self._count, copies)), (key, *copies, *filter(None, [frames])))
+        if path == "policy.model":
+            heads = ["policy.distributional.atoms", "policy.family.size"]
+            yield from self._policy_layers(hidden)
+        else:
+            yield _Demand(_WEIGHT * _weights([1, *hidden, 1]) * prod(map(self._count, copies)), (key, *copies))
         for head in heads:
             yield _Demand(_WEIGHT * min(hidden, default=1) * self.largest(head), (head, key))
+
+    def _policy_layers(self, hidden: list[int]) -> Iterator[_Demand]:
+        """The actor's, and the critics'. What an encoder that was named makes of an observation is not known yet."""
+        actor, critic = "policy.model.hidden_sizes", "policy.model.critic_hidden_sizes"
+        frames = [] if isinstance(setting(self.cfg, "policy.model.encoder", None), Mapping) else ["env.frame_stack"]
+        inputs = self._count(frames[0]) * self._widths.inputs if frames else 1
+        each = _WEIGHT - _FLOAT * (setting(self.cfg, "policy.learn.optimizer.type", None) == "sgd")  # one moment
+        yield _Demand(each * _weights([inputs, *hidden, self._widths.outputs]), (actor, *frames))
+        key, layers = (actor, hidden) if setting(self.cfg, critic, None) is None else (critic, self._numbers(critic))
+        size = self._count("policy.critics") * (_MODULE + each * _weights([inputs, *layers, 1]))
+        if key == critic or self._has("policy.critics"):
+            yield _Demand(size, (key, "policy.critics", *frames))
 
     def _times(self, size: int, *keys: str, also: str | None = None) -> _Demand:
         """`size` for each of the settings' product; nothing if one is not set. `also` is part of `size`."""

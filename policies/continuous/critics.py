@@ -4,7 +4,7 @@ Batches hold actions on the environment's scale. Actors and critics work in [-1,
 """
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,18 @@ from engine.config.schedules import value_at
 from engine.data.columns import Columns
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
+from policies.core.built import BuiltPolicy
 from policies.core.hooks import Hook, Loss, Phase
-from policies.core.unused import refuse_changed
+from policies.core.unused import LAYER_KEYS, refuse_changed
 from policies.losses.temporal_difference import td_error
 from policies.losses.weighting import weighted_mean
 from policies.networks.bounded import ActionScale
 from policies.networks.critics import ActorAndCritics
 from policies.networks.distributions import EpsilonGreedy
+from policies.networks.layers import batch_norms, evaluating
 from policies.networks.outputs import has_range
+
+NETWORK_KEYS = (*LAYER_KEYS, "model.critic_hidden_sizes")
 
 
 def is_discrete(policy: Any) -> bool:
@@ -46,7 +50,7 @@ def bounded_actions(policy: Any) -> None:
 
 def actor_and_critics(policy: Any, distribution: Any) -> tuple[nn.Module, Any]:
     outputs, cfg = distribution.input_size(policy.action_space), policy.cfg
-    model = ActorAndCritics(policy.observation_space, policy.action_space, cfg.model, outputs, 1 + cfg.twin)
+    model = ActorAndCritics(policy.input_space, policy.action_space, cfg.model, outputs, cfg.critic_count)
     return model, distribution
 
 
@@ -57,8 +61,8 @@ def check_critics(policy: Any) -> None:
     if not isinstance(critics, nn.ModuleList) or not critics:
         call = "critic(obs) -> [batch, actions]" if is_discrete(policy) else "critic(obs, action) -> [batch]"
         raise ConfigError(f"{name}'s model needs `critics`, an nn.ModuleList of modules with {call}. Add it.")
-    if len(critics) != 1 + policy.cfg.twin:
-        refuse_changed(policy, ["twin"], "takes the critics that your own network has")
+    if len(critics) != policy.cfg.critic_count:
+        refuse_changed(policy, ["twin", "critics"], "takes the critics that your own network has")
 
 
 def critic_phase(policy: Any, loss_fn: Hook) -> Phase:
@@ -73,7 +77,15 @@ def actor_phase(policy: Any, loss_fn: Hook, every: int = 1) -> Phase:
     """It trains what is not a critic's, so a part that they share learns from the critics alone."""
     others, named = set(policy.model.critics.parameters()), policy.model.named_parameters()
     own = [parameter for name, parameter in named if parameter not in others and not name.endswith("_log_scale")]
+    if isinstance(policy.model, ActorAndCritics) and (norms := batch_norms(policy.model.critics)):
+        loss_fn = partial(_by_running_statistics, norms, loss_fn)
     return Phase("actor", loss_fn, own, learning_rate=actor_rate(policy), every=every)
+
+
+def _by_running_statistics(norms: list[nn.Module], loss_fn: Hook, policy: BuiltPolicy, batch: Columns) -> Loss | Tensor:
+    """A batch's own mean would cancel any change that the actor made to all of its actions (Bhatt 2024)."""
+    with evaluating(norms):
+        return loss_fn(policy, batch)
 
 
 def random_action_share(policy: Any, env_step: int) -> dict[str, float]:

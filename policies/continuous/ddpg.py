@@ -4,16 +4,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from engine.config.schedules import value_at
 from engine.data.columns import Columns
 from policies.continuous import critics
 from policies.continuous.settings import DDPGSettings, TD3Settings
 from policies.core.builder import build_policy
-from policies.core.hooks import Loss, Phase
+from policies.core.built import BuiltPolicy
+from policies.core.hooks import Loss, Phase, reads_settings
 from policies.core.unused import refuse_changed
 from policies.networks.bounded import Deterministic
+
+
+@reads_settings(*critics.NETWORK_KEYS)
+def make_model(policy: BuiltPolicy) -> tuple[nn.Module, type[Deterministic]]:
+    return critics.actor_and_critics(policy, Deterministic)
 
 
 def critic_loss(policy: Any, batch: Columns) -> Loss:
@@ -68,7 +74,7 @@ DDPGPolicy = build_policy(
     "DDPGPolicy",
     settings=DDPGSettings,
     validate_spaces=critics.bounded_actions,
-    make_model=lambda policy: critics.actor_and_critics(policy, Deterministic),
+    make_model=make_model,
     action_distribution=Deterministic,
     before_loss_init=critics.check_critics,
     optimizer_fn=phases,

@@ -12,7 +12,7 @@ from policies.continuous import critics
 from policies.continuous.settings import SACSettings
 from policies.core.builder import build_policy
 from policies.core.defaults import sample_action
-from policies.core.hooks import Hook, Loss, Phase
+from policies.core.hooks import Hook, Loss, Phase, reads_settings
 from policies.core.unused import refuse_changed
 from policies.networks.bounded import SquashedGaussian, action_size
 from policies.networks.distributions import Categorical
@@ -122,6 +122,7 @@ def check_actions(policy: Any) -> None:
         refuse_changed(policy, keys, "explores Discrete actions by sampling them, and starts out uniform")
 
 
+@reads_settings(*critics.NETWORK_KEYS)
 def make_model(policy: Any) -> tuple[nn.Module, Any]:
     return critics.actor_and_critics(policy, Categorical if critics.is_discrete(policy) else SquashedGaussian)
 

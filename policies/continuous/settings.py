@@ -1,6 +1,6 @@
 """DDPG, TD3, TD3-VAE, SAC and CQL."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,15 +20,15 @@ from policies.core.settings import (
     DatasetLearnSettings,
     DatasetPolicySettings,
     LearnSettings,
-    ModelSettings,
     ReplayLearnSettings,
     ReplayPolicySettings,
 )
+from policies.networks.settings import Activation, ValueModelSettings
 
 
-class CriticModelSettings(ModelSettings):
+class CriticModelSettings(ValueModelSettings):
     hidden_sizes: tuple[Count, ...] | None = (256, 256)
-    activation: Literal["tanh", "relu"] = "relu"
+    activation: Activation = "relu"
 
 
 class CriticLearnSettings(LearnSettings):
@@ -49,7 +49,26 @@ class RandomActionSettings(Settings):
     epsilon: ScheduledFraction = 0.0
 
 
-class DDPGSettings(ReplayPolicySettings):
+class CriticCountSettings(Settings):
+    twin: bool = False
+    critics: Count | None = None  # by default two if `twin`, and else one
+
+    @property
+    def critic_count(self) -> int:
+        return self.critics or 1 + self.twin
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        usual = type(self).model_fields["twin"].default
+        if self.twin != usual and self.critic_count != 1 + self.twin:
+            raise ValueError(
+                f"twin={str(self.twin).lower()} and critics={self.critics} disagree on the number of critics. "
+                f"Use critics alone, with policy.twin={str(usual).lower()}"
+            )
+        return self
+
+
+class DDPGSettings(CriticCountSettings, ReplayPolicySettings):
     class Explore(RandomActionSettings):
         sigma: Scheduled = 0.1
         theta: Fraction = 0.15
@@ -59,7 +78,6 @@ class DDPGSettings(ReplayPolicySettings):
         target_noise: Scheduled = 0.0
         target_noise_clip: Positive = 0.5
 
-    twin: bool = False
     action_noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     model: CriticModelSettings = CriticModelSettings()
     explore: Explore = Explore()
@@ -103,7 +121,7 @@ class SoftLearnSettings(CriticLearnSettings):
     target_entropy: Number | None = None
 
 
-class SoftSettings(Settings):
+class SoftSettings(CriticCountSettings):
     twin: bool = True
     auto_temperature: bool = True
     backup_entropy: bool = True
@@ -134,6 +152,8 @@ class CQLSettings(SoftSettings, DatasetPolicySettings):
         conservative_weight: Scheduled = 5.0
         action_samples: Count = 10
         gap_target: Number = 10.0
+
+    refuses_batch_norm: ClassVar[str | None] = "the penalty compares two batches, and each would have its own scale"
 
     backup_entropy: bool = False
     lagrangian: bool = False

@@ -14,7 +14,7 @@ from engine.errors import ConfigError, TreadleError
 from policies.continuous import critics, ddpg
 from policies.continuous.codec import ActionCodec, HybridActions
 from policies.continuous.settings import TD3VAESettings
-from policies.core.hooks import Phase
+from policies.core.hooks import Phase, reads_settings
 from policies.networks.bounded import ActionScale, Deterministic, action_size
 from policies.networks.critics import ActorAndCritics
 from policies.networks.images import is_image
@@ -35,6 +35,7 @@ def check_spaces(policy: Any) -> None:
     policy.action_scale = ActionScale(policy.latent_space).to(policy.device)
 
 
+@reads_settings(*critics.NETWORK_KEYS)
 def make_model(policy: Any) -> tuple[nn.Module, Any]:
     latent_space, actions, cfg = policy.latent_space, HybridActions(policy.action_space), policy.cfg
 
@@ -47,7 +48,7 @@ def make_model(policy: Any) -> tuple[nn.Module, Any]:
             choice, draws = rng.integers(actions.choices, size=rows), rng.random((rows, actions.size), np.float32)
             return Columns(Deterministic.noise(rng, rows, latent_space), choice=choice, parameters=2 * draws - 1)
 
-    model = ActorAndCritics(policy.observation_space, latent_space, cfg.model, action_size(latent_space), 1 + cfg.twin)
+    model = ActorAndCritics(policy.input_space, latent_space, cfg.model, action_size(latent_space), cfg.critic_count)
     return model, Latent
 
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -49,7 +50,7 @@ class BuiltPolicy(Policy):
         cfg: The `policy` group of a config.
         model: Your own network, in place of the one that `policy.model.type` or `make_model` gives.
         seed, device, compile: By default the current task's `seed`, `run.device` and `run.compile`. Passing
-            `compile=True` also lets your `model` be traced.
+            `compile=True` also lets your `model` or encoder be traced.
         seat: Its place among several agents, which a `PolicyGroup` gives.
     """
 
@@ -72,7 +73,7 @@ class BuiltPolicy(Policy):
     ) -> None:
         if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
             raise ConfigError(f"{type(self).__name__} takes (envs.observation_space, envs.action_space, cfg.policy).")
-        self.cfg: Any = self.settings.check(cfg, "policy")
+        self._cfg = self.settings.check(cfg, "policy")
         self.observation_space, self.action_space, self.seat = observation_space, action_space, seat
         self.device = choose_device(device or task.settings.run.device)
         self.rng = task.rng("policy") if seed is None else np.random.default_rng(seed)
@@ -95,11 +96,9 @@ class BuiltPolicy(Policy):
             if self.cfg.normalize.rewards == "auto" and shares_trunk(self.model, self.recurrent):
                 self._set_up_normalizer(shares_trunk=True)
             self._run("before_loss_init")
-            own_model = model is not None or self.cfg.model.type is not None
-            consented = compile or self.cfg.model.compile
-            self.compile_plan = CompilePlan(
-                self, compile, self.untraceable | ({"model"} if own_model and not consented else set())
-            )
+            own = {"model": model is not None or self.cfg.model.type, "encoder": self.cfg.model.has_own_encoder}
+            unconsented = set() if compile or self.cfg.model.compile else {name for name in own if own[name]}
+            self.compile_plan = CompilePlan(self, compile, self.untraceable | unconsented)
             self._updater = Updater(self)
             self._actor = Actor(self)
             self._run("after_init")
@@ -144,6 +143,22 @@ class BuiltPolicy(Policy):
             "__module__": cls.__module__,
         }
         return type(name, (cls,), members)
+
+    @cached_property
+    def cfg(self) -> Any:
+        """The checked settings. It is cached so that `noting_cfg` can tell whether a hook asks for them."""
+        return self._cfg
+
+    def noting_cfg(self, hook: Hook) -> tuple[Any, bool]:
+        """What the hook gives, and whether it looked at `cfg`."""
+        self._cfg = self.cfg
+        del self.cfg
+        return hook(self), "cfg" in vars(self)
+
+    @property
+    def input_space(self) -> Space:
+        """The space of the observations that the model gets, which are normalised if that is on."""
+        return self.observation_space if self.normalizer is None else self.normalizer.input_space
 
     @property
     def target(self) -> Any:

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from engine.compiler.foreach import foreach
 from engine.data.columns import Columns
 from engine.errors import ConfigError
-from policies.core.hooks import Hooks, Phase
+from policies.core.hooks import Hooks, Phase, reads_settings
+from policies.core.unused import LAYER_KEYS
 from policies.networks.distributions import ActionDistribution
+from policies.networks.encoders import encoder_and_sizes
 from policies.networks.joint import factors_of
 from policies.networks.models import PolicyNetwork
 
@@ -29,8 +31,10 @@ def any_array_actions(policy: Any) -> None:
             )
 
 
+@reads_settings(*LAYER_KEYS)
 def policy_network(policy: Any) -> nn.Module:
-    return PolicyNetwork(policy.observation_space, policy.action_space, policy.cfg.model)
+    encoder, sizes = encoder_and_sizes(policy.input_space, policy.cfg.model, policy.action_space)
+    return PolicyNetwork(encoder, sizes, policy.action_space, policy.cfg.model)
 
 
 def one_phase(policy: Any) -> list[Phase]:

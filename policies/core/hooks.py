@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 Hook = Callable[..., Any]
-Postprocessor = TypeVar("Postprocessor", bound=Hook)
+AnyHook = TypeVar("AnyHook", bound=Hook)
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Phase:
     name: str
     loss_fn: Hook
     parameters: Iterable[Tensor]
-    optimizer: Hook | None = None  # called as optimizer(parameters, lr=...), like torch.optim's; None is Adam
+    optimizer: Hook | None = None  # called as optimizer(parameters, lr=...), like torch.optim's; else learn.optimizer
     learning_rate: str = "learning_rate"  # a key of policy.learn
     every: int = 1  # updates
 
@@ -80,10 +80,23 @@ TRACED_IN_UPDATE = frozenset(
 )
 
 
-def across_episodes(postprocess_fn: Postprocessor) -> Postprocessor:
+def across_episodes(postprocess_fn: AnyHook) -> AnyHook:
     """Mark a `postprocess_fn` that stops its sums where `trace_continues` is false.
 
     It then gets all of a batch's fragments in one call, which is much faster than one call for each.
     """
     vars(postprocess_fn)["across_episodes"] = True
     return postprocess_fn
+
+
+def reads_settings(*keys: str) -> Callable[[AnyHook], AnyHook]:
+    """Mark a `make_model` with the keys under `policy` that it reads, such as "model.hidden_sizes".
+
+    A change to any other key that shapes the built-in networks is then refused, since it would have no effect.
+    """
+
+    def mark(make_model: AnyHook) -> AnyHook:
+        vars(make_model)["reads_settings"] = keys
+        return make_model
+
+    return mark

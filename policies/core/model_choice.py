@@ -10,7 +10,7 @@ from engine.config.parts import Kind
 from engine.data.columns import Columns
 from engine.envs.spaces import SpaceReader
 from engine.errors import ConfigError
-from policies.core.unused import NETWORK_KEYS, must_read, refuse_changed
+from policies.core.unused import NETWORK_KEYS, refuse_changed
 from policies.networks.encoders import name_flattened_images
 from policies.networks.flattening import single_precision
 from policies.networks.joint import distribution_for
@@ -28,8 +28,9 @@ def choose_model(policy: Any, given: nn.Module | None) -> tuple[nn.Module, Any]:
     if given is not None or settings.type is not None:
         refuse_changed(policy, keys, "has your own network, and not the built-in one")
         given = _configured_model(policy) if given is None else given
-    with must_read(policy, keys, "has a make_model that does not read it"):
-        made: Any = hooks.make_model and hooks.make_model(policy)
+    made, consulted = policy.noting_cfg(hooks.make_model or (lambda policy: None))
+    read = getattr(hooks.make_model, "reads_settings", keys if consulted else ())  # an unmarked one may read any
+    refuse_changed(policy, [key for key in keys if key not in read], "has a make_model that does not read it")
     if given is None and made is not None:
         name_flattened_images(policy.observation_space, settings)
     built, kind = made if isinstance(made, tuple) else (made, hooks.action_distribution)

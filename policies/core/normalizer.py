@@ -16,7 +16,7 @@ from engine.data.columns import Columns
 from engine.data.moments import deviation_of, merged_moments, moments_of
 from engine.data.transfers import Parcel, to_device
 from engine.envs.masks import MASK
-from engine.envs.spaces import leaf_spaces
+from engine.envs.spaces import leaf_spaces, parts_of
 from engine.errors import ConfigError, TreadleError
 from policies.core.settings import NormalizeSettings
 from policies.networks.flattening import holds_pixels
@@ -59,6 +59,7 @@ class Normalizer:
                 "normalised. Unset it."
             )
         self._paths = list(boxes)
+        self.input_space = self._standardized_space(space, ("obs",)) if boxes else space
         self.statistics: dict[str, Tensor] = {}
         for path, shape in (boxes | ({_RETURNS: ()} if self.scales_rewards else {})).items():
             self.statistics.update(_uncounted(path, shape))
@@ -156,6 +157,12 @@ class Normalizer:
             return obs
         _, mean, variance = self._moments(path)
         return ((obs.to(mean.dtype) - mean) / deviation_of(variance)).clamp(-_CLIP, _CLIP).float()
+
+    def _standardized_space(self, space: Space, path: Path) -> Space:
+        if (parts := parts_of(space)) is None:
+            return spaces.Box(-_CLIP, _CLIP, space.shape) if path in self._paths else space
+        named = [(name, self._standardized_space(part, (*path, name))) for name, part in parts.items()]
+        return spaces.Dict(named) if isinstance(space, spaces.Dict) else spaces.Tuple(part for _, part in named)
 
     def _rewards_in(self, columns: Mapping[str, Any]) -> list[str]:
         return [name for name in _REWARD_COLUMNS if self.scales_rewards and name in columns]

@@ -3,79 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import create_model, field_validator, model_validator
+from pydantic import create_model, model_validator
 
-from engine.config.documents import unsaveable
-from engine.config.imports import name_of
-from engine.config.types import (
-    Count,
-    Fraction,
-    Natural,
-    Positive,
-    Scheduled,
-    Settings,
-)
+from engine.config.parts import Part
+from engine.config.suggestions import group_in
+from engine.config.types import Count, Fraction, Natural, Positive, Scheduled, Settings
+from policies.execution.settings import OptimizerSettings
+from policies.networks.settings import ModelSettings
 
 TrainsOn = Literal["fragments", "episodes", "replay", "dataset"]
 LearnsFrom = Literal["transitions", "returns", "actions"]
-
-HIDDEN_SIZES = (64, 64)
-
-
-class ModelSettings(Settings):
-    """The user's own network, or the built-in one: an encoder, dense layers, and then the heads."""
-
-    read_elsewhere: ClassVar[tuple[str, ...]] = ()  # keys that shape another network too, so never lack an effect
-
-    type: str | None = None
-    kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
-    compile: bool = False
-    encoder: Literal["auto", "flat", "a3c", "nature"] = "auto"
-    hidden_sizes: tuple[Count, ...] | None = None  # HIDDEN_SIZES, or no layer after convolutions alone
-    activation: Literal["tanh", "relu"] = "tanh"
-
-    @field_validator("type", mode="before")
-    @classmethod
-    def _by_name(cls, value: Any) -> Any:
-        if isinstance(value, str) and ":" not in value:
-            raise ValueError("should be module:Name, which builds your own network")
-        return name_of(value) if callable(value) else value
-
-    @field_validator("kwargs")
-    @classmethod
-    def _can_be_saved(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
-        for name in unsaveable(kwargs):
-            raise ValueError(f"{name} should be a plain value, for config.yaml. Pass objects inside your own function")
-        return kwargs
-
-    @model_validator(mode="after")
-    def _own_model_is_named(self) -> Self:
-        for name in ("kwargs", "compile"):
-            if self.type is None and getattr(self, name):
-                raise ValueError(f"{name} has no effect unless policy.model.type names your own network")
-        return self
-
-
-class MemoryModelSettings(ModelSettings):
-    """The memory comes between the dense layers and the heads."""
-
-    memory: Literal["none", "lstm", "gru"] = "none"
-    memory_size: Count = 256
-
-    @field_validator("memory", mode="before")
-    @classmethod
-    def _null_is_none(cls, value: Any) -> Any:
-        return "none" if value is None else value
-
-    @model_validator(mode="after")
-    def _memory_size_is_used(self) -> Self:
-        if self.memory == "none" and self.memory_size != type(self).model_fields["memory_size"].default:
-            raise ValueError("memory_size has no effect unless policy.model.memory is lstm or gru")
-        return self
-
-
-class ActorCriticModelSettings(MemoryModelSettings):
-    initial_std: Positive = 1.0  # in half ranges of the action
 
 
 class NormalizeSettings(Settings):
@@ -101,6 +38,20 @@ class LearnSettings(Settings):
     learning_rate: Scheduled = 3e-3
     adam_epsilon: Positive = 1e-8
     grad_clip: Positive | None = None
+    optimizer: OptimizerSettings = OptimizerSettings()
+
+    @model_validator(mode="after")
+    def _optimizer_reads_its_settings(self) -> Self:
+        optimizer, usual = self.optimizer, type(self).model_fields.get("adam_epsilon")
+        optimizer.refuse_unread()
+        if usual is None or self.adam_epsilon == usual.default:
+            return self
+        fix = f"Use optimizer.eps alone, with policy.learn.adam_epsilon={usual.default}"
+        if not optimizer.is_an_adam:
+            raise ValueError(f"adam_epsilon has no effect with optimizer.type={optimizer.type}. {fix}")
+        if optimizer.eps not in (None, self.adam_epsilon):
+            raise ValueError(f"adam_epsilon and optimizer.eps are one setting, and they differ. {fix}")
+        return self
 
 
 class OnPolicyLearnSettings(LearnSettings):
@@ -119,12 +70,26 @@ class PolicySettings(Settings):
 
     trains_on: ClassVar[TrainsOn]
     needs_agents: ClassVar[bool] = False  # it is for multi-agent environments alone
+    refuses_batch_norm: ClassVar[str | None] = None  # the reason
 
     type: str | None = None
     discount_factor: Fraction = 0.99
     model: ModelSettings = ModelSettings()
     normalize: NormalizeSettings = NormalizeSettings()
     learn: LearnSettings = LearnSettings()
+
+    @classmethod
+    def check(cls, given: Mapping[str, Any] | None, path: str = "") -> Self:
+        checked = super().check(given, path)
+        if isinstance(checked.model.encoder, Part):
+            checked.model = checked.model.with_encoder_checked(f"{path}.model.encoder".lstrip("."))
+        return checked
+
+    @model_validator(mode="after")
+    def _batch_norm_can_work(self) -> Self:
+        if self.refuses_batch_norm and self.model.norm == "batch":
+            raise ValueError(f"model.norm=batch cannot work here, since {self.refuses_batch_norm}. Use layer")
+        return self
 
     @model_validator(mode="after")
     def _steps_per_env_is_used(self) -> Self:
@@ -220,7 +185,7 @@ def with_defaults(settings: Any, defaults: Mapping[str, Any], may_be_scheduled: 
     fields: dict[str, Any] = {}
     for name, default in defaults.items():
         known = settings.model_fields.get(name)
-        if isinstance(default, Mapping):
+        if isinstance(default, Mapping) and not (known and group_in(known.annotation) is Part):
             base = type(known.default) if known and isinstance(known.default, Settings) else Settings
             inner = with_defaults(base, default, may_be_scheduled=name in ("learn", "explore"))
             fields[name] = (inner, inner.check({}, name))

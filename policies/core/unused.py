@@ -1,25 +1,19 @@
 """Refusing settings that were changed, but that this policy would never read."""
 
 import json
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from functools import reduce
 from typing import Any
 
 from engine.errors import ConfigError
-from policies.execution.optimizers import Adam
+from policies.execution.optimizers import Optimizer
+from policies.execution.settings import OptimizerSettings
 
 # What shapes a built-in network.
-NETWORK_KEYS = (
-    "model.encoder",
-    "model.hidden_sizes",
-    "model.activation",
-    "model.memory",
-    "model.memory_size",
-    "model.initial_std",
-    "dueling",
-    "distributional",
-    "noisy",
-)
+LAYER_KEYS = ("model.encoder", "model.hidden_sizes", "model.activation", "model.norm", "model.init")
+MEMORY_KEYS = ("model.memory", "model.memory_size")
+_HEAD_KEYS = ("model.critic_hidden_sizes", "model.initial_std", "dueling", "distributional", "noisy")
+NETWORK_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, *_HEAD_KEYS)
 
 
 def refuse_changed(policy: Any, keys: Collection[str], because: str) -> None:
@@ -30,17 +24,6 @@ def refuse_changed(policy: Any, keys: Collection[str], because: str) -> None:
         raise ConfigError(f"{names} would have no effect: {type(policy).__name__} {because}. Set {defaults}.")
 
 
-@contextmanager
-def must_read(policy: Any, keys: Collection[str], because: str) -> Iterator[None]:
-    """Refuse those of these keys that were changed, unless the code inside reads them."""
-    unread = set(_changed(policy.cfg, keys))
-    with ExitStack() as watching:
-        for path in {key.rpartition(".")[0] for key in unread}:
-            watching.enter_context(_watched(_group(policy.cfg, path), path, unread))
-        yield
-    refuse_changed(policy, sorted(unread), because)
-
-
 def check_learning_settings(policy: Any) -> None:
     """For a policy that is fully built."""
     if not policy.targets:
@@ -48,8 +31,9 @@ def check_learning_settings(policy: Any) -> None:
         refuse_changed(policy, target_keys, "has no target network")
     if not policy.needs_order:
         refuse_changed(policy, ["learn.sequence_length"], "has no memory (policy.model.memory)")
-    if not any(isinstance(optimizer, Adam) for optimizer in policy.optimizers.values()):
-        refuse_changed(policy, ["learn.adam_epsilon"], "does not use Treadle's Adam")
+    if not any(isinstance(optimizer, Optimizer) for optimizer in policy.optimizers.values()):
+        keys = ["learn.adam_epsilon", *(f"learn.optimizer.{name}" for name in OptimizerSettings.model_fields)]
+        refuse_changed(policy, keys, "does not use Treadle's Adam, or another of its optimisers")
     if policy.hooks.gradients_fn is None or not policy.optimizers:
         refuse_changed(policy, ["learn.grad_clip"], "clips no gradients")
 
@@ -58,33 +42,13 @@ def _changed(cfg: Any, keys: Collection[str]) -> dict[str, Any]:
     """The default of each key that this algorithm has, and that is set to something else."""
     defaults = {}
     for key in keys:
-        path, _, name = key.rpartition(".")
-        group = _group(cfg, path)
-        field = type(group).model_fields.get(name)
+        *path, name = key.split(".")
+        group = reduce(lambda outer, inner: getattr(outer, inner, None), path, cfg)
+        field = getattr(type(group), "model_fields", {}).get(name)
         if field is not None and getattr(group, name) != field.default:
             defaults[key] = field.default
     return defaults
 
 
-def _group(cfg: Any, path: str) -> Any:
-    return getattr(cfg, path) if path else cfg
-
-
-@contextmanager
-def _watched(group: Any, path: str, unread: set[str]) -> Iterator[None]:
-    """Take each of the group's keys out of `unread` as it is read. `dict(group)` and the like read them all."""
-    kind, prefix = type(group), f"{path}." if path else ""
-
-    def read(self: Any, name: str) -> Any:
-        unread.difference_update(prefix + each for each in (kind.model_fields if name == "__dict__" else [name]))
-        return object.__getattribute__(self, name)
-
-    object.__setattr__(group, "__class__", type(kind.__name__, (kind,), {"__getattribute__": read}))
-    try:
-        yield
-    finally:
-        object.__setattr__(group, "__class__", kind)
-
-
 def _as_yaml(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, default=dict)

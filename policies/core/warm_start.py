@@ -79,7 +79,8 @@ def _scales_rewards(weights: Mapping[str, Tensor]) -> bool:
 def _networks(weights: Mapping[str, Tensor]) -> dict[str, Network]:
     """A model with a shared trunk is named as one without, whose actor is that trunk's layers and then the head."""
     depth = len({key.split(".")[2] for key in weights if key.startswith("trunk.layers.")})
-    renamed = {"trunk.layers.": "actor.layers.", "heads.actor.": f"actor.layers.{depth}.", "trunk.": "", "heads.": ""}
+    renamed = {f"trunk.{name}.": f"actor.{name}." for name in ("layers", "activations")}
+    renamed |= {"heads.actor.": f"actor.layers.{depth}.", "trunk.": "", "heads.": ""}
     networks: dict[str, Network] = defaultdict(dict)
     for key in weights:
         common = next((new + key.removeprefix(old) for old, new in renamed.items() if key.startswith(old)), key)

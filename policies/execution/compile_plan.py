@@ -24,6 +24,7 @@ WORTHWHILE_ACTING_CALLS = 20_000
 _WORTHWHILE_REPLAYS = 100  # a graph takes only a few eager calls to make
 _WEIGHTS_WORTH_THREADS = 1_000_000
 _MOST_THREADS = 8
+_NETWORKS = frozenset({"model", "encoder"})  # user's code that is no hook
 
 
 class CompilePlan:
@@ -48,14 +49,15 @@ class CompilePlan:
         worthwhile = self.required or updates >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_UPDATES)
         acting_calls = steps / settings.env.num_envs / max(settings.run.collectors, 1)
         acts_often = acting_calls >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_ACTING_CALLS)
-        traceable = TRACED_IN_ACTING.isdisjoint(users_code) and "model" not in users_code
+        traceable = (TRACED_IN_ACTING | _NETWORKS).isdisjoint(users_code)
         can_compile = self.uses_graphs or (on_cpu and not missing_compiler())
         self.compiles_acting = bool(mode) and can_compile and traceable and (worthwhile or acts_often)
         self.compiles = bool(mode) and task.has_role(Role.LEARNER)
         if not self.compiles:
             return
-        if unconsented := sorted({*TRACED_IN_UPDATE, "model"}.intersection(users_code)):
-            self.stay_eager(f"it has your own {' and '.join(unconsented)}; pass compile=True to let that be traced")
+        if unconsented := sorted((TRACED_IN_UPDATE | _NETWORKS).intersection(users_code)):
+            consent = "set policy.model.compile=true" if unconsented == ["encoder"] else "pass compile=True"
+            self.stay_eager(f"it has your own {' and '.join(unconsented)}; {consent} to let that be traced")
         elif not (on_cpu or self.uses_graphs):
             self.stay_eager("updates are compiled only on a CPU or with CUDA")
         elif policy.recurrent and not policy.takes_sequences:

@@ -7,11 +7,11 @@ import torch
 from engine.compiler.foreach import foreach
 from engine.distributed.shared_memory import Memory, lay_out
 from policies.core.contract import Gradients
-from policies.execution.optimizers import Adam
+from policies.execution.optimizers import Optimizer
 
 
 class SharedModel:
-    """Adam's moments and step count are the shared ones. The policy's weights stay its own, steady while it acts.
+    """The optimiser's state is the shared one. The policy's weights stay its own, steady while it acts.
 
     Without an `offset`, this puts the policy's present state in `memory`. With one, it takes what is there.
     """
@@ -36,7 +36,9 @@ class SharedModel:
     @staticmethod
     def can_hold(policy: Any) -> bool:
         optimizers = getattr(policy, "optimizers", {}).values()
-        return bool(optimizers) and all(isinstance(each, Adam) for each in optimizers) and policy.device.type == "cpu"
+        return (
+            bool(optimizers) and all(isinstance(each, Optimizer) for each in optimizers) and policy.device.type == "cpu"
+        )
 
     @torch.no_grad()
     def pull(self) -> None:

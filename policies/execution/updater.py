@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.transfers import to_host
+from engine.distributed.peer import Peer
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from engine.runner.roles import Role
 from engine.runner.task import task
@@ -18,7 +19,7 @@ from policies.core.contract import Gradients
 from policies.core.hooks import Hook, Loss, Phase
 from policies.execution.compiled_updates import CompiledUpdates
 from policies.execution.data_parallel import Share, follow_lead
-from policies.execution.optimizers import Adam, TorchOptimizer
+from policies.execution.optimizers import Optimizer, TorchOptimizer, make_optimizer
 
 
 class Updater:
@@ -34,9 +35,9 @@ class Updater:
             raise ConfigError(f"{self._name} needs either a loss_fn (or phases from optimizer_fn), or an update_fn.")
         self.optimizers = {phase.name: self._optimizer(phase) for phase in phases}
         if not phases or any(phase.optimizer for phase in phases):
-            policy.compile_plan.stay_eager("only updates by Treadle's own Adam are compiled")
+            policy.compile_plan.stay_eager("only updates by Treadle's own optimisers are compiled")
         self._learners = (
-            task.coordinator.learners if task.coordinator is not None and task.has_role(Role.LEARNER) else None
+            task.coordinator.learners if isinstance(task.coordinator, Peer) and task.has_role(Role.LEARNER) else None
         )
         self._in_step = False  # with the other learners
         if self._learners is not None and task.settings.run.learners > 1:
@@ -242,11 +243,12 @@ class Updater:
                     "policy.learn.learning_rate, or set policy.normalize if observations or rewards are large."
                 )
 
-    def _optimizer(self, phase: Phase) -> Adam | TorchOptimizer:
+    def _optimizer(self, phase: Phase) -> Optimizer | TorchOptimizer:
         parameters = [parameter for parameter in phase.parameters if parameter.requires_grad]
         rate = getattr(self._policy.coefs, phase.learning_rate)
         if phase.optimizer is None:
-            return Adam(parameters, rate, self._policy.cfg.learn.adam_epsilon)
+            learn = self._policy.cfg.learn
+            return make_optimizer(parameters, rate, learn.optimizer, learn.adam_epsilon)
         return TorchOptimizer(parameters, rate, phase.optimizer)
 
     def _due(self) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ class MetaLearnSettings(KLPenaltySettings, LearnSettings):
 
 class MetaSettings(PolicySettings):
     trains_on: ClassVar[TrainsOn] = "episodes"
+    refuses_batch_norm: ClassVar[str | None] = "the running statistics would not adapt to a task with the weights"
 
     @model_validator(mode="after")
     def _rewards_keep_their_scale(self) -> Self:

@@ -10,15 +10,22 @@ from torch import Tensor, nn
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
+from engine.envs.multi_agent import AgentSpaces
 from engine.errors import ConfigError
 from policies.core.agent_assignment import check_has_company
 from policies.core.defaults import policy_network
-from policies.core.hooks import Loss, across_episodes
+from policies.core.hooks import Loss, across_episodes, reads_settings
 from policies.losses.policy_gradient import squared_error
 from policies.multi_agent.central_networks import CentralCritic
 from policies.multi_agent.settings import CA2CSettings, MAPPOSettings
 from policies.on_policy.a2c import A2CPolicy, a2c_loss
-from policies.on_policy.actor_critic import actor_critic_model, behaviour_of, check_model, with_initial_std
+from policies.on_policy.actor_critic import (
+    ACTOR_CRITIC_KEYS,
+    actor_critic_model,
+    behaviour_of,
+    check_model,
+    with_initial_std,
+)
 from policies.on_policy.ppo import PPOPolicy, ppo_loss
 from policies.on_policy.prediction import Prediction, head_inputs, values_along
 
@@ -33,6 +40,7 @@ def check_agents(policy: Any) -> None:
             )
 
 
+@reads_settings(*ACTOR_CRITIC_KEYS)
 def actor_model(policy: Any) -> nn.Module:
     if policy.cfg.model.memory == "none":
         return with_initial_std(policy, policy_network(policy))
@@ -42,7 +50,10 @@ def actor_model(policy: Any) -> nn.Module:
 def add_critic(policy: Any) -> None:
     if policy.recurrent:
         check_model(policy)
-    critic = CentralCritic(policy.observation_space, list(policy.seat.others.values()), policy.cfg.model)
+    others = list(policy.seat.others.values())
+    if policy.cfg.normalize.observations:  # then all have one space
+        others = [AgentSpaces(policy.input_space, each.action_space) for each in others]
+    critic = CentralCritic(AgentSpaces(policy.input_space, policy.action_space), others, policy.cfg.model)
     policy.model.central_critic = critic.to(policy.device)
 
 

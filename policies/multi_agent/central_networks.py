@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from engine.envs.multi_agent import AgentSpaces
 from engine.envs.spaces import no_action
-from policies.core.settings import HIDDEN_SIZES, ModelSettings
 from policies.networks.encoders import make_encoder
-from policies.networks.flattening import FlatEncoder
-from policies.networks.models import ACTIVATIONS, MLP
+from policies.networks.flattening import Encoder, FlatEncoder
+from policies.networks.layers import CRITIC_GAIN, HIDDEN_GAIN, activations_for
+from policies.networks.models import make_mlp
+from policies.networks.settings import HIDDEN_SIZES, ModelSettings, ValueModelSettings
 
 
 class CentralCritic(nn.Module):
@@ -23,16 +24,16 @@ class CentralCritic(nn.Module):
     `others` has, under "0", "1" and so on, each other agent's `obs`, `action`, and whether it is `present`.
     """
 
-    def __init__(self, own: Space, others: Sequence[AgentSpaces], settings: ModelSettings) -> None:
+    def __init__(self, own: AgentSpaces, others: Sequence[AgentSpaces], settings: ValueModelSettings) -> None:
         super().__init__()
-        seen = [own, *(each.observation_space for each in others)]
-        encoders = [make_encoder(space, settings) for space in seen]
+        encoders = [_observation_encoder(each, own, settings) for each in (own, *others)]
         actions = [_action_encoder(each.action_space) for each in others]
         self.encoders, self.actions = nn.ModuleList(encoders), nn.ModuleList(actions)
-        sizes, self.activation = settings.hidden_sizes or HIDDEN_SIZES, ACTIVATIONS[settings.activation]
-        self.body = MLP([sum(each.size for each in encoders) + len(others), *sizes], settings.activation, 2**0.5)
-        self.head = MLP([sizes[-1], 1], settings.activation, output_gain=1)
-        self.correction = MLP([sizes[-1] + sum(each.size for each in actions), sizes[-1], 1], settings.activation, 0.01)
+        sizes = settings.critic_sizes(settings.hidden_sizes or HIDDEN_SIZES)
+        self.body = make_mlp([sum(each.size for each in encoders) + len(others), *sizes], settings, HIDDEN_GAIN)
+        (self.activation,) = activations_for(sizes[-1:], settings.activation, settings.norm)
+        self.head = make_mlp([sizes[-1], 1], settings, CRITIC_GAIN)
+        self.correction = make_mlp([sizes[-1] + sum(each.size for each in actions), sizes[-1], 1], settings, 0.01)
 
     def forward(self, obs: Any, others: Any) -> tuple[Tensor, Tensor]:
         features = self._features(obs, others)
@@ -54,6 +55,13 @@ class CentralCritic(nn.Module):
 
 def _if_present(encode: nn.Module, other: Any, column: str) -> Tensor:
     return encode(other[column]) * other["present"].float().unsqueeze(1)
+
+
+def _observation_encoder(agent: AgentSpaces, own: AgentSpaces, settings: ModelSettings) -> Encoder:
+    """A user's encoder was written for this policy's observations, and may not fit another kind."""
+    if settings.has_own_encoder and agent.observation_space != own.observation_space:
+        settings = ModelSettings()
+    return make_encoder(agent.observation_space, settings, agent.action_space)
 
 
 def _action_encoder(space: Space) -> FlatEncoder:

@@ -17,6 +17,8 @@ from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss, across_episodes
 from policies.multi_agent.other_agents import OtherAgentsModel
 from policies.multi_agent.settings import MOAA3CSettings, MOAIMPALASettings, MOAPPOSettings
+from policies.networks.encoders import encoder_and_sizes
+from policies.networks.shared_trunk import Trunk
 from policies.networks.unroll import unroll
 from policies.on_policy.a3c import A3CPolicy
 from policies.on_policy.actor_critic import record_behaviour
@@ -52,8 +54,9 @@ def with_moa(base: type[BuiltPolicy], name: str, settings: Any) -> type[BuiltPol
     def add_model(policy: Any) -> None:
         hooks.before_loss_init(policy)
         others = [int(each.action_space.n) for each in policy.seat.others.values()]
-        sizes = int(policy.action_space.n), others, policy.cfg.model, policy.cfg.influence.memory_size
-        policy.model.other_agents = OtherAgentsModel(policy.observation_space, *sizes).to(policy.device)
+        layers, sizes = policy.cfg.model, (int(policy.action_space.n), others, policy.cfg.influence.memory_size)
+        trunk = Trunk(*encoder_and_sizes(policy.input_space, layers, policy.action_space), layers)
+        policy.model.other_agents = OtherAgentsModel(trunk, *sizes, layers.init).to(policy.device)
 
     @across_episodes
     def postprocess(policy: Any, batch: Columns, other_agent_batches: Mapping[str, Columns]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from engine.errors import ConfigError, WiringError
 from engine.runner.task import task
 from engine.seeding import seeded_weights
 from policies.core.defaults import policy_network
+from policies.core.hooks import reads_settings
+from policies.core.unused import LAYER_KEYS
 from policies.multi_agent.settings import NetworkedPGSettings
 from policies.on_policy.pg import PGPolicy
 
@@ -17,6 +19,7 @@ def check_seat(policy: Any) -> None:
         raise ConfigError("NetworkedPGPolicy needs several agents. Set env.type=pettingzoo, and env.id to match.")
 
 
+@reads_settings(*LAYER_KEYS)
 def common_start(policy: Any) -> nn.Module:
     """The mean of networks that began apart would be no network in particular, with its weights shrunk."""
     with seeded_weights(task.settings.seed, "policy"):

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
-from policies.core.settings import ModelSettings
-from policies.networks.encoders import encoder_and_sizes
+from policies.networks.layers import make_head
 from policies.networks.recurrent import LSTM
-from policies.networks.shared_trunk import Trunk, normalized_head
+from policies.networks.settings import Init
+from policies.networks.shared_trunk import Trunk
 
 
 class OtherAgentsModel(nn.Module):
@@ -19,16 +18,16 @@ class OtherAgentsModel(nn.Module):
     Actions count from 0. `others` is [B, agents], with -1 for one that is not seen.
     """
 
-    def __init__(self, space: Space, own: int, others: Sequence[int], settings: ModelSettings, size: int) -> None:
+    def __init__(self, trunk: Trunk, own: int, others: Sequence[int], size: int, init: Init) -> None:
         super().__init__()
         self.counts, self.own_count = list(others), own
-        self.trunk = Trunk(*encoder_and_sizes(space, settings), settings.activation)
+        self.trunk = trunk
         self.memory = LSTM(self.trunk.size, size)
         # Embeddings: each action moves the gates as much as a whole observation can.
         self.own_action = nn.Parameter(torch.randn(own, 4 * size))
         self.other_actions = nn.Parameter(torch.randn(sum(others), 4 * size) / len(others) ** 0.5)
         # A small head would learn so slowly that the policy settled before it saw any influence.
-        self.head = normalized_head(size, sum(others), norm=1)
+        self.head = make_head(size, sum(others), 1, init)
 
     def initial_state(self) -> dict[str, Tensor]:
         return self.memory.initial_state()

@@ -6,7 +6,6 @@ from pydantic import field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Positive, Scheduled, Settings
 from policies.core.settings import (
-    ActorCriticModelSettings,
     Algorithms,
     CollectSettings,
     LearnSettings,
@@ -14,11 +13,23 @@ from policies.core.settings import (
     PolicySettings,
     TrainsOn,
 )
+from policies.execution.settings import OptimizerSettings
+from policies.networks.settings import ActorCriticModelSettings
 from policies.on_policy.settings import A2CSettings, A3CSettings, IMPALASettings, PPOSettings
 
 
 class CentralModelSettings(ActorCriticModelSettings):
-    read_elsewhere: ClassVar[tuple[str, ...]] = ("hidden_sizes", "activation")  # by the critic
+    @property
+    def read_elsewhere(self) -> tuple[str, ...]:
+        """By the critic."""
+        sizes = "hidden_sizes" if self.critic_hidden_sizes is None else "critic_hidden_sizes"
+        return "encoder", sizes, "activation", "norm", "init"
+
+    @model_validator(mode="after")
+    def _critic_has_a_layer(self) -> Self:
+        if self.critic_hidden_sizes == ():
+            raise ValueError("critic_hidden_sizes is empty, but a central critic needs a hidden layer. Give it one")
+        return self
 
 
 class CA2CSettings(A2CSettings):
@@ -49,6 +60,7 @@ class NetworkedPGSettings(PolicySettings):
         # Not settings: each round is one plain step.
         batch_size: ClassVar[None] = None
         adam_epsilon: ClassVar[float] = 1e-8  # type: ignore[misc]
+        optimizer: ClassVar[OptimizerSettings] = OptimizerSettings()  # type: ignore[misc]
 
         learning_rate: Scheduled = 0.05
         mean_baseline: bool = True
@@ -56,6 +68,7 @@ class NetworkedPGSettings(PolicySettings):
 
     trains_on: ClassVar[TrainsOn] = "episodes"
     needs_agents: ClassVar[bool] = True
+    refuses_batch_norm: ClassVar[str | None] = "the agents agree on their weights, and not on running statistics"
 
     graph: Any = "ring"
     collect: Collect = Collect()
@@ -91,6 +104,7 @@ class InfluenceSettings(Settings):
 
 class _ModelsOthers(Settings):
     needs_agents: ClassVar[bool] = True
+    refuses_batch_norm: ClassVar[str | None] = "it would show the model of the other agents the steps that come later"
 
     influence: InfluenceSettings = InfluenceSettings()
     normalize: NormalizeSettings = NormalizeSettings()  # influence.weight is relative to the rewards that the loss sees

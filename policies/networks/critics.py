@@ -6,19 +6,21 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from policies.core.settings import ModelSettings
+from engine.errors import ConfigError
 from policies.networks.bounded import action_size
 from policies.networks.encoders import encoder_and_sizes
-from policies.networks.models import MLP
+from policies.networks.flattening import Encoder
+from policies.networks.layers import ACTOR_GAIN, CRITIC_GAIN
+from policies.networks.models import MLP, make_mlp
+from policies.networks.settings import Init, ValueModelSettings
 
 
 class ObservationNetwork(nn.Module):
     """Observations to [B, outputs]."""
 
-    def __init__(self, space: Space, settings: ModelSettings, outputs: int, output_gain: float | None = None) -> None:
+    def __init__(self, encoder: Encoder, body: MLP) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = encoder_and_sizes(space, settings)
-        self.body = MLP([self.encoder.size, *hidden_sizes, outputs], settings.activation, output_gain)
+        self.encoder, self.body = encoder, body
 
     def forward(self, obs: Any) -> Tensor:
         return self.body(self.encoder(obs))
@@ -27,11 +29,9 @@ class ObservationNetwork(nn.Module):
 class ActionCritic(nn.Module):
     """Observations and [B, size] actions in [-1, 1], to [B]."""
 
-    def __init__(self, space: Space, settings: ModelSettings, size: int) -> None:
+    def __init__(self, encoder: Encoder, body: MLP) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = encoder_and_sizes(space, settings)
-        # With no layer between, the best action would be the same for every image.
-        self.body = MLP([self.encoder.size + size, *(hidden_sizes or [self.encoder.size]), 1], settings.activation)
+        self.encoder, self.body = encoder, body
 
     def forward(self, obs: Any, action: Tensor) -> Tensor:
         return self.body(torch.cat([self.encoder(obs), action], dim=1)).squeeze(1)
@@ -41,13 +41,28 @@ class ActorAndCritics(nn.Module):
     """They share no weights. For a Discrete space, a critic maps observations to a value for each action."""
 
     def __init__(
-        self, observation_space: Space, action_space: Space, settings: ModelSettings, outputs: int, critics: int
+        self, observation_space: Space, action_space: Space, settings: ValueModelSettings, outputs: int, critics: int
     ) -> None:
         super().__init__()
-        discrete = isinstance(action_space, spaces.Discrete)
-        self.actor = ObservationNetwork(observation_space, settings, outputs, 0.01 if discrete else None)
-        kind, size = (ObservationNetwork, outputs) if discrete else (ActionCritic, action_size(action_space))
-        self.critics = nn.ModuleList(kind(observation_space, settings, size) for _ in range(critics))
+        encoder, sizes = encoder_and_sizes(observation_space, settings, action_space)
+        auto: Init = "orthogonal" if isinstance(action_space, spaces.Discrete) else "uniform"
+        self.actor = ObservationNetwork(encoder, make_mlp([encoder.size, *sizes, outputs], settings, ACTOR_GAIN, auto))
+        self.critics = nn.ModuleList(make_critic(observation_space, action_space, settings) for _ in range(critics))
 
     def forward(self, obs: Any) -> Tensor:
         return self.actor(obs)
+
+
+def make_critic(
+    observation_space: Space, action_space: Space, settings: ValueModelSettings
+) -> ObservationNetwork | ActionCritic:
+    encoder, actor_sizes = encoder_and_sizes(observation_space, settings, action_space)
+    hidden_sizes = settings.critic_sizes(actor_sizes)
+    if isinstance(action_space, spaces.Discrete):
+        sizes = [encoder.size, *hidden_sizes, int(action_space.n)]
+        return ObservationNetwork(encoder, make_mlp(sizes, settings, CRITIC_GAIN, auto="uniform"))
+    # With no layer between, the best action would be the same for every observation.
+    if settings.critic_hidden_sizes == ():
+        raise ConfigError("policy.model.critic_hidden_sizes is empty, but a critic of actions needs a layer. Give one.")
+    sizes = [encoder.size + action_size(action_space), *(hidden_sizes or [encoder.size]), 1]
+    return ActionCritic(encoder, make_mlp(sizes, settings, CRITIC_GAIN, auto="uniform"))

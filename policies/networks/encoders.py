@@ -9,22 +9,24 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from engine.config.parts import Part
 from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
 from engine.notices import log
-from policies.core.settings import HIDDEN_SIZES, ModelSettings
-from policies.networks.flattening import FlatEncoder
-from policies.networks.images import A3CEncoder, NatureEncoder, is_image, looks_like_image, shorter_side
+from policies.networks.flattening import Encoder
+from policies.networks.images import is_image, looks_like_image, shorter_side
+from policies.networks.own_encoder import KEY, OwnEncoder
+from policies.networks.settings import ENCODERS, HIDDEN_SIZES, ModelSettings
 
-_CONVOLUTIONS: dict[str, Any] = {"a3c": A3CEncoder, "nature": NatureEncoder}
+_FLAT = Part(type="flat")
 _LARGE_SIDE = 64  # from here on, `auto` is `nature`
 
 
-class PartsEncoder(nn.Module):
+class PartsEncoder(Encoder):
     """A Dict or Tuple observation to [B, size], each array through an encoder of its own."""
 
-    def __init__(self, encoders: Mapping[tuple[str, ...], Any]) -> None:
+    def __init__(self, encoders: Mapping[tuple[str, ...], Encoder]) -> None:
         super().__init__()
         self.paths, self.parts = list(encoders), nn.ModuleList(encoders.values())
         self.size = sum(encoder.size for encoder in encoders.values())
@@ -34,37 +36,44 @@ class PartsEncoder(nn.Module):
         return torch.cat(features, dim=1)
 
 
-def encoder_and_sizes(space: Space, settings: ModelSettings) -> tuple[Any, tuple[int, ...]]:
-    """An encoder, which has a `size`, and the sizes of the dense layers that follow it."""
-    kinds = _kinds(space, settings)
-    usual_sizes = HIDDEN_SIZES if FlatEncoder in kinds.values() else ()
+def encoder_and_sizes(
+    space: Space, settings: ModelSettings, action_space: Space | None = None
+) -> tuple[Encoder, tuple[int, ...]]:
+    """An encoder, and the sizes of the dense layers that follow it."""
+    all_images = not settings.has_own_encoder and _FLAT not in _parts(space, settings).values()
+    usual_sizes = () if all_images else HIDDEN_SIZES
     sizes = usual_sizes if settings.hidden_sizes is None else settings.hidden_sizes
-    changed = settings.activation != type(settings).model_fields["activation"].default
-    if not sizes and changed and "activation" not in settings.read_elsewhere:
+    has_layers = bool(sizes or getattr(settings, "critic_hidden_sizes", None))
+    for key in ("activation", "norm"):
+        changed = getattr(settings, key) != type(settings).model_fields[key].default
+        if changed and not has_layers and key not in settings.read_elsewhere:
+            raise ConfigError(
+                f"policy.model.{key} is that of the dense layers, and this network has none. "
+                "Unset it, or set policy.model.hidden_sizes."
+            )
+    name = settings.encoder_part.type
+    if name not in ("auto", "flat") and not (settings.has_own_encoder or has_convolutions(space, settings)):
         raise ConfigError(
-            "policy.model.activation is that of the dense layers, and this network has none. "
-            "Unset it, or set policy.model.hidden_sizes."
+            f"{KEY}: {name} needs images, a Box with two to four axes and sides of {_smallest_side(name)} or more, "
+            f"but the observations are {space}. Use auto or flat."
         )
-    if settings.encoder in _CONVOLUTIONS and not has_convolutions(space, settings):
-        raise ConfigError(
-            f"policy.model.encoder: {settings.encoder} needs images, a Box with two to four axes and sides of "
-            f"{_CONVOLUTIONS[settings.encoder].SMALLEST_SIDE} or more, but the observations are {space}. "
-            "Use auto or flat."
-        )
-    return make_encoder(space, settings), sizes
+    return make_encoder(space, settings, action_space), sizes
 
 
-def make_encoder(space: Space, settings: ModelSettings) -> Any:
-    """Convolutions for the parts that `settings.encoder` fits, and the rest flat."""
+def make_encoder(space: Space, settings: ModelSettings, action_space: Space | None = None) -> Encoder:
+    """A user's takes the whole observation. Built-in convolutions take each array that they fit; the rest is flat."""
+    if settings.has_own_encoder:
+        return OwnEncoder(settings.encoder_part, space, action_space)
     if not has_convolutions(space, settings):
-        return FlatEncoder(space)
-    kinds = _kinds(space, settings)
-    encoders = {path: kinds[path](leaf) for path, leaf in leaf_spaces(space)}
+        return ENCODERS.build(_FLAT, KEY, observation_space=space)
+    parts = _parts(space, settings)
+    encoders = {path: ENCODERS.build(parts[path], KEY, observation_space=leaf) for path, leaf in leaf_spaces(space)}
     return encoders[()] if () in encoders else PartsEncoder(encoders)
 
 
 def has_convolutions(space: Space, settings: ModelSettings) -> bool:
-    return set(_kinds(space, settings).values()) != {FlatEncoder}
+    """Whether it has any of the built-in ones."""
+    return not settings.has_own_encoder and any(part != _FLAT for part in _parts(space, settings).values())
 
 
 def name_flattened_images(space: Space, settings: ModelSettings) -> None:
@@ -79,12 +88,17 @@ def name_flattened_images(space: Space, settings: ModelSettings) -> None:
             )
 
 
-def _kinds(space: Space, settings: ModelSettings) -> dict[tuple[str, ...], Any]:
-    return {path: _kind(leaf, "flat" if path == (MASK,) else settings.encoder) for path, leaf in leaf_spaces(space)}
+def _parts(space: Space, settings: ModelSettings) -> dict[tuple[str, ...], Part]:
+    """The built-in encoder of each array."""
+    asked = settings.encoder_part
+    return {path: _FLAT if path == (MASK,) else _part_for(leaf, asked) for path, leaf in leaf_spaces(space)}
 
 
-def _kind(space: Space, encoder: str) -> Any:
-    if encoder == "auto" and is_image(space):
-        return NatureEncoder if shorter_side(space) >= _LARGE_SIDE else A3CEncoder
-    fits = encoder in _CONVOLUTIONS and shorter_side(space) >= _CONVOLUTIONS[encoder].SMALLEST_SIDE
-    return _CONVOLUTIONS[encoder] if fits else FlatEncoder
+def _part_for(space: Space, asked: Part) -> Part:
+    if asked.type == "auto":
+        return Part(type="nature" if shorter_side(space) >= _LARGE_SIDE else "a3c") if is_image(space) else _FLAT
+    return asked if shorter_side(space) >= _smallest_side(asked.type) else _FLAT
+
+
+def _smallest_side(name: str) -> int:
+    return getattr(ENCODERS.find(name, KEY), "SMALLEST_SIDE", 0)

@@ -20,19 +20,26 @@ def holds_pixels(space: Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype == np.uint8 and bool((space.high == 255).all())
 
 
-class FlatEncoder(nn.Module):
+class Encoder(nn.Module):
+    """A batch of observations to [B, size]."""
+
+    size: int
+
+
+class FlatEncoder(Encoder):
     """[B, ...] observations to [B, size]: categories one-hot, pixels in [0, 1], Dict parts in order of their keys."""
 
     values: Tensor
     components: Tensor
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, observation_space: Space) -> None:
         super().__init__()
+        space = observation_space
         parts = parts_of(space) or {}
         self.names = list(parts)
         encoders = [FlatEncoder(part) for part in parts.values()]
         self.parts = nn.ModuleList(encoders)
-        self.size: int = sum(each.size for each in encoders) if parts else math.prod(space.shape or ())
+        self.size = sum(each.size for each in encoders) if parts else math.prod(space.shape or ())
         self.pixels = holds_pixels(space)
         self.categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):

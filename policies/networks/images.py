@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from policies.networks.flattening import holds_pixels
+from engine.config.types import Count
+from policies.networks.flattening import Encoder, holds_pixels
+from policies.networks.layers import make_orthogonal
 
 _SMALLEST_SIDE = 8  # a narrower array of bytes is more likely a stack of vectors
 
@@ -50,21 +52,21 @@ class Planes:
         return planes / 255 if self._pixels else planes
 
 
-class A3CEncoder(nn.Module):
-    """Images to [B, size], through four 3 by 3 convolutions of 32 channels that each halve the sides (Mnih 2016)."""
+class A3CEncoder(Encoder):
+    """Images to [B, size], through four 3 by 3 convolutions that each halve the sides (Mnih 2016)."""
 
     SMALLEST_SIDE = 1
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, observation_space: spaces.Box, channels: Count = 32) -> None:
         super().__init__()
-        self.planes = Planes(space)
-        channels, *sides = self.planes.shape
-        layers = [nn.Conv2d(*widths, 3, stride=2, padding=1) for widths in pairwise([channels, 32, 32, 32, 32])]
+        self.planes = Planes(observation_space)
+        planes, *sides = self.planes.shape
+        layers = [nn.Conv2d(*widths, 3, stride=2, padding=1) for widths in pairwise([planes, *[channels] * 4])]
         for layer in layers:
             nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.get_parameter("bias"))
         self.layers = nn.ModuleList(layers)
-        self.size = 32 * math.prod(math.ceil(side / 2 ** len(layers)) for side in sides)
+        self.size = channels * math.prod(math.ceil(side / 2 ** len(layers)) for side in sides)
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.planes(obs)
@@ -73,23 +75,21 @@ class A3CEncoder(nn.Module):
         return features.flatten(1)
 
 
-class NatureEncoder(nn.Module):
-    """Images to [B, 512], through three convolutions and a dense layer, all with ReLU (Mnih 2015)."""
+class NatureEncoder(Encoder):
+    """Images to [B, features], through three convolutions and a dense layer, all with ReLU (Mnih 2015)."""
 
     SMALLEST_SIDE = 36  # the convolutions leave one pixel of that
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, observation_space: spaces.Box, features: Count = 512) -> None:
         super().__init__()
-        self.planes, self.size = Planes(space), 512
+        self.planes, self.size = Planes(observation_space), features
         channels, *sides = self.planes.shape
         self.layers = nn.ModuleList()
         for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
             self.layers.append(nn.Conv2d(channels, width, kernel, stride))
             channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
         self.dense = nn.Linear(channels * math.prod(sides), self.size)
-        for layer in [*self.layers, self.dense]:
-            nn.init.orthogonal_(layer.get_parameter("weight"), math.sqrt(2))
-            nn.init.zeros_(layer.get_parameter("bias"))
+        make_orthogonal([*self.layers, self.dense])
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.planes(obs)

@@ -1,53 +1,58 @@
 """The built-in networks."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from engine.envs.masks import has_mask
-from policies.core.settings import ModelSettings
 from policies.networks.distributions import or_all
 from policies.networks.encoders import encoder_and_sizes
+from policies.networks.flattening import Encoder
+from policies.networks.layers import ACTOR_GAIN, CRITIC_GAIN, activations_for, make_orthogonal
 from policies.networks.masks import mask_of
 from policies.networks.noisy import NoisyMLP
 from policies.networks.outputs import ActionOutputs
-
-ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+from policies.networks.settings import Init, ModelSettings, Norm, ValueModelSettings
 
 
 class MLP(nn.Module):
     """With an `output_gain` the weights start orthogonal, the last layer's at that gain, and the biases at zero."""
 
-    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None = None) -> None:
+    def __init__(
+        self, sizes: Sequence[int], activation: str, output_gain: float | None = None, norm: Norm = "none"
+    ) -> None:
         super().__init__()
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
         if output_gain is not None:
-            for layer in layers:
-                nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else math.sqrt(2))
-                nn.init.zeros_(layer.bias)
+            make_orthogonal(layers, output_gain)
         self.layers = nn.ModuleList(layers)
-        self.activation = ACTIVATIONS[activation]
+        self.activations = activations_for(sizes[1:-1], activation, norm)
 
     def forward(self, features: Tensor) -> Tensor:
-        *hidden, last = self.layers
-        for layer in hidden:
-            features = self.activation(layer(features))
-        return last(features)
+        layers = iter(self.layers)
+        for activate in self.activations:
+            features = activate(next(layers)(features))
+        return next(layers)(features)
+
+
+def make_mlp(sizes: Sequence[int], settings: ModelSettings, gain: float, auto: Init = "orthogonal") -> MLP:
+    """As `policy.model` describes it. `auto` is what that `init` means here, and `gain` is an orthogonal output's."""
+    init = auto if settings.init == "auto" else settings.init
+    return MLP(sizes, settings.activation, gain if init == "orthogonal" else None, settings.norm)
 
 
 class PolicyNetwork(nn.Module):
     """Observations to the inputs of an action distribution."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings) -> None:
+    def __init__(
+        self, encoder: Encoder, hidden_sizes: Sequence[int], action_space: Space, settings: ModelSettings
+    ) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = encoder_and_sizes(observation_space, settings)
-        self.sizes, outputs = [self.encoder.size, *hidden_sizes], ActionOutputs(action_space)
-        self.actor = MLP([*self.sizes, outputs.size], settings.activation, output_gain=0.01)
+        self.encoder, outputs = encoder, ActionOutputs(action_space)
+        self.actor = make_mlp([encoder.size, *hidden_sizes, outputs.size], settings, ACTOR_GAIN)
         self.outputs = outputs
 
     def forward(self, obs: Any) -> Tensor:
@@ -55,13 +60,21 @@ class PolicyNetwork(nn.Module):
 
 
 class ActorCritic(PolicyNetwork):
-    """Adds a separate value network, and if asked a second one for a reward model's bonus."""
+    """Adds a value network with dense layers of its own, and if asked a second one for a reward model's bonus."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: ModelSettings, bonus: bool) -> None:
-        super().__init__(observation_space, action_space, settings)
-        self.critic = MLP([*self.sizes, 1], settings.activation, output_gain=1)
+    def __init__(
+        self,
+        encoder: Encoder,
+        hidden_sizes: Sequence[int],
+        action_space: Space,
+        settings: ValueModelSettings,
+        bonus: bool,
+    ) -> None:
+        super().__init__(encoder, hidden_sizes, action_space, settings)
+        sizes = [encoder.size, *settings.critic_sizes(hidden_sizes), 1]
+        self.critic = make_mlp(sizes, settings, CRITIC_GAIN)
         if bonus:
-            self.bonus_critic = MLP([*self.sizes, 1], settings.activation, output_gain=1)
+            self.bonus_critic = make_mlp(sizes, settings, CRITIC_GAIN)
 
     def value(self, obs: Any) -> Tensor:
         return self.critic(self.encoder(obs)).squeeze(1)
@@ -86,14 +99,14 @@ class QNetwork(nn.Module):
         atoms: int = 1,
     ) -> None:
         super().__init__()
-        self.encoder, hidden_sizes = encoder_and_sizes(observation_space, settings)
+        self.encoder, hidden_sizes = encoder_and_sizes(observation_space, settings, action_space)
         self.dueling, self.masked, self.atoms = dueling, has_mask(observation_space), atoms
         sizes = [self.encoder.size, *hidden_sizes, (spaces.flatdim(action_space) + dueling) * atoms]
         self.body: MLP | NoisyMLP
         if noise_scale is None:
-            self.body = MLP(sizes, settings.activation)
+            self.body = make_mlp(sizes, settings, CRITIC_GAIN, auto="uniform")
         else:
-            self.body = NoisyMLP(sizes, ACTIVATIONS[settings.activation], noise_scale)
+            self.body = NoisyMLP(sizes, settings, noise_scale)
             self.noise_size = self.body.noise_size
 
     def forward(self, obs: Any, noise: Tensor | None = None) -> Tensor:

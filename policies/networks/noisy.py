@@ -4,13 +4,16 @@ The noise is drawn beforehand and passed in, so that the layers can be traced. W
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from policies.networks.layers import CRITIC_GAIN, activations_for, make_orthogonal
+from policies.networks.settings import ModelSettings
 
 
 def draw_factors(rng: np.random.Generator, rows: int, size: int) -> np.ndarray:
@@ -38,15 +41,19 @@ class NoisyLinear(nn.Linear):
 
 
 class NoisyMLP(nn.Module):
-    def __init__(self, sizes: Sequence[int], activation: Callable[[Tensor], Tensor], scale: float) -> None:
+    def __init__(self, sizes: Sequence[int], settings: ModelSettings, scale: float) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(NoisyLinear(inputs, outputs, scale) for inputs, outputs in pairwise(sizes))
-        self.activation = activation
+        layers = [NoisyLinear(inputs, outputs, scale) for inputs, outputs in pairwise(sizes)]
+        if settings.init == "orthogonal":
+            make_orthogonal(layers, CRITIC_GAIN)
+        self.layers = nn.ModuleList(layers)
+        self.activations = activations_for(sizes[1:-1], settings.activation, settings.norm)
         self._bounds = np.cumsum([0, *map(sum, pairwise(sizes))]).tolist()  # of each layer's factors
         self.noise_size: int = self._bounds[-1]
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
+        activations = iter(self.activations)
         for layer, (start, end) in zip(self.layers, pairwise(self._bounds), strict=True):
             factors = None if noise is None else noise[:, start:end]
-            features = layer(self.activation(features) if start else features, factors)
+            features = layer(next(activations)(features) if start else features, factors)
         return features

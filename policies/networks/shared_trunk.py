@@ -1,69 +1,76 @@
-"""Actor-critic networks whose two heads read one trunk: those with convolutions or a memory (Mnih 2016)."""
+"""Actor-critic networks whose two heads read one trunk: those with a learned encoder or a memory (Mnih 2016)."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from policies.core.settings import MemoryModelSettings
 from policies.networks.encoders import encoder_and_sizes, has_convolutions
-from policies.networks.models import ACTIVATIONS, ActorCritic
+from policies.networks.flattening import Encoder
+from policies.networks.layers import ACTOR_GAIN, CRITIC_GAIN, activations_for, make_head, make_orthogonal
+from policies.networks.models import ActorCritic
 from policies.networks.outputs import ActionOutputs
 from policies.networks.recurrent import CELLS, GRU, LSTM
+from policies.networks.settings import ActorCriticModelSettings, Init, ModelSettings
 
 
 def make_actor_critic(
-    observation_space: Space, action_space: Space, settings: MemoryModelSettings, bonus: bool = False
+    observation_space: Space, action_space: Space, settings: ActorCriticModelSettings, bonus: bool = False
 ) -> nn.Module:
-    """The network that `policy.model` describes. With dense layers alone, actor and critic share none."""
-    if settings.memory == "none" and not has_convolutions(observation_space, settings):
-        return ActorCritic(observation_space, action_space, settings, bonus)
-    trunk = Trunk(*encoder_and_sizes(observation_space, settings), settings.activation)
-    if settings.memory == "none":
-        return SharedActorCritic(trunk, Heads(trunk.size, action_space, bonus))
-    memory = CELLS[settings.memory](trunk.size, settings.memory_size)
-    return RecurrentActorCritic(trunk, memory, Heads(memory.size, action_space, bonus))
+    """The network that `policy.model` describes.
+
+    Actor and critic share the encoder. They share the dense layers too if a memory follows those, or if built-in
+    convolutions come first and the critic has no sizes of its own.
+    """
+    encoder, sizes = encoder_and_sizes(observation_space, settings, action_space)
+    if settings.memory != "none":
+        trunk = Trunk(encoder, sizes, settings)
+        memory = CELLS[settings.memory](trunk.size, settings.memory_size)
+        return RecurrentActorCritic(trunk, memory, Heads(memory.size, action_space, settings.init, bonus))
+    if has_convolutions(observation_space, settings) and settings.critic_hidden_sizes is None:
+        trunk = Trunk(encoder, sizes, settings)
+        return SharedActorCritic(trunk, Heads(trunk.size, action_space, settings.init, bonus))
+    kind = SharedEncoderActorCritic if list(encoder.parameters()) else ActorCritic
+    return kind(encoder, sizes, action_space, settings, bonus)
 
 
-@torch.no_grad()
-def normalized_head(inputs: int, outputs: int, norm: float) -> nn.Linear:
-    """Normalised-column initialisation: each output's weights, a row in torch, are Gaussian and scaled to `norm`."""
-    head = nn.Linear(inputs, outputs)
-    head.weight.normal_()
-    head.weight.mul_(norm / head.weight.norm(dim=1, keepdim=True))
-    head.bias.zero_()
-    return head
+class SharedEncoderActorCritic(ActorCritic):
+    def forward_with_value(self, obs: Any) -> tuple[Tensor, Tensor]:
+        features = self.encoder(obs)
+        return self.outputs(self.actor(features)), self.critic(features).squeeze(1)
 
 
 class Trunk(nn.Module):
     """An encoder, then dense layers."""
 
-    def __init__(self, encoder: Any, hidden_sizes: Sequence[int], activation: str) -> None:
+    def __init__(self, encoder: Encoder, hidden_sizes: Sequence[int], settings: ModelSettings) -> None:
         super().__init__()
         sizes = [encoder.size, *hidden_sizes]
-        self.encoder, self.size, self.activation = encoder, sizes[-1], ACTIVATIONS[activation]
-        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
+        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        if settings.init == "orthogonal":
+            make_orthogonal(layers)
+        self.encoder, self.size, self.layers = encoder, sizes[-1], nn.ModuleList(layers)
+        self.activations = activations_for(hidden_sizes, settings.activation, settings.norm)
 
     def forward(self, obs: Any) -> Tensor:
         features = self.encoder(obs)
-        for layer in self.layers:
-            features = self.activation(layer(features))
+        for layer, activate in zip(self.layers, self.activations, strict=True):
+            features = activate(layer(features))
         return features
 
 
 class Heads(nn.Module):
     """Features to the action distribution's inputs, to a value, and if asked to that of a reward model's bonus."""
 
-    def __init__(self, size: int, action_space: Space, bonus: bool) -> None:
+    def __init__(self, size: int, action_space: Space, init: Init, bonus: bool) -> None:
         super().__init__()
         self.outputs = ActionOutputs(action_space)
-        self.actor = normalized_head(size, self.outputs.size, norm=0.01)
-        self.critic = normalized_head(size, 1, norm=1)
+        self.actor = make_head(size, self.outputs.size, ACTOR_GAIN, init)
+        self.critic = make_head(size, 1, CRITIC_GAIN, init)
         if bonus:
-            self.bonus_critic = normalized_head(size, 1, norm=1)
+            self.bonus_critic = make_head(size, 1, CRITIC_GAIN, init)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.outputs(self.actor(features))

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
-from policies.core.settings import Algorithms, DatasetSettings, LearnSettings, LearnsFrom, ModelSettings
+from policies.core.settings import Algorithms, DatasetSettings, LearnSettings, LearnsFrom
+from policies.networks.settings import ValueModelSettings
 
 
 class BCSettings(DatasetSettings):
@@ -24,7 +25,7 @@ class BCSettings(DatasetSettings):
 
 
 class MARWILSettings(DatasetSettings):
-    class Model(ModelSettings):
+    class Model(ValueModelSettings):
         memory: ClassVar[str] = "none"  # not a setting: rows are drawn one by one
 
     class Learn(BCSettings.Learn):

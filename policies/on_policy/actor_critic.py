@@ -8,20 +8,23 @@ from torch import Tensor, nn
 
 from engine.data.columns import Columns
 from engine.errors import ConfigError
+from policies.core.built import BuiltPolicy
 from policies.core.coefficients import adapt_kl_weight
 from policies.core.defaults import draw_action, sample_action
-from policies.core.hooks import Loss
-from policies.core.unused import refuse_changed
+from policies.core.hooks import Loss, reads_settings
+from policies.core.unused import LAYER_KEYS, MEMORY_KEYS, refuse_changed
 from policies.losses.policy_gradient import squared_error
 from policies.networks.distributions import ActionDistribution
 from policies.networks.outputs import ActionOutputs
 from policies.networks.shared_trunk import make_actor_critic
 from policies.on_policy.prediction import Prediction
 
+ACTOR_CRITIC_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "model.initial_std")
 
-def actor_critic_model(policy: Any) -> nn.Module:
-    model = make_actor_critic(policy.observation_space, policy.action_space, policy.cfg.model, _values_bonus(policy))
-    return with_initial_std(policy, model)
+
+@reads_settings(*ACTOR_CRITIC_KEYS)
+def actor_critic_model(policy: Any, bonus: bool = False) -> nn.Module:
+    return with_initial_std(policy, make_actor_critic(policy.input_space, policy.action_space, policy.cfg.model, bonus))
 
 
 def with_initial_std(policy: Any, model: nn.Module) -> nn.Module:
@@ -34,16 +37,16 @@ def with_initial_std(policy: Any, model: nn.Module) -> nn.Module:
 
 
 def check_model(policy: Any) -> None:
-    given = "features" if policy.recurrent else "obs"
-    methods = ["encode(obs)", "remember(encoded, state)"] * policy.recurrent
-    for method in [*methods, f"value({given})", *[f"bonus_value({given})"] * _values_bonus(policy)]:
-        if not hasattr(policy.model, method.partition("(")[0]):
-            kind = "recurrent model" if policy.recurrent else "model"
-            raise ConfigError(f"{type(policy).__name__}'s {kind} needs a method {method}. Add it.")
+    for method in (
+        ["encode(obs)", "remember(encoded, state)", "value(features)"] if policy.recurrent else ["value(obs)"]
+    ):
+        require_method(policy, method)
 
 
-def _values_bonus(policy: Any) -> bool:
-    return getattr(policy.cfg, "bonus_head", None) is not None
+def require_method(policy: BuiltPolicy, method: str) -> None:
+    if not hasattr(policy.model, method.partition("(")[0]):
+        kind = "recurrent model" if policy.recurrent else "model"
+        raise ConfigError(f"{type(policy).__name__}'s {kind} needs a method {method}. Add it.")
 
 
 def sample_with_memory(policy: Any, step: Columns) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from engine.config.types import (
     Settings,
 )
 from policies.core.settings import (
-    ActorCriticModelSettings,
     ActorCriticNormalizeSettings,
     Algorithms,
     CollectSettings,
@@ -23,6 +22,7 @@ from policies.core.settings import (
     PolicySettings,
     TrainsOn,
 )
+from policies.networks.settings import ActorCriticModelSettings
 
 
 class KLPenaltySettings(Settings):
@@ -110,6 +110,7 @@ class A3CSettings(PolicySettings):
         learning_rate: Scheduled = 1e-4
 
     trains_on: ClassVar[TrainsOn] = "fragments"
+    refuses_batch_norm: ClassVar[str | None] = "the collectors share gradients, and not running statistics"
 
     gae_lambda: Fraction = 1.0
     model: ActorCriticModelSettings = ActorCriticModelSettings()

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from engine.data.columns import Columns
-from policies.core.hooks import Loss
+from policies.core.hooks import Loss, reads_settings
+from policies.core.unused import LAYER_KEYS
 from policies.losses.distributional import cross_entropy, projected_target
 from policies.losses.weighting import weighted_mean
 from policies.networks.distributions import EpsilonGreedy
@@ -25,10 +26,11 @@ _SETTLING_UPDATES = 1_000  # before these, targets owe more to the first weights
 _SUPPORT_MARGIN = 1e-3  # of its width
 
 
+@reads_settings(*LAYER_KEYS, "dueling", "distributional", "noisy")
 def dqn_network(policy: Any) -> nn.Module:
     cfg = policy.cfg
     noise_scale = cfg.noise_scale if cfg.noisy else None
-    shape = policy.observation_space, policy.action_space, cfg.model, cfg.dueling, noise_scale
+    shape = policy.input_space, policy.action_space, cfg.model, cfg.dueling, noise_scale
     network = QNetwork(*shape) if cfg.distributional is None else DistributionalQNetwork(*shape, cfg.distributional)
     if cfg.noisy:
         network.register_buffer("update_noise", torch.zeros(3, network.noise_size), persistent=False)

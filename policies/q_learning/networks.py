@@ -6,10 +6,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from policies.core.settings import MemoryModelSettings, ModelSettings
-from policies.networks.encoders import encoder_and_sizes
+from policies.networks.layers import CRITIC_GAIN
 from policies.networks.models import MLP, QNetwork, dueling_sum
 from policies.networks.recurrent import CELLS
+from policies.networks.settings import MemoryModelSettings, ModelSettings
 from policies.networks.shared_trunk import Recurrent, Trunk
 from policies.q_learning.settings import SupportSettings
 
@@ -45,14 +45,11 @@ class DistributionalQNetwork(QNetwork):
 class RecurrentQNetwork(Recurrent):
     """`forward` takes what `remember` gives to a Q-value for each action."""
 
-    def __init__(
-        self, observation_space: Space, action_space: Space, settings: MemoryModelSettings, dueling: bool
-    ) -> None:
-        trunk = Trunk(*encoder_and_sizes(observation_space, settings), settings.activation)
+    def __init__(self, trunk: Trunk, action_space: Space, settings: MemoryModelSettings, dueling: bool) -> None:
         super().__init__(trunk, CELLS[settings.memory](trunk.size, settings.memory_size))
         self.dueling = dueling
-        size = settings.memory_size
-        self.head = MLP([size, size, spaces.flatdim(action_space) + dueling], "relu")
+        size, gain = settings.memory_size, CRITIC_GAIN if settings.init == "orthogonal" else None
+        self.head = MLP([size, size, spaces.flatdim(action_space) + dueling], "relu", gain)
 
     def forward(self, features: Tensor) -> Tensor:
         # At a fixed scale, or large values would be reached by saturating the memory, which then stops learning.

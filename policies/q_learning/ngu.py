@@ -13,8 +13,14 @@ from torch import Tensor
 from engine.data.columns import Columns
 from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError
+from policies.core.built import BuiltPolicy
 from policies.core.defaults import draw_action
+from policies.core.hooks import reads_settings
+from policies.core.unused import LAYER_KEYS, MEMORY_KEYS
 from policies.networks.distributions import EpsilonGreedy
+from policies.networks.encoders import PartsEncoder, encoder_and_sizes
+from policies.networks.flattening import Encoder, FlatEncoder
+from policies.networks.shared_trunk import Trunk
 from policies.q_learning.networks import RecurrentQNetwork
 from policies.q_learning.r2d2 import R2D2Policy, weigh_steps
 from policies.q_learning.settings import NGUSettings
@@ -39,8 +45,13 @@ class FamilyNetwork(RecurrentQNetwork):
     gammas: Tensor
 
     def __init__(self, observation_space: Space, action_space: Space, cfg: Any) -> None:
-        space = spaces.Dict(seen=observation_space, member=spaces.Discrete(cfg.family.size))
-        super().__init__(space, action_space, cfg.model, cfg.dueling)
+        members = spaces.Discrete(cfg.family.size)
+        if cfg.model.has_own_encoder:  # which is written for the environment's observations
+            seen, sizes = encoder_and_sizes(observation_space, cfg.model, action_space)
+            encoder: Encoder = PartsEncoder({("member",): FlatEncoder(members), ("seen",): seen})
+        else:
+            encoder, sizes = encoder_and_sizes(spaces.Dict(seen=observation_space, member=members), cfg.model)
+        super().__init__(Trunk(encoder, sizes, cfg.model), action_space, cfg.model, cfg.dueling)
         for name, values in zip(("bonus_weights", "gammas"), family(cfg), strict=True):
             self.register_buffer(name, values, persistent=False)
 
@@ -50,6 +61,11 @@ class FamilyNetwork(RecurrentQNetwork):
     def remember(self, encoded: Tensor, state: Any) -> tuple[Tensor, Any]:
         features, memory = super().remember(encoded, state["memory"])
         return features, Columns(memory=memory, member=state["member"])
+
+
+@reads_settings(*LAYER_KEYS, *MEMORY_KEYS, "dueling")
+def family_network(policy: BuiltPolicy) -> FamilyNetwork:
+    return FamilyNetwork(policy.input_space, policy.action_space, policy.cfg)
 
 
 class _WithMemberDraw(EpsilonGreedy):
@@ -92,7 +108,7 @@ def check_model(policy: Any) -> None:
 NGUPolicy = R2D2Policy.with_updates(
     "NGUPolicy",
     settings=NGUSettings,
-    make_model=lambda policy: FamilyNetwork(policy.observation_space, policy.action_space, policy.cfg),
+    make_model=family_network,
     action_distribution=_WithMemberDraw,
     before_loss_init=check_model,
     action_sampler_fn=act,

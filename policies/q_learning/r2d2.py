@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from engine.data.columns import Columns, map_columns, merge_axes, select
 from engine.errors import ConfigError
-from policies.core.hooks import Loss
+from policies.core.hooks import Loss, reads_settings
+from policies.core.unused import LAYER_KEYS, MEMORY_KEYS
 from policies.losses.temporal_difference import rescaled_td_error, sequence_priority, td_error
+from policies.networks.encoders import encoder_and_sizes
+from policies.networks.shared_trunk import Trunk
 from policies.networks.unroll import burn_in, unroll_sequences
 from policies.on_policy.actor_critic import sample_with_memory
 from policies.q_learning.networks import RecurrentQNetwork
@@ -20,8 +23,11 @@ from policies.q_learning.settings import R2D2Settings
 from policies.q_learning.simple_q import SimpleQPolicy
 
 
+@reads_settings(*LAYER_KEYS, *MEMORY_KEYS, "dueling")
 def recurrent_q_network(policy: Any) -> nn.Module:
-    return RecurrentQNetwork(policy.observation_space, policy.action_space, policy.cfg.model, policy.cfg.dueling)
+    settings = policy.cfg.model
+    trunk = Trunk(*encoder_and_sizes(policy.input_space, settings, policy.action_space), settings)
+    return RecurrentQNetwork(trunk, policy.action_space, settings, policy.cfg.dueling)
 
 
 def check_memory(policy: Any) -> None:

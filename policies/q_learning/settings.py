@@ -5,20 +5,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
-from policies.core.settings import (
-    Algorithms,
-    MemoryModelSettings,
-    ModelSettings,
-    ReplayLearnSettings,
-    ReplayPolicySettings,
-)
+from policies.core.settings import Algorithms, ReplayLearnSettings, ReplayPolicySettings
+from policies.networks.settings import Activation, MemoryModelSettings, ModelSettings
 
 _FALLING_EPSILON = ((0, 1.0), (10_000, 0.02))
 
 
 class SimpleQSettings(ReplayPolicySettings):
     class Model(ModelSettings):
-        activation: Literal["tanh", "relu"] = "relu"
+        activation: Activation = "relu"
 
     class Explore(Settings):
         epsilon: ScheduledFraction = _FALLING_EPSILON
@@ -77,7 +72,7 @@ class SequenceSettings(Settings):
 
 class R2D2Settings(SimpleQSettings):
     class Model(MemoryModelSettings, SimpleQSettings.Model):
-        activation: Literal["tanh", "relu"] = "relu"
+        activation: Activation = "relu"
         memory: Literal["lstm", "gru"] = "lstm"
         memory_size: Count = 64
 

@@ -11,7 +11,8 @@ from engine.envs.spaces import parts_of
 from engine.errors import ConfigError
 from policies.core.builder import build_policy
 from policies.core.defaults import add_target
-from policies.core.hooks import Loss
+from policies.core.hooks import Loss, reads_settings
+from policies.core.unused import LAYER_KEYS
 from policies.losses.temporal_difference import huber, td_error
 from policies.losses.weighting import weighted_mean
 from policies.networks.distributions import EpsilonGreedy
@@ -29,8 +30,9 @@ def discrete_actions(policy: Any) -> None:
         )
 
 
+@reads_settings(*LAYER_KEYS)
 def q_network(policy: Any) -> nn.Module:
-    return QNetwork(policy.observation_space, policy.action_space, policy.cfg.model, dueling=False)
+    return QNetwork(policy.input_space, policy.action_space, policy.cfg.model, dueling=False)
 
 
 def q_values(policy: Any, network: nn.Module, obs: Any, noise: Tensor | None = None) -> EpsilonGreedy:

@@ -47,6 +47,71 @@ def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False, *,
     return x.square().sum(dims, keepdim).sqrt() if order == 2 and dtype is None else NotImplemented
 
 
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    """Those between convolutions stay with torch, as the convolutions do."""
+    return scale * torch.where(x > 0, x, alpha * ((x * input_scale).exp() - 1)) if x.ndim <= 2 else NotImplemented
+
+
+def _elu_backward(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Any:
+    if is_result or x.ndim > 2:
+        return NotImplemented
+    return grad * scale * torch.where(x > 0, 1, alpha * input_scale * (x * input_scale).exp())
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return 0.5 * (1 + (x * math.sqrt(0.5)).erf())
+
+
+def _gelu(x: Tensor, *, approximate: str = "none") -> Any:
+    return x * _normal_cdf(x) if approximate == "none" else NotImplemented
+
+
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Any:
+    if approximate != "none":
+        return NotImplemented
+    return grad * (_normal_cdf(x) + x * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi))
+
+
+def _mish_gate(x: Tensor) -> Tensor:
+    """tanh(softplus(x)), with no logarithm. By 20 it is 1, and the square would go on to overflow."""
+    growth = x.clamp(max=20).exp()
+    excess = growth * (growth + 2)
+    return excess / (excess + 2)
+
+
+def _mish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = _mish_gate(x)
+    return grad * (gate + x * x.sigmoid() * (1 - gate * gate))
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    if weight is None or bias is None:
+        return NotImplemented
+    dims = list(range(x.ndim - len(shape), x.ndim))
+    centred = x - (mean := x.mean(dims, True))
+    scale = (centred.square().mean(dims, True) + eps).rsqrt()
+    return centred * scale * weight + bias, mean, scale
+
+
+def _layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    shape: list[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: list[bool],
+) -> Any:
+    rows, dims = list(range(x.ndim - len(shape))), list(range(x.ndim - len(shape), x.ndim))
+    if weight is None or bias is None or not rows:
+        return NotImplemented
+    standard, slope = (x - mean) * scale, grad * weight
+    of_x = scale * (slope - slope.mean(dims, True) - standard * (slope * standard).mean(dims, True))
+    grads = of_x, (grad * standard).sum(rows), grad.sum(rows)
+    return tuple(each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True))
+
+
 def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None or not x.ndim:
         return NotImplemented
@@ -89,6 +154,14 @@ _EXPANSIONS: dict[Any, Callable[..., Any]] = {
     aten.linalg_vector_norm.default: _norm,
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList], partial(_long_sum, torch.sum)),
     **dict.fromkeys([aten.mean.default, aten.mean.dim], partial(_long_sum, torch.mean)),
+    aten.elu.default: _elu,
+    aten.elu_backward.default: _elu_backward,
+    aten.gelu.default: _gelu,
+    aten.gelu_backward.default: _gelu_backward,
+    aten.mish.default: lambda x: x * _mish_gate(x),
+    aten.mish_backward.default: _mish_backward,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten.argmax.default: _argmax,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
     aten.constant_pad_nd.default: _pad,

@@ -26,7 +26,7 @@ template <class T> INLINE T huber(T x, T delta) { return abs(x) < delta ? x * x 
 
 #define FOR_DOUBLE(name) INLINE double name(double x) { return __builtin_##name(x); }
 #define FOR_BOTH(name) FOR_DOUBLE(name) INLINE float name(float x) { return __builtin_##name##f(x); }
-FOR_BOTH(sqrt) FOR_BOTH(log) FOR_BOTH(log1p) FOR_BOTH(atanh) FOR_DOUBLE(exp) FOR_DOUBLE(tanh)
+FOR_BOTH(sqrt) FOR_BOTH(log) FOR_BOTH(log1p) FOR_BOTH(atanh) FOR_BOTH(erf) FOR_DOUBLE(exp) FOR_DOUBLE(tanh)
 
 // The C library's exp and tanh take one number at a time. These are plain arithmetic, which fills the vector lanes.
 INLINE float power_of_two(int exponent) {

@@ -12,6 +12,7 @@ import middleware as m
 from engine import ConfigError, ReplayBuffer, WiringError
 from engine.checkpoint import weights_sha256
 from engine.config.documents import expand, merge, to_easydict
+from engine.config.parts import Part
 from engine.config.schema import setting
 from engine.config.types import Settings
 from policies import A3CPolicy, DQNPolicy, Phase, PPOPolicy, build_policy
@@ -57,6 +58,9 @@ CHANGES = {
     "model.encoder": "a3c",
     "model.hidden_sizes": [3],
     "model.activation": {"tanh": "relu", "relu": "tanh"}.get,
+    "model.critic_hidden_sizes": [5],
+    "model.norm": "layer",
+    "model.init": "orthogonal",
     "model.memory": "gru",
     "model.memory_size": 3,
     "model.initial_std": 0.5,
@@ -70,6 +74,12 @@ CHANGES = {
     "vtrace.trace_lambda": 0.5,
     "learn.learning_rate": 0.01,
     "learn.adam_epsilon": 0.1,
+    "learn.optimizer.type": "rmsprop",
+    "learn.optimizer.betas": [0.1, 0.2],
+    "learn.optimizer.eps": 0.1,
+    "learn.optimizer.weight_decay": 0.5,
+    "learn.optimizer.momentum": 0.5,
+    "learn.optimizer.alpha": 0.5,
     "learn.grad_clip": 1e-3,
     "learn.batch_size": 5,
     "learn.epochs": 3,
@@ -90,6 +100,7 @@ CHANGES = {
     "learn.target_period_unit": "env_steps",
     "learn.target_tau": 0.5,
     "twin": operator.not_,
+    "critics": 3,
     "auto_temperature": False,
     "backup_entropy": operator.not_,
     "action_noise": "ornstein-uhlenbeck",
@@ -108,6 +119,8 @@ CHANGES = {
 RELATIVE = {"model.activation", "twin", "backup_entropy"}
 NEEDS = {
     "learn.target_kl": {"learn.epochs": 3},  # the first update of a batch finds a divergence of 0
+    **{f"learn.optimizer.{key}": {"learn.optimizer.type": "rmsprop"} for key in ("momentum", "alpha")},
+    "model.init": {"model.init": "uniform"},  # auto is one of the two
     "bonus_head": {"bonus_head": {}},
     "distributional": {"distributional": {}},
     "noise_scale": {"noisy": True},
@@ -140,7 +153,7 @@ def keys(settings, prefix=""):
     for name, field in settings.model_fields.items():
         kinds = [field.annotation, *getattr(field.annotation, "__args__", ())]
         group = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)), None)
-        yield from keys(group, f"{prefix}{name}.") if group else [prefix + name]
+        yield from keys(group, f"{prefix}{name}.") if group not in (None, Part) else [prefix + name]
 
 
 @cache

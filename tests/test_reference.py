@@ -12,6 +12,7 @@ from engine.config.types import Settings
 from middleware.reward_models import settings as reward_models
 from middleware.sample.settings import HerSettings
 from policies.algorithms import BUILT_IN
+from policies.networks.settings import ENCODERS
 from treadle import load_config
 from treadle.config.enhancers import ENHANCERS
 
@@ -45,6 +46,9 @@ def keys_of(settings, prefix, values=None):
     for name, field in settings.model_fields.items():
         default = field.default if values is None else getattr(values, name)
         inner = None if get_origin(field.annotation) is list else group_in(field.annotation)
+        if name == "encoder":  # a part, which is one setting
+            yield f"`{prefix}{name}`", ["auto", *ENCODERS.built_in, "`module:Name`"], default
+            continue
         if not isinstance(default, Settings):
             shown = "required" if field.is_required() else json.dumps(default).strip('"')
             scheduled = "function _schedule" in repr((field.annotation, field.metadata))

@@ -15,8 +15,9 @@ from engine.config.documents import expand, merge, to_easydict
 from engine.config.parts import Part
 from engine.config.schema import setting
 from engine.config.types import Settings
-from policies import A3CPolicy, DQNPolicy, Phase, PPOPolicy, build_policy
+from policies import A3CPolicy, DQNPolicy, Phase, PPOPolicy, build_policy, reads_settings
 from policies.algorithms import BUILT_IN
+from policies.q_learning.simple_q import q_network
 from tests.helpers import Spy, config, episode, run
 from tests.policies.batches import THREE, VECTOR
 from tests.policies.continuous.test_continuous import Known, Line
@@ -205,6 +206,11 @@ def by_sgd(policy):
     return [Phase("model", reward_loss, policy.model.parameters(), torch.optim.SGD)]
 
 
+@reads_settings("model.hidden_sizes")
+def as_wide_as_asked(policy):
+    return Wide(VECTOR, THREE, *policy.cfg.model.hidden_sizes or [4])
+
+
 def one_layer(policy):
     return nn.Linear(3, 3)
 
@@ -219,6 +225,9 @@ def one_layer(policy):
         (A3CPolicy.with_updates(make_model=one_layer), "model.memory", "lstm", "does not read it.*memory=none"),
         (build_policy("Plain", trains_on="replay", loss_fn=reward_loss), "learn.target_tau", 0.5, "no target network"),
         (FromLoss.with_updates(optimizer_fn=by_sgd), "learn.adam_epsilon", 0.1, "does not use Treadle's Adam"),
+        (FromLoss.with_updates(optimizer_fn=by_sgd), "learn.optimizer.type", "radam", "does not use Treadle's Adam"),
+        (DQNPolicy.with_updates(make_model=as_wide_as_asked), "model.norm", "layer", "does not read it.*norm=none"),
+        (DQNPolicy.with_updates(make_model=q_network), "noisy", True, "make_model that does not read it"),
         (FromLoss.with_updates(gradients_fn=None), "learn.grad_clip", 1, "clips no gradients"),
         (build_policy("Counts", update_fn=print), "learn.grad_clip", 1, "clips no gradients"),
         (PPOPolicy, "learn.sequence_length", 4, "has no memory"),
@@ -236,6 +245,11 @@ def test_a_users_make_model_may_read_the_networks_settings(read):
 
     policy = PPOPolicy.with_updates(make_model=network)(VECTOR, THREE, {"model": {"hidden_sizes": [5]}})
     assert (policy.model.actor.in_features, policy.cfg.model.hidden_sizes) == (5, (5,))
+
+
+def test_what_a_make_model_declares_is_let_through():
+    policy = PPOPolicy.with_updates(make_model=as_wide_as_asked)(VECTOR, THREE, {"model": {"hidden_sizes": [5]}})
+    assert policy.model.actor.in_features == 5
 
 
 @pytest.mark.parametrize("preset", ALGORITHMS)

@@ -31,6 +31,7 @@ from policies import (
 from policies.execution import compiled_updates
 from policies.q_learning.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
+from tests.policies.networks.test_encoders import Encoder
 from tests.policies.recipes import Strict, brief, briefly_trained
 
 pytestmark = pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
@@ -75,12 +76,16 @@ CASES = {
     "sac-discrete": (SACPolicy, MIXED, spaces.Discrete(3, start=-1), {}),
     "cql": (CQLPolicy, VECTOR, BOUNDED, {"action_samples": 2}),
     "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
+    "own-encoder": (DQNPolicy, MIXED, THREE, {"optimizer": {"type": "radam", "weight_decay": 0.1}}),
+    "batch-norm": (TD3Policy, VECTOR, BOUNDED, {"optimizer": {"type": "rmsprop", "eps": 0.1, "momentum": 0.5}}),
 }
 NORMALISED = {"dqn", "impala"}
 SWITCHES = {"rainbow": {"noisy": True, "distributional": {"atoms": 11, "low": -2, "high": 2}}}
 SWITCHES |= {case: {"model": {"hidden_sizes": [16]}} for case in ("td3", "sac", "sac-discrete", "cql")}
 SWITCHES["td3"] |= {"explore": {"random_steps": 0, "epsilon": 0.3}}
 SWITCHES["cql"] |= {"lagrangian": True, "cloning_steps": 5}
+SWITCHES["own-encoder"] = {"model": {"encoder": Encoder, "hidden_sizes": [8], "norm": "layer", "activation": "gelu"}}
+SWITCHES["batch-norm"] = {"critics": 1, "model": {"hidden_sizes": [8], "norm": "batch", "activation": "silu"}}
 
 
 def count(policy, seed):
@@ -95,6 +100,8 @@ def count(policy, seed):
 def pair(case):
     policy_class, observation_space, action_space, learn = CASES[case]
     cfg = {"learn": {"learning_rate": FALLING, "adam_epsilon": 1e-5, **learn}, **SWITCHES.get(case, {})}
+    if case == "batch-norm":
+        del cfg["learn"]["adam_epsilon"]
     cfg["normalize"] = dict.fromkeys(["observations", "rewards"], case in NORMALISED)
     return [policy_class(observation_space, action_space, cfg, seed=0, compile=mode) for mode in (False, True)]
 
@@ -107,7 +114,7 @@ def compiled_calls(monkeypatch):
     def counting(function, example, *checking):
         compiled = native_program(function, example, *checking)
         left = map(str, compiled._program.left_to_torch)
-        assert [each for each in left if not re.search("convolution|elu", each)] == []
+        assert [each for each in left if not re.search(r"convolution|\.elu|batch_norm", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)
 
     monkeypatch.setattr(compiled_updates, "native_program", counting)

@@ -31,6 +31,7 @@ BRIEF = {
 OTHER_VALUES = {
     **{f"policy.{key}": value for key, value in CHANGES.items()},
     "policy.model.activation": "relu",
+    "policy.model.init": "uniform",
     "policy.collect.tasks": 2,
     "policy.learn.inner_learning_rate": 0.2,
     "policy.learn.inner_steps": 2,
@@ -89,7 +90,10 @@ def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
             refused[name.removeprefix("policy.")] = str(error)
     assert ignored == []
     assert [name for name, message in refused.items() if name.rpartition(".")[2] not in message] == []
-    assert refused.keys() == {"model.kwargs", "model.compile", "model.encoder", "normalize.rewards"}
+    assert refused.keys() == {
+        *("model.kwargs", "model.compile", "model.encoder", "normalize.rewards"),
+        *("learn.optimizer.momentum", "learn.optimizer.alpha"),  # which Adam does not have
+    }
 
 
 @pytest.mark.parametrize("preset", BRIEF)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from engine.data.columns import Columns
-from engine.distributed.assignment import lead_roles
 from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.runner.context import Context, peek
+from engine.runner.placement import lead_roles
 from engine.runner.wiring import Wiring
 
 # Marks on a field

@@ -16,6 +16,7 @@ import gymnasium as gym
 from engine.checkpoint.run_folder import CONFIG_FILE, locate, saved_config
 from engine.config import imports
 from engine.config.schema import EngineSettings, RunSettings, setting
+from engine.distributed.driver import Driver
 from engine.errors import ConfigError
 from engine.runner.launch import Launch, current_launch
 from middleware.reward_models.settings import models_in
@@ -50,10 +51,10 @@ def run(
     if callable(script):
         if arguments:
             raise ConfigError("Arguments are for a script's sys.argv. Bind a function's with functools.partial.")
-        main, launch.program = script, partial(pickled_function, script)
+        main, launch.lead = script, _lead_calling(script)
     else:
         main = Script(Path(script).resolve(), arguments)
-        launch.program, launch.script = lambda cfg: cloudpickle.dumps(main), main.path
+        launch.lead, launch.script = partial(Driver, lambda cfg: cloudpickle.dumps(main)), main.path
     with launch.active():
         result = main()
     if not launch.used:
@@ -66,10 +67,12 @@ def roles_calling(function: Callable[[], Any]) -> Iterator[None]:
     """If a task inside has several roles, its other processes call `function`. An outer `run` sets their number."""
     outer = current_launch()
     outer.used = True
-    with replace(
-        outer, program=partial(pickled_function, function), used=False, is_recipe=outer.script is None
-    ).active():
+    with replace(outer, lead=_lead_calling(function), used=False, is_recipe=outer.script is None).active():
         yield
+
+
+def _lead_calling(function: Callable[[], Any]) -> Callable[[RunSettings, Launch], Driver]:
+    return partial(Driver, partial(pickled_function, function))
 
 
 class Script:

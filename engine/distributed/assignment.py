@@ -51,9 +51,3 @@ def resumed(assignments: list[Assignment], saved: Mapping[str, Any]) -> list[Ass
         return replace(assignment, router=router, state=own and Packet.of("state", own))
 
     return list(map(resume, assignments))
-
-
-def lead_roles(run: RunSettings) -> set[Role]:
-    """The lead learner also does what no other process is there for."""
-    elsewhere = {Role.COLLECTOR: run.collectors, Role.EVALUATOR: run.evaluators}
-    return {role for role in Role if not elsewhere.get(role)}

@@ -9,6 +9,7 @@ from engine.config.schema import RunSettings
 from engine.distributed.activity import Activity
 from engine.distributed.assignment import Assignment, places, resumed
 from engine.distributed.local import LocalCluster
+from engine.distributed.peer import Peer, add_metrics, fields_of
 from engine.distributed.supervisor import Supervisor, WorkerHandle
 from engine.distributed.transport import Cluster, Packet
 from engine.envs.carried import Moments, pooled
@@ -16,11 +17,11 @@ from engine.errors import ConfigError
 from engine.extras import install_command
 from engine.notices import log
 from engine.runner.context import Context
-from engine.runner.coordinator import Coordinator, Shared, add_metrics, counters_of, fields_of
+from engine.runner.coordinator import Shared, counters_of
 from engine.runner.interrupts import CutShort
 from engine.runner.launch import Launch
-from engine.runner.roles import Role
-from engine.runner.state import training_statistics
+from engine.runner.placement import lead_roles
+from engine.runner.roles import Role, Router
 
 if TYPE_CHECKING:
     from engine.runner.task import Task
@@ -40,12 +41,13 @@ class Report(NamedTuple):
     content: dict[str, Any]
 
 
-class Driver(Coordinator):
-    def __init__(self, run: RunSettings, launch: Launch) -> None:
-        super().__init__(run, learner_rank=0)
+class Driver(Peer):
+    """`program` turns the task's config into a pickled function, which each worker calls."""
+
+    def __init__(self, program: Callable[[Mapping[str, Any] | None], bytes], run: RunSettings, launch: Launch) -> None:
+        super().__init__(run, lead_roles(run), Router(is_active=True))
         self.rates: dict[str, dict[str, float]] = {}  # each process's latest
-        self._launch = launch
-        self._failure: Exception | None = None
+        self._pickle_program, self._launch = program, launch
         self._reports: dict[Role, deque[Report]] = {role: deque() for role in Role}
         self._finished: list[Report] = []
         self._statistics: dict[str, list[Moments]] = {}  # by collector, as of its latest rollout that was taken
@@ -53,19 +55,10 @@ class Driver(Coordinator):
         self._before: dict[str, int] = {}
         self._reported_at = self._evaluator_commanded_at = 0.0
 
-    @property
-    def failure(self) -> Exception | None:
-        return self._failure
-
     def connect(self, task: "Task") -> None:
-        if self._launch.program is None:
-            raise ConfigError(
-                f"The config asks for {self.run.processes} processes, but this script was started alone. Start it with "
-                "`treadle run SCRIPT` or treadle.run(main), or set run.collectors=0, run.evaluators=0, run.learners=1."
-            )
         if self._launch.used:
             raise ConfigError("A script that runs in roles can run one task, and this is its second. Split it in two.")
-        self._program = self._launch.program(task.cfg)
+        self._program = self._pickle_program(task.cfg)
         self._cluster = self._open_cluster()
         task.defer(self._cluster.close)
         self._supervisor = Supervisor(self._cluster, self.run, self._take_report, self._take_failure)
@@ -103,7 +96,7 @@ class Driver(Coordinator):
 
     def statistics(self, task: "Task") -> list[Moments] | None:
         if not self.run.collectors:
-            return training_statistics(task.pipeline)
+            return super().statistics(task)
         each = [self._statistics[name] for name in sorted(self._statistics)]
         return [pooled(moments) for moments in zip(*each, strict=True)] if each else None
 
@@ -152,7 +145,7 @@ class Driver(Coordinator):
 
         def enough() -> bool:
             if len(waiting) < wanted:
-                if self._failure is not None:
+                if self.failure is not None:
                     raise CutShort
                 command_more()
                 if self._waits_in_vain(task):
@@ -187,8 +180,8 @@ class Driver(Coordinator):
         asked: dict[WorkerHandle, int] = {}
 
         def all_done() -> bool:
-            if self._failure is not None:
-                raise self._failure
+            if self.failure is not None:
+                raise self.failure
             done = [report.member for report in self._finished]
             needed = [each for each in self._supervisor.members if each.ready or each.role is Role.EVALUATOR]
             for member in needed:
@@ -255,7 +248,7 @@ class Driver(Coordinator):
             member.total, member.recent = member.total + activity, member.recent + activity
 
     def _take_failure(self, error: Exception) -> None:
-        self._failure = self._failure or error
+        self.failure = self.failure or error
 
     def _apply(self, task: "Task", report: Report) -> None:
         add_metrics(task.ctx, report.content.get("metrics", {}))

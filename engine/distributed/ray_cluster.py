@@ -19,7 +19,6 @@ from ray._private import ray_constants
 
 from engine.config.schema import RunSettings
 from engine.distributed.assignment import Assignment
-from engine.distributed.learners import first_gpu, takes_gpus
 from engine.distributed.local import import_path
 from engine.distributed.ray_actor import WorkerActor
 from engine.distributed.ray_gpus import reserve_gpu
@@ -28,6 +27,7 @@ from engine.distributed.uploads import EXCLUDED, folder_to_upload
 from engine.environ import changed_environment
 from engine.errors import ConfigError
 from engine.notices import log
+from engine.runner.placement import first_gpu, takes_gpus
 from engine.runner.roles import Role
 
 # A Ray of our own listens on loopback alone and reports nothing. Even so it would ask the clouds' metadata services

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from engine.data.trees import split_tree
 from engine.distributed.assignment import Assignment
+from engine.distributed.peer import Peer, fields_of
 from engine.distributed.shared_memory import Memory
 from engine.distributed.transport import Link, Packet, WorkerLostError
 from engine.envs.carried import Moments
 from engine.errors import ConfigError, NonFiniteError, TreadleError, WiringError
 from engine.notices import log
-from engine.runner.coordinator import Coordinator, Shared, counters_of, fields_of
+from engine.runner.coordinator import Shared, counters_of
 from engine.runner.launch import Launch
 from engine.runner.roles import Role
 from engine.runner.state import training_statistics
@@ -29,13 +30,15 @@ class Dismissed(BaseException):
     """Ends a worker's program at `task.run()`, so that what follows that call happens in the lead alone."""
 
 
-class Worker(Coordinator):
+class Worker(Peer):
+    leads = False
+
     def __init__(self, link: Link, assignment: Assignment, shared_memory: Memory | None) -> None:
-        super().__init__(assignment.run, assignment.router.index)
-        self.assignment, self.shared_memory = assignment, shared_memory
+        super().__init__(assignment.run, [assignment.role], assignment.router)
+        self.assignment, self.shared_memory, self.run_dir = assignment, shared_memory, assignment.run_dir
         self.fields_up: dict[str, Any] = {}  # what this iteration's result will carry
         self.relays_notices = False
-        self.evaluated: dict[str, Any] | None = None  # what an evaluator has just measured
+        self._evaluated: Mapping[str, Any] | None = None  # what an evaluator has just measured
         self._link, self._sending = link, threading.RLock()
         self._credit = self._version = 0
         self._owes_state = self._sends_statistics = False
@@ -43,6 +46,12 @@ class Worker(Coordinator):
         self._fields: Mapping[str, Any] = {}
         self._counters: dict[str, int] = {}
         self._pulse_period, self._next_pulse = min(1.0, self.run.timeout / 4), 0.0
+
+    def given_state(self) -> Mapping[str, Any] | None:
+        return None if self.assignment.state is None else self.assignment.state.open()
+
+    def evaluated(self, task: "Task", state: Mapping[str, Any]) -> None:
+        self._evaluated = state
 
     def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:
         # The lead gives the notices about building the pipeline, and those of the learners' stages.
@@ -148,11 +157,11 @@ class Worker(Coordinator):
         report = {"fields": self.fields_up, "activity": vars(self.meter.read()), **details}
         if role is not Role.LEARNER:  # a further learner would repeat what the lead logs and decides
             report.update(metrics=ctx.metrics, finish=task.finish)
-        if self.evaluated is not None:  # the lead cannot wait for an evaluator's state when it needs it
-            report.update(evaluated=self.evaluated, state=_state_of(task))
+        if self._evaluated is not None:  # the lead cannot wait for an evaluator's state when it needs it
+            report.update(evaluated=self._evaluated, state=_state_of(task))
         self.send(channel, report)
         ctx.metrics.clear()
-        self.fields_up, self.evaluated, task.finish = {}, None, False
+        self.fields_up, self._evaluated, task.finish = {}, None, False
 
 
 def _state_of(task: "Task") -> dict[str, Any]:

@@ -37,9 +37,8 @@ class Checkpointer:
     def open(self) -> Mapping[str, Any] | None:
         """Returns the state that this process goes on from, if there is one. The lead has loaded its own by then."""
         task, run = self._task, self._task.settings.run
-        if self._launch.worker is not None:
-            state = self._launch.worker.assignment.state
-            return state and state.open()
+        if not task.coordinator.leads:
+            return task.coordinator.given_state()
         if self._resume is not None:
             task.run_dir, chosen = locate(Path(self._resume).resolve())
             lock_run_folder(task.run_dir, task.defer)
@@ -72,7 +71,7 @@ class Checkpointer:
             self._save()
         if task.stopping and self._manager:
             log.warning(f"Saved at step {task.ctx.env_step:,}. {self._how_to_go_on()}")
-        if task.coordinator is not None and task.coordinator.failure is not None:
+        if task.coordinator.failure is not None:
             raise task.coordinator.failure
         if task.stopping:
             self.interrupts.stop()
@@ -90,11 +89,7 @@ class Checkpointer:
         parts = stateful_parts(self._task.pipeline)
         policies = {name: part.state_dict() for name, part in parts.items() if name.partition("#")[0] == "policy"}
         state = {"counters": counters_of(self._task.ctx), "eval_return": value, "parts": policies}
-        state |= self._statistics()
-        if self._launch.worker is not None:
-            self._launch.worker.evaluated = state
-        else:
-            self.keep_if_best(state)
+        self._task.coordinator.evaluated(self._task, state | self._statistics())
 
     def keep_if_best(self, state: Mapping[str, Any]) -> None:
         if self._manager is not None and state["parts"]:
@@ -115,7 +110,7 @@ class Checkpointer:
     def _save(self) -> None:
         if self._manager is not None:
             task = self._task
-            coordinator = task.coordinator and task.coordinator.state_dict(task)
+            coordinator = task.coordinator.state_dict(task)
             task.pipeline.notify("on_save", task.ctx)
             origin = {"config": plain(task.cfg), "stages": stage_names(task.pipeline)}
             self._manager.save({**task.state_dict(), "crew": coordinator, **origin, **self._statistics()})

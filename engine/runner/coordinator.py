@@ -1,16 +1,16 @@
-"""What a task and its exchangers ask of the other processes, whether this one leads them or is one of them."""
+"""What a task asks of the run's other processes. By default there are none."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine.config.schema import RunSettings
-from engine.distributed.activity import Meter
-from engine.distributed.learners import LearnerGroup
-from engine.distributed.shared_memory import Memory
 from engine.envs.carried import Moments
+from engine.errors import ConfigError
 from engine.runner.context import COUNTERS, Context
-from engine.runner.roles import Role
+from engine.runner.placement import lead_roles
+from engine.runner.roles import Role, Router
+from engine.runner.state import training_statistics
 
 if TYPE_CHECKING:
     from engine.runner.task import Task
@@ -24,63 +24,68 @@ class Shared(NamedTuple):
     roles: Collection[Role] = (Role.COLLECTOR, Role.EVALUATOR)
 
 
-class Coordinator(ABC):
-    def __init__(self, run: RunSettings, learner_rank: int) -> None:
-        self.run = run
+class Coordinator:
+    """That of a process which runs alone. A `Launch` supplies a subclass for a run in roles."""
+
+    leads = True  # this process owns the counters and the run folder, and decides when the run ends
+
+    def __init__(self, run: RunSettings, roles: Collection[Role] = (), router: Router | None = None) -> None:
+        self.run, self.roles, self.router = run, set(roles), router or Router()
+        self.run_dir: Path | None = None  # if another process has made it
+        self.failure: Exception | None = None  # why a worker is lost for good. The lead saves, and then raises this
         self.shared: dict[str, Shared] = {}
         self.fields_down: dict[Role, set[str]] = {role: set() for role in Role}  # of the context, with each command
-        self.shared_memory: Memory | None = None  # memory that every process maps, if they are on one machine
-        self.meter = Meter()
-        self.learners = LearnerGroup(learner_rank, run, self.meter, self._explain_lost_learner)
 
-    @property
-    def failure(self) -> Exception | None:
-        """Why a collector or the evaluator is lost for good, if one is. The lead saves, and then raises this."""
-        return None
-
-    def connect(self, task: "Task") -> None:  # noqa: B027 (optional)
+    def connect(self, task: "Task") -> None:
         """The pipeline is checked, and no run folder is made yet."""
 
-    def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:  # noqa: B027 (optional)
+    def given_state(self) -> Mapping[str, Any] | None:
+        """What the lead gave this process to go on from."""
+        return None
+
+    def start(self, task: "Task", saved: Mapping[str, Any] | None) -> None:
         """The stages are about to load `saved`, if there is such a state, and to start."""
 
-    @abstractmethod
     def meet(self, task: "Task") -> None:
         """The stages have started. Returns once those of all other processes have."""
 
-    @abstractmethod
-    def begin_iteration(self, task: "Task") -> None: ...
+    def begin_iteration(self, task: "Task") -> None:
+        """A worker waits here for its command."""
 
-    @abstractmethod
-    def end_iteration(self, task: "Task") -> None: ...
+    def end_iteration(self, task: "Task") -> None:
+        """A worker reports here."""
 
-    @abstractmethod
+    def stepped(self, count: int) -> None:
+        """This process has stepped `count` environments, so it is not hanging."""
+
+    def evaluated(self, task: "Task", state: Mapping[str, Any]) -> None:
+        """An evaluation has measured these weights, which the lead keeps if they are the best."""
+        task.checkpointer.keep_if_best(state)
+
     def statistics(self, task: "Task") -> list[Moments] | None:
         """Those of the wrappers that normalise observations in training. None until they have come."""
+        return training_statistics(task.pipeline)
 
     def state_dict(self, task: "Task") -> dict[str, Any] | None:
         """What the other processes hold, for a checkpoint."""
         return None
 
-    def finish(self, task: "Task") -> None:  # noqa: B027 (optional)
+    def finish(self, task: "Task") -> None:
         """The last iteration is over."""
 
-    def stepped(self, count: int) -> None:  # noqa: B027 (optional)
-        """This process has stepped `count` environments, so it is not hanging."""
 
-    def _explain_lost_learner(self) -> None:  # noqa: B027 (optional)
-        """Raise an error that says why another learner stopped answering, if that can be found out."""
+class Unlaunched(Coordinator):
+    """The lead of a run in roles that nothing can start the others of. Its pipeline can be checked and drawn."""
+
+    def __init__(self, run: RunSettings) -> None:
+        super().__init__(run, lead_roles(run), Router(is_active=True))
+
+    def connect(self, task: "Task") -> None:
+        raise ConfigError(
+            f"The config asks for {self.run.processes} processes, but this script was started alone. Start it with "
+            "`treadle run SCRIPT` or treadle.run(main), or set run.collectors=0, run.evaluators=0, run.learners=1."
+        )
 
 
 def counters_of(ctx: Context) -> dict[str, int]:
     return {name: getattr(ctx, name) for name in COUNTERS}
-
-
-def fields_of(ctx: Context, names: Collection[str]) -> dict[str, Any]:
-    """Those of the fields that hold something."""
-    return {name: value for name in names if (value := getattr(ctx, name, None)) is not None}
-
-
-def add_metrics(ctx: Context, metrics: Mapping[str, list[float]]) -> None:
-    for name, values in metrics.items():
-        ctx.metrics.setdefault(name, []).extend(values)

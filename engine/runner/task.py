@@ -14,9 +14,6 @@ import torch
 from engine.config.documents import merge
 from engine.config.schema import EngineSettings
 from engine.devices import repeatable_convolutions
-from engine.distributed.assignment import lead_roles
-from engine.distributed.driver import Driver
-from engine.distributed.learners import learner_device, with_device_to_share
 from engine.envs.carried import Moments
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
@@ -27,8 +24,9 @@ from engine.runner.coordinator import Coordinator, counters_of
 from engine.runner.declaration import Middleware, Void
 from engine.runner.launch import Launch, current_launch
 from engine.runner.pipeline import Pipeline
+from engine.runner.placement import learner_device
 from engine.runner.roles import Role, Router
-from engine.runner.state import kept_fields, load_parts, stateful_parts, training_statistics
+from engine.runner.state import kept_fields, load_parts, stateful_parts
 from engine.runner.wiring import Wiring
 from engine.seeding import Generators, derive_seed, seed_globals
 
@@ -47,7 +45,7 @@ class Task:
         self.pipeline = Pipeline()
         self.router = Router()
         self.roles: set[Role] = set()
-        self.coordinator: Coordinator | None = None  # the other processes, if there are any
+        self.coordinator = Coordinator(self.settings.run)
         self.finish = False
         self.run_dir: Path | None = None
         self.train_seconds = 0.0  # first step to last, without evaluation
@@ -116,7 +114,7 @@ class Task:
         return Void()
 
     def add_role(self, role: Role | str) -> None:
-        if self.coordinator is not None and role not in self.roles:
+        if self.coordinator.router.is_active and role not in self.roles:
             raise TreadleError(
                 f"Node {self.router.node_id} was started as {' and '.join(sorted(self.roles))}, so it cannot be a "
                 f"{Role(role)}. `treadle run` gives out the roles: take add_role out."
@@ -152,13 +150,12 @@ class Task:
         try:
             if self._initial is None:
                 self._prepare()
-            while self._launch.worker is not None:
+            while not self.coordinator.leads:
                 self._iteration()
             with self.checkpointer.explaining():
                 with self.checkpointer.at_the_end():
                     self._iterate(max_step)
-                if self.coordinator is not None:
-                    self.coordinator.finish(self)
+                self.coordinator.finish(self)
                 self.pipeline.notify("on_finish", self.ctx)
                 self.pipeline.notify("on_report", self.ctx)  # apart, so that it sees what any on_finish logged
         finally:
@@ -167,13 +164,11 @@ class Task:
     @property
     def stopping(self) -> bool:
         """Whether the run is about to save and stop: a signal has come, or a worker has failed for good."""
-        return self.checkpointer.interrupts.signal is not None or (
-            self.coordinator is not None and self.coordinator.failure is not None
-        )
+        return self.checkpointer.interrupts.signal is not None or self.coordinator.failure is not None
 
     def wrapper_statistics(self) -> list[Moments] | None:
         """Of the wrappers that normalise training's observations, in whichever processes. None until they have come."""
-        return training_statistics(self.pipeline) if self.coordinator is None else self.coordinator.statistics(self)
+        return self.coordinator.statistics(self)
 
     def evaluated(self, value: float) -> None:
         """The policy's present weights have this return. The run keeps those with the highest."""
@@ -193,25 +188,16 @@ class Task:
         vars(self.ctx).update(state["counters"], **state["kept"])
         self.ctx.keep(*state["kept"])
         self.train_seconds = state["train_seconds"]
-        load_parts(self.pipeline, state["parts"], all_of_them=self._launch.worker is None)
+        load_parts(self.pipeline, state["parts"], all_of_them=self.coordinator.leads)
         self._generators.load_state_dict(state["generators"])
 
     def _take_place(self) -> None:
         """Take this process's roles, if the run has several."""
-        run, worker, chosen = self.settings.run, self._launch.worker, self.roles
-        if worker is not None:
-            place = worker.assignment
-            self.coordinator, self.roles, self.router, self.run_dir = worker, {place.role}, place.router, place.run_dir
-            run = place.run
-        elif run.processes > 1:
-            run = with_device_to_share(run)
-            self.coordinator, self.roles, self.router = (
-                Driver(run, self._launch),
-                lead_roles(run),
-                Router(is_active=True),
-            )
-        else:
+        coordinator = self.coordinator = self._launch.coordinator(self.settings.run)
+        if not coordinator.router.is_active:
             return
+        run, chosen = coordinator.run, self.roles
+        self.roles, self.router, self.run_dir = coordinator.roles, coordinator.router, coordinator.run_dir
         for role in chosen:
             self.add_role(role)
         device = learner_device(run, self.router.index) if Role.LEARNER in self.roles else "cpu"
@@ -224,23 +210,22 @@ class Task:
 
     def _prepare(self) -> None:
         self.check()
-        for name in self.settings.run.idle_role_settings():
-            raise ConfigError(f"run.{name} has no effect without processes to act on. Set run.collectors, or unset it.")
-        if self.coordinator is not None:
-            self.coordinator.connect(self)
+        if idle := self.settings.run.idle_role_settings():
+            raise ConfigError(
+                f"run.{idle[0]} has no effect without processes to act on. Set run.collectors, or unset it."
+            )
+        self.coordinator.connect(self)
         self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
         saved = self.checkpointer.open()
-        if self.coordinator is not None:
-            self.coordinator.start(self, saved)
+        self.coordinator.start(self, saved)
         self._launch.used = True
-        if saved is not None and self._launch.worker is not None:
+        if saved is not None and not self.coordinator.leads:
             self.load_state_dict(saved)
         self.pipeline.notify("on_start", self.ctx)
         if saved is not None:
             self._generators.load_state_dict(saved["generators"])  # again, since starting may have drawn from them
         self._generators.sealed = True
-        if self.coordinator is not None:
-            self.coordinator.meet(self)
+        self.coordinator.meet(self)
         for _, slot in self.pipeline.walk():
             slot.seconds = 0.0
 
@@ -262,12 +247,10 @@ class Task:
     def _iteration(self) -> None:
         assert self._initial is not None
         renew(self.ctx, self._initial)
-        if self.coordinator is not None:
-            self.coordinator.begin_iteration(self)
+        self.coordinator.begin_iteration(self)
         self.pipeline(self.ctx)
         self.ctx.total_step += 1
-        if self.coordinator is not None:
-            self.coordinator.end_iteration(self)
+        self.coordinator.end_iteration(self)
 
 
 def current_task() -> Task:

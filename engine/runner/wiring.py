@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from engine.config.schema import RunSettings
-from engine.distributed.assignment import lead_roles
 from engine.errors import WiringError, did_you_mean
 from engine.runner.context import COUNTERS
 from engine.runner.declaration import Middleware, Void, declaration_of
 from engine.runner.pipeline import Pipeline, Slot, uncalled_factory
+from engine.runner.placement import lead_roles
 from engine.runner.roles import Role
 
 

@@ -142,8 +142,7 @@ class AgentRollout:
                 self.finished.append(self.cut_off(index))
                 game.reset()
             self.lengths[index] = game.steps
-        if self._coordinator is not None:
-            self._coordinator.stepped(len(games))
+        self._coordinator.stepped(len(games))
         return {name: self._streams[name].close(each) for name, each in self._by_policy(outcomes).items()}
 
     def fragments(self, steps: Sequence[Mapping[str, Closed]]) -> Columns:

@@ -13,7 +13,6 @@ from engine.envs.kept_info import INFO
 from engine.envs.make import Envs
 from engine.envs.spaces import no_action
 from engine.envs.vector import Step
-from engine.runner.coordinator import Coordinator
 from engine.runner.task import task
 from policies.core.contract import Policy
 
@@ -45,7 +44,7 @@ class Rollout:
         self.lengths = [0] * envs.num_envs
         self.restarted = False  # the loaded episodes could not go on; for the caller to clear
         self._policy, self._envs = policy, envs
-        self._coordinator: Coordinator | None = None
+        self._coordinator = task.coordinator
         self._begun = False
         self._obs: Any = None
         self._memory = self._initial_memory = initial_memory(policy, envs.action_space, envs.num_envs)
@@ -57,8 +56,7 @@ class Rollout:
         action, state, extras = self._policy.compute_actions(obs, **memory, explore=explore, **exploration)
         step = self._envs.step(action)
         self._obs = step.obs
-        if self._coordinator is not None:
-            self._coordinator.stepped(sum(step.valid))
+        self._coordinator.stepped(sum(step.valid))
         for index, reward in enumerate(step.reward):
             self.returns[index] += reward
             self.lengths[index] += step.valid[index]

@@ -76,8 +76,7 @@ class TensorRollout(Rollout):
                 made = self._run(actor, count, given)
                 carried = made["carried"]
                 parts.append(made["fragment"])
-                if task.coordinator is not None:
-                    task.coordinator.stepped(count * self._envs.num_envs)
+                task.coordinator.stepped(count * self._envs.num_envs)
         fragment = parts[0] if len(parts) == 1 else map_columns(lambda *columns: torch.cat(columns), *parts)
         backend.state, self._envs.obs, self._memory = carried["env"], carried["obs"], carried["memory"]
         seen = to_host({name: fragment[name] for name in _FOR_HOST if name in fragment})

@@ -9,9 +9,10 @@ import numpy as np
 from engine.config.schema import RunSettings
 from engine.data.batch import make_batch, to_arrays
 from engine.distributed.driver import Driver, Report
+from engine.distributed.peer import fields_of
 from engine.distributed.worker import Worker
 from engine.runner.context import COUNTERS, Context
-from engine.runner.coordinator import Shared, counters_of, fields_of
+from engine.runner.coordinator import Shared, counters_of
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -119,8 +120,8 @@ class ContextExchanger:
         self.up, self.down = [], []
 
     def on_start(self, ctx: Context) -> None:
-        for role, name in self.down if self._task.coordinator else ():
-            self._task.coordinator.fields_down[role].add(name)  # type: ignore[union-attr]
+        for role, name in self.down:
+            self._task.coordinator.fields_down[role].add(name)
 
     def __call__(self, ctx: Context) -> None:
         coordinator = self._task.coordinator
@@ -169,8 +170,8 @@ class ModelExchanger:
     """Gives collectors and the evaluator the learner's weights, with each command. They wait for the first."""
 
     def __init__(self, policy: Policy | PolicyGroup) -> None:
-        if (coordinator := task.coordinator) is not None:
-            coordinator.shared[f"weights-{len(coordinator.shared)}"] = Shared(policy.get_weights, policy.set_weights)
+        shared = task.coordinator.shared
+        shared[f"weights-{len(shared)}"] = Shared(policy.get_weights, policy.set_weights)
 
     def __call__(self, ctx: Context) -> None:
         """The weights are in place before a worker's iteration begins, wherever this stage stands."""

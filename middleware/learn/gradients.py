@@ -7,6 +7,7 @@ Across machines, and in lockstep, the gradients go to the learner.
 from collections.abc import Mapping
 from typing import Any
 
+from engine.distributed.peer import Peer
 from engine.runner.context import Context
 from engine.runner.coordinator import Shared
 from engine.runner.declaration import Middleware
@@ -30,7 +31,7 @@ class _GradientWorker:
         self._shared: SharedModel | None = None
 
     def on_start(self, ctx: Context) -> None:
-        if task.coordinator is not None and not task.has_role(Role.LEARNER):
+        if not task.has_role(Role.LEARNER):
             task.coordinator.shared[_channel(self._policy)] = Shared(lambda: None, self._attach, ())
 
     def __call__(self, ctx: Context) -> None:
@@ -48,7 +49,7 @@ class _GradientWorker:
         ctx.gradients = [{"gradients": gradients, "stats": stats}]
 
     def _attach(self, offset: int) -> None:
-        assert task.coordinator is not None
+        assert isinstance(task.coordinator, Peer)
         assert task.coordinator.shared_memory is not None
         self._shared = self._shared or SharedModel(self._policy, task.coordinator.shared_memory, offset)
         self._shared.pull()
@@ -62,7 +63,7 @@ class _GradientApplier:
     def on_start(self, ctx: Context) -> None:
         coordinator, policy = task.coordinator, self._policy
         if (
-            coordinator is None
+            not isinstance(coordinator, Peer)
             or coordinator.shared_memory is None
             or coordinator.run.lockstep
             or not coordinator.run.collectors

@@ -136,7 +136,7 @@ def normalizer_updater(policy: Policy) -> Middleware:
     normalizer = policy.normalizer
     if normalizer is None:
         return task.void()
-    if task.coordinator is not None and policy.tolerates_lag:  # A3C's collectors get only the model from shared memory
+    if policy.tolerates_lag:  # A3C's collectors get only the model from shared memory
         channel = Shared(normalizer.get_statistics, normalizer.set_statistics, [Role.COLLECTOR])
         task.coordinator.shared[f"normalizer-{len(task.coordinator.shared)}"] = channel
     return _NormalizerUpdater(policy)

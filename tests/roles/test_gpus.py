@@ -11,7 +11,7 @@ import torch
 
 from engine import ConfigError, task
 from engine.config.schema import RunSettings
-from engine.distributed.learners import learner_device, with_device_to_share
+from engine.runner.placement import learner_device, with_device_to_share
 from tests.roles.parts import ROOT, train
 from tests.roles.ray_nodes import two_nodes
 
@@ -77,7 +77,7 @@ def test_on_one_machine_learners_count_up_from_the_device(monkeypatch):
 
 @pytest.mark.parametrize(("best", "taken"), [("cuda", "cuda"), ("mps", "cpu"), ("cpu", "cpu")])
 def test_the_lead_settles_auto_for_all(best, taken, monkeypatch):
-    monkeypatch.setattr("engine.distributed.learners.best_device", lambda: best)
+    monkeypatch.setattr("engine.runner.placement.best_device", lambda: best)
     assert with_device_to_share(RunSettings(device="auto", learners=2, cluster="auto")).device == taken
 
 

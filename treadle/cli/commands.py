@@ -78,7 +78,7 @@ def train(
     if not console.options.ascii_only:
         console.print(display.learning_curve(Path(result.run_dir), console.width, is_offline(cfg)), soft_wrap=True)
     console.print(display.timing_table(task.pipeline))
-    if task.coordinator is not None:
+    if task.router.is_active:
         console.print(display.roles_table(task.coordinator))
     _report(asdict(result), as_json)
 

@@ -27,7 +27,7 @@ setup(
     package_data={
         "engine.compiler.native": ["*.h"],
         "treadle.configs": ["*.yaml"],
-        "treadle.starter": ["*.yaml"],
+        "treadle.starter": ["*.yaml", "*.txt"],
         **{layer: ["*.pyi", "*.toml", "py.typed"] for layer in LAYERS},
     },
     install_requires=[

@@ -7,8 +7,11 @@ from gymnasium import spaces
 from engine import Context, Task, make_batch, make_envs
 from engine.data.batch import to_arrays
 from engine.data.columns import row_count
+from engine.runner.task import current_task
 from policies import Policy
 from treadle import load_config
+from treadle.assembly.pipeline import stages_for
+from treadle.assembly.supplies import supplies_for
 
 
 def config(preset="dqn", *assignments, **overrides):
@@ -26,6 +29,12 @@ def run(*stages, steps=1, **fields):
             task.use(middleware)
         task.run(max_step=steps)
     return task.ctx
+
+
+def use_stages(cfg, policy, envs):
+    """Give the current task the config's stages, without evaluation, logs or an end."""
+    for stage in stages_for(supplies_for(cfg, policy, envs)):
+        current_task().use(stage)
 
 
 def listed(batch, *names):

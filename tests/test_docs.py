@@ -19,7 +19,7 @@ BLOCKS = [
     pytest.param(language, code, id=f"{path.stem}-{number}")
     for path, text in PAGES.items()
     for number, (language, code) in enumerate(re.findall(r"```(python|yaml)\n(.*?)```", text, re.DOTALL))
-    if path.stem not in ("tutorial", "shipping")  # these go on from their shell commands
+    if path.stem not in ("tutorial", "shipping", "parts")  # these go on from their shell commands
 ]
 
 
@@ -36,21 +36,32 @@ def test_the_manuals_code_runs(language, code, tmp_path, monkeypatch):
     assert all("collect/return" in str(tracker.mock_calls) for tracker in trackers.values())
 
 
-@pytest.mark.learning
-def test_the_tutorial_from_first_run_to_shipping():
-    text = PAGES[ROOT / "docs/tutorial.md"] + PAGES[ROOT / "docs/shipping.md"]
+def follow(*pages):
+    """Write the files that the pages name, and run their code and commands."""
+    text = "".join(PAGES[ROOT / f"docs/{page}.md"] for page in pages)
     for name, language, code in re.findall(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name:
             Path(name).write_text(code)
         elif language == "python":
             exec(code, {})
-        else:
+        elif language == "sh":
             for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
                 command = [Path(sys.executable).with_name(program), *arguments]
                 done = subprocess.run(command, capture_output=True, text=True)
                 assert done.returncode == 0, done.stderr
                 assert "Warning" not in done.stderr
                 assert "\x1b" not in done.stdout + done.stderr
+
+
+@pytest.mark.learning
+def test_the_page_on_parts():
+    follow("parts")
+    assert len(list(Path("runs").glob("**/config.yaml"))) == 7
+
+
+@pytest.mark.learning
+def test_the_tutorial_from_first_run_to_shipping():
+    follow("tutorial", "shipping")
     assert {"bonus.svg", "corridor.gif", "corridor.onnx", "first.mp4"} <= {path.name for path in Path().iterdir()}
 
 

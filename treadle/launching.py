@@ -15,13 +15,11 @@ import gymnasium as gym
 
 from engine.checkpoint.run_folder import CONFIG_FILE, locate, saved_config
 from engine.config import imports
-from engine.config.schema import EngineSettings, RunSettings, setting
+from engine.config.documents import texts_in
+from engine.config.schema import RunSettings, setting
 from engine.distributed.driver import Driver
 from engine.errors import ConfigError
 from engine.runner.launch import Launch, current_launch
-from middleware.reward_models.settings import models_in
-
-_NAMING_KEYS = ("env.id", "policy.type", "policy.model.type")
 
 
 def run(
@@ -111,12 +109,9 @@ def _import(name: str, path: Path) -> Any:
 
 def pickled_function(function: Callable[[], Any], cfg: Mapping[str, Any] | None) -> bytes:
     """`function`, with what the config names and only this process knows: objects, and a registered environment."""
-    names = [setting(cfg or {}, key, None) for key in _NAMING_KEYS]
-    names += [model.type for model in models_in(cfg or {}).values()]
-    settings = EngineSettings.of(cfg)
-    names += [wrapper.type for wrapper in [*settings.env.wrappers, *(settings.eval.env.wrappers or [])]]
+    objects, specs = imports.registered_objects(texts_in(cfg)), _env_specs(setting(cfg or {}, "env.id", None))
     try:
-        return cloudpickle.dumps(partial(_call, function, imports.registered_objects(names), _env_specs(names[0])))
+        return cloudpickle.dumps(partial(_call, function, objects, specs))
     except Exception as error:
         raise ConfigError(
             f"Cannot send the run's code to its other processes: {error}. Have each function build what it needs, "

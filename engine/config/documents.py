@@ -1,6 +1,6 @@
 """Configs as YAML, as `key=value` overrides, as plain dicts and as the EasyDict that users hold."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -123,6 +123,14 @@ def unsaveable(kwargs: Mapping[str, Any]) -> list[str]:
         return value is None or isinstance(value, Real | str)
 
     return [name for name, value in kwargs.items() if not is_plain(value)]
+
+
+def texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in [value[key] for key in value] if isinstance(value, Mapping) else value:
+            yield from texts_in(item)
 
 
 def _plain_key(key: Any) -> Any:

@@ -142,6 +142,13 @@ def _where(error: Exception) -> str:
     return f"at line {frame.lineno} of {frame.filename}"
 
 
+def search_beside(config: Path, names: Iterable[str]) -> None:
+    """Let a config file name a module in its own folder. One in the current folder comes first."""
+    folder, modules = config.absolute().parent, {name.partition(":")[0] for name in names if ":" in name}
+    if any(module.isidentifier() and (folder / f"{module}.py").is_file() for module in modules):
+        sys.path.extend(each for each in dict.fromkeys(map(str, [Path.cwd(), folder])) if each not in sys.path)
+
+
 def _clash(folder: Path, packages: list[str] | tuple[str, ...]) -> str | None:
     if folder == Path(__file__).parents[2]:
         return None

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, field_validator, model_validator
 
 from engine.config import imports
-from engine.config.documents import plain, unsaveable
+from engine.config.documents import unsaveable
 from engine.config.signatures import Keywords
 from engine.config.trust import Members, is_installed
 from engine.config.types import Settings
@@ -59,7 +59,7 @@ class Kind:
     built_in: Mapping[str, str] = field(default_factory=dict)  # from a short name to module:Name
     supplied: tuple[str, ...] = ()  # it is handed those of these that it names
     positional: tuple[str, ...] = ()  # and these first, whatever it calls them
-    members: Members = ()  # a stranger's config may name a library's part only if it has all of one of these tuples
+    members: Members | None = ()  # a stranger's config may name a library's part only if it has these
     strict: bool = True  # false where configs from before annotations were checked must keep working
 
     def installed(self) -> dict[str, EntryPoint]:
@@ -89,9 +89,10 @@ class Kind:
     def filled(self, function: Callable[..., object], kwargs: Mapping[str, object], key: str) -> dict[str, object]:
         """Checked `kwargs` for a config, with each default that it can hold."""
         keywords = self.keywords(function, key)
-        keywords.checked(kwargs, self.supplied, self.strict)
+        checked = keywords.checked(kwargs, self.supplied, self.strict)
+        given = {name: value if _comes_back(value) else kwargs[name] for name, value in checked.items()}
         defaults = {name: value for name, value in keywords.defaults().items() if name not in self.supplied}
-        return {**{name: value for name, value in defaults.items() if _comes_back(value)}, **plain(kwargs)}
+        return {**{name: value for name, value in defaults.items() if _comes_back(value)}, **given}
 
     def arguments(
         self, function: Callable[..., object], kwargs: Mapping[str, object], key: str, supplied: Mapping[str, object]

@@ -73,7 +73,8 @@ class Keywords:
             raise self._wrong(name, error.errors()[0]["msg"].removeprefix("Value error, "), value) from None
         if isinstance(value, bool) and not isinstance(converted, bool) and bool not in get_args(kind):
             raise self._wrong(name, "should be a number", value)
-        return value if annotation is None and not isinstance(value, str) else converted
+        is_whole = annotation is None and type(parameter.default) is int and isinstance(value, int)
+        return value if is_whole else converted
 
     def _annotation(self, parameter: Parameter) -> Any:
         if parameter.annotation is Parameter.empty:

@@ -70,7 +70,7 @@ class Settings(BaseModel):
         IS_FIXED.update(dict.fromkeys(cls.fixed_on_resume, True), **dict.fromkeys(cls.free_on_resume, False))
 
     @classmethod
-    def check(cls, given: Mapping[str, Any] | None, path: str = "") -> Self:
+    def check(cls, given: object, path: str = "") -> Self:
         """Fill in the defaults, or raise a ConfigError that gives each faulty key in full. `path` is the group's."""
         try:
             return cls.model_validate({} if given is None else given)

@@ -1,7 +1,7 @@
 """The `mbpo` and `mb_mpo` groups of a config. No torch, so that mistakes show at once."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -9,6 +9,8 @@ from engine.config.imports import name_of
 from engine.config.schema import setting
 from engine.config.types import Count, Fraction, Number, Positive, Scheduled, Settings
 from engine.errors import ConfigError
+from middleware.enhancers import EnhancerSettings
+from policies.core.settings import TrainsOn
 
 
 def _function_name(value: Any) -> Any:
@@ -34,7 +36,9 @@ class DynamicsSettings(Settings):
         return self
 
 
-class MbpoSettings(Settings):
+class MbpoSettings(EnhancerSettings):
+    key, algorithms = "mbpo", ("sac", "td3", "ddpg")
+    stages: ClassVar = {"mbpo_data_enhancer": {"type": "mbpo_data_enhancer", "replace": "replay_sampler"}}
     fixed_on_resume = (
         "mbpo.model.members",
         "mbpo.model.deterministic",
@@ -63,8 +67,13 @@ class MbpoSettings(Settings):
             raise ValueError("should be 1 or more")
         return length
 
+    def check_with(self, config: Mapping[str, Any], trains_on: TrainsOn) -> None:
+        super().check_with(config, trains_on)
+        check_suits_mbpo(config)
 
-class MbMpoSettings(Settings):
+
+class MbMpoSettings(EnhancerSettings):
+    key, algorithms = "mb_mpo", ("mb-mpo",)
     fixed_on_resume = (
         "mb_mpo.model.members",
         "mb_mpo.model.elites",
@@ -93,6 +102,12 @@ class MbMpoSettings(Settings):
     @classmethod
     def _by_name(cls, value: Any, info: ValidationInfo) -> Any:
         return value if info.field_name == "reward" and value == "learned" else _function_name(value)
+
+    def check_with(self, config: Mapping[str, Any], trains_on: TrainsOn) -> None:
+        super().check_with(config, trains_on)
+        if config.get("replay") is not None:
+            kind = setting(config, "policy.type")
+            raise ConfigError(f"replay: {kind} keeps real steps only to fit its models. Set mb_mpo.replay_size.")
 
 
 def check_suits_mbpo(cfg: Mapping[str, Any]) -> None:

@@ -22,7 +22,7 @@ from tests.resume.stopping import assert_stops_change_nothing, resume, small
 from treadle.cli.commands import app
 from treadle.config.load import policy_class
 from treadle.inference.saved import evaluate_run
-from treadle.recipes.offline import use_offline
+from treadle.recipes.offline import offline
 
 
 def td_loss(policy, batch):
@@ -44,7 +44,8 @@ def briefly_trained(preset, *settings, arrays=CLEAN, **overrides):
     with Task().start() as task:
         kind = policy_class(cfg)
         policy = kind(dataset.observation_space, dataset.action_space, cfg.policy, seed=0, compile=False)
-        use_offline(cfg, policy, dataset)
+        for stage in offline(cfg, policy, dataset):
+            task.use(stage)
         task.run(max_step=3)
     return policy, to_arrays(task.ctx.train_data)
 

@@ -8,12 +8,9 @@ from gymnasium import spaces
 
 from engine import Task, make_envs
 from policies.algorithms import BUILT_IN
-from tests.helpers import Counter
+from tests.helpers import Counter, use_stages
 from treadle import load_config
 from treadle.config.load import policy_class
-from treadle.recipes.gradients import use_gradient_workers
-from treadle.recipes.off_policy import use_off_policy
-from treadle.recipes.on_policy import use_on_policy
 
 # Offline algorithms, bandits, meta-learners, multi-agent methods and TD3-VAE have tests of their own.
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]
@@ -59,8 +56,7 @@ def briefly_trained(cfg, env, iterations=2, compiles_acting=False, last=()):
         envs = make_envs(cfg, env=env)
         policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy, seed=0, compile=False)
         policy.compile_plan.compiles_acting = compiles_acting
-        usual = use_off_policy if policy.trains_on == "replay" else use_on_policy
-        (use_gradient_workers if cfg.policy.type == "a3c" else usual)(cfg, policy, envs)
+        use_stages(cfg, policy, envs)
         for middleware in last:
             task.use(middleware)
         task.run(max_step=iterations)

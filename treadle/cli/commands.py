@@ -14,7 +14,6 @@ from engine.config.imports import loading_for_good
 from engine.data.memory import is_lack_of_memory
 from engine.errors import TreadleError, WorkerError
 from engine.terminal import if_anyone_reads
-from treadle.config.presets import presets, summary
 from treadle.outputs import check_format
 
 app = typer.Typer(
@@ -258,23 +257,48 @@ def export(
 
 
 @app.command()
+def check(preset: Preset, overrides: Overrides = None, trust: Trust = False, as_json: AsJson = False) -> None:
+    """Try a config's parts in short runs: wiring, saving, exact resume, two roles, and compiled against eager."""
+    from treadle.config.load import config_to_train
+
+    with config_to_train(preset, overrides or (), {}, None, trust) as cfg:
+        with loading_for_good():
+            from treadle.testing.examination import examine
+
+        findings = []
+        for finding in examine(cfg):
+            findings.append(finding)
+            print(finding, file=sys.stderr if as_json else sys.stdout, flush=True)
+    if as_json:
+        print(json.dumps({each.name: {"holds": each.holds, "detail": each.detail} for each in findings}))
+    if any(finding.holds is False for finding in findings):
+        raise typer.Exit(1)
+
+
+@app.command()
 def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project's folder.")]) -> None:
-    """Start a project: a small pipeline script and its config."""
+    """Start a project: a config, a module with a stage and a reward model, their tests, and a pipeline script."""
     from engine.shell import quoted
     from treadle.starter import write_project
 
-    script, config = write_project(folder)
-    argument = f"./{script.as_posix()}" if str(script).startswith("-") else script  # or it reads as an option
-    print(f"Wrote {script} and {config}. To train, run: python {quoted(argument)}")
+    paths = write_project(folder)
+    place = f"./{folder.as_posix()}" if str(folder).startswith("-") else folder  # or it reads as an option
+    print(f"Wrote {', '.join(path.name for path in paths)} in {folder}. Next:\n")
+    print(f"  cd {quoted(place)}\n  treadle check config.yaml\n  treadle train config.yaml")
 
 
 @app.command("list")
-def list_presets(as_json: AsJson = False) -> None:
-    """Show the presets."""
-    known = presets()
-    width = max(map(len, known))
-    lines = [f"{name:{width}}  {summary(path)}" for name, path in known.items()]
-    print(json.dumps(list(known)) if as_json else "\n".join(lines))
+def list_parts(
+    kind: Annotated[
+        str | None,
+        typer.Argument(metavar="[KIND]", help="stages, recipes, policies, encoders, reward_models or presets."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the presets and what installed packages add, or every name of one kind."""
+    from treadle.cli import listing
+
+    print(json.dumps(list(listing.names(kind or "presets"))) if as_json else listing.text(kind))
 
 
 @app.command()
@@ -296,15 +320,17 @@ def explain(
 
         with loading_for_good():
             from engine import task
-            from treadle import training
+            from treadle.assembly.pipeline import check_wiring, use_recipe
             from treadle.cli import display
 
         with task.start(cfg) as explained:
-            policy = training.use_recipe(cfg)
-            explained.check()
+            policy = use_recipe(cfg)
+            check_wiring(cfg, explained)
     console = display.plain_console()
     console.print(f"{cfg.run.name}: {type(policy).__name__} {display.scope(cfg)}")
     console.print(display.pipeline_diagram(explained.pipeline))
+    for line in display.parts_of(cfg):
+        console.print(line, soft_wrap=True)
 
 
 def _report(result: Mapping[str, Any], as_json: bool) -> None:

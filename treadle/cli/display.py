@@ -11,6 +11,7 @@ from rich.table import Table
 
 from engine.runner.pipeline import Pipeline
 from treadle.config.load import is_offline
+from treadle.config.typed import Config
 from treadle.experiments.curves import curve
 from treadle.experiments.plots import panel
 
@@ -22,12 +23,22 @@ def plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def scope(cfg: Any) -> str:
+def scope(cfg: Config) -> str:
     """What a config trains on, and for how long."""
     if not is_offline(cfg):
         return f"on {cfg.env.id}, for {cfg.run.env_steps:,} steps"
     evaluation = "not evaluated" if cfg.env.id is None else f"evaluated on {cfg.env.id}"
     return f"on {cfg.data.source or 'data.source'}, for {cfg.run.env_steps:,} updates, {evaluation}"
+
+
+def parts_of(cfg: Config) -> list[str]:
+    """A line for the config's recipe, and for each of its stages."""
+    parts = {"recipe": cfg.get("recipe"), **{f"stages.{name}": each for name, each in cfg.get("stages", {}).items()}}
+    return [
+        f"{key} is {part['type']}({', '.join(f'{name}={value!r}' for name, value in dict.items(part['kwargs']))})"
+        for key, part in parts.items()
+        if part
+    ]
 
 
 def pipeline_diagram(pipeline: Pipeline) -> Table:

@@ -4,37 +4,39 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import reduce
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from easydict import EasyDict
-
-import policies
 from engine.checkpoint.run_folder import CONFIG_FILE, config_file, locate, saved_config
 from engine.config import documents, imports
 from engine.config.agent_settings import AgentSettings
 from engine.config.bundles import Bundle
 from engine.config.changes import as_when_saved
 from engine.config.data_settings import DataSettings
+from engine.config.parts import Part
 from engine.config.schema import EngineSettings, ReplaySettings, group, setting
 from engine.config.sizes import check_sizes
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.config.trust import TrustPolicy
 from engine.errors import ConfigError, did_you_mean
-from engine.notices import log
 from middleware.reward_models import settings as reward_models
 from middleware.sample.settings import HerSettings
 from policies.algorithms import BUILT_IN
 from policies.core.settings import PolicySettings
 from treadle.config.agents import checked_with_agents, has_agents
+from treadle.config.algorithms import named_policy as named_policy
+from treadle.config.algorithms import policy_class as policy_class
+from treadle.config.algorithms import settings_of
 from treadle.config.enhancers import ENHANCERS, enhancer_groups
+from treadle.config.layers import layered, refuse_idle_removals, with_changes
 from treadle.config.offline import offline_groups
-from treadle.config.presets import presets
+from treadle.config.presets import PRESETS, installed_preset, presets
+from treadle.config.stages import checked_parts, reads_data
+from treadle.config.typed import Config
 
 _EXTENDS, _MOST_FILES = "extends", 16
-_UNPLACED = "policies.built:"  # older runs name every class from build_policy so, wherever it was made
 # From Python, each of these groups may be given the thing itself in place of settings.
 _NAMING_KEYS = {"env": "id", "data": "source", "policy": "type", "reward_model": "type"}
 
@@ -43,41 +45,53 @@ class UnusedDataError(ConfigError):
     """Nothing in the config reads `data.source`."""
 
 
-def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any) -> EasyDict:
+def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any) -> Config:
     """The config of a preset or YAML file, with every default filled in.
 
     Change it with texts as on the command line (`"policy.nstep=3"`), or with keywords (`seed=1`,
-    `policy={"nstep": 3}`). `env=`, `policy=` and `reward_model=` also take a name, or your own function or class.
+    `policy={"nstep": 3}`). `env=`, `policy=` and `reward_model=` also take a name, or your own function or class,
+    and so do `recipe=` and each of `stages=`.
     """
     path = _locate(preset, Path())
-    return _resolved(_files(path, documents.read_yaml(path)), path.stem, assignments, overrides)
+    name = path.stem if preset in presets() or Path(preset).expanduser() == path else str(preset)
+    files = _files(path, documents.read_yaml(path))
+    if not _is_of_a_run(path):
+        imports.search_beside(path, documents.texts_in(files))
+    return _resolved(files, name, assignments, overrides)
+
+
+def changed(cfg: Config, changes: Mapping[str, Any]) -> Config:
+    """Another whole config, checked anew."""
+    return _resolved([_groups_copied(cfg)], cfg.run.name, (), changes)
+
+
+def _groups_copied(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _groups_copied(group[key]) if isinstance(group[key], Mapping) else group[key] for key in group}
 
 
 def _resolved(
     files: Sequence[Mapping[str, Any]], name: str, assignments: Sequence[str], overrides: Mapping[str, Any]
-) -> EasyDict:
+) -> Config:
+    settings: dict[str, Any] = reduce(layered, files, {"run": {"name": name}})
     texts: dict[str, Any] = {}
     for assignment in assignments:
-        texts = documents.merge(texts, _named(documents.parse_overrides([assignment])))
+        changes = _named(documents.parse_overrides([assignment]))
+        refuse_idle_removals(with_changes(settings, texts), changes)
+        texts = with_changes(texts, changes)
+    settings = layered(settings, texts)
     keywords = _named(documents.expand(_named(dict(overrides))))
-    settings: dict[str, Any] = {"run": {"name": name}}
-    for changes in (*files, texts, keywords):
-        kind = setting(settings, "reward_model.type", "none")
-        if setting(changes, "reward_model.type", kind) != kind:
-            settings.pop("reward_model", None)  # those settings were the other model's
-        if setting(changes, "policy.collect.episodes", None):
-            (setting(settings, "policy.collect", None) or {}).pop("steps_per_env", None)  # episodes take its place
-        settings = documents.merge(settings, changes)
+    refuse_idle_removals(settings, keywords)
+    settings = layered(settings, keywords)
     checked = _checked(_named(settings))
     documents.check_readable(checked)
     check_sizes(checked)
-    return documents.to_easydict(checked)
+    return cast(Config, documents.to_easydict(checked))
 
 
 @contextmanager
 def config_to_train(
     preset: Any, assignments: Sequence[str], overrides: Mapping[str, Any], resume: Any, trust: bool
-) -> Iterator[EasyDict]:
+) -> Iterator[Config]:
     """The config of a new run, or of one that is resumed. The `with` must last as long as the run."""
     if resume is None:
         if preset is None or (trust and not _is_of_a_run(preset)):
@@ -95,6 +109,8 @@ def config_to_train(
     with trust_policy.active():
         path, saved = config_file(run_dir), saved_config(run_dir)
         cfg = _resolved(_files(path, saved), path.stem, [*as_when_saved(saved), *assignments], overrides)
+        if gone := [name for name in saved.get("stages") or () if name not in cfg.get("stages", ())]:
+            raise ConfigError(f"stages.{gone[0]} cannot be taken out once a run has begun. Start a new run.")
         given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
         if setting(given, "run.cluster", None) is None:
             trust_policy.before_connecting(cfg.run.cluster)
@@ -113,55 +129,34 @@ def _is_of_a_run(preset: str | PathLike[str]) -> bool:
     return path.name == CONFIG_FILE and path.with_name("checkpoints").is_dir()
 
 
-def is_offline(cfg: Any) -> bool:
+def is_offline(cfg: Mapping[str, Any]) -> bool:
     return "data" in cfg and "collect" not in cfg["policy"]
 
 
-def check_has_data(cfg: Any) -> None:
+def check_has_data(cfg: Config) -> None:
     """For a config that is about to be trained. One that is only looked at needs none."""
     if "data" in cfg and cfg.data.source is None:
         raise ConfigError(
-            f"{cfg.policy.type if is_offline(cfg) else 'The reward model'} learns from recorded data. Set data.source "
-            "to a Minari dataset's id or folder, or to an .npz or HDF5 file. `treadle collect` makes one from a run."
+            f"{_data_reader(cfg)} learns from recorded data. Set data.source to a"
+            " Minari dataset's id or folder, or to an .npz or HDF5 file. `treadle collect` makes one from a run."
         )
 
 
-def policy_class(cfg: Mapping[str, Any]) -> Any:
-    """The class that `policy.type` names."""
-    kind = setting(cfg, "policy.type", None)
-    if isinstance(kind, str) and kind in BUILT_IN:
-        return getattr(policies, BUILT_IN[kind][0])
-    if not isinstance(kind, str) or ":" not in kind:
-        problem = "is not set." if kind is None else f"'{kind}' is unknown.{did_you_mean(str(kind), BUILT_IN)}"
-        raise ConfigError(f"policy.type {problem} Use {', '.join(BUILT_IN)}, or module:Name for your own.")
-    is_unplaced = kind.startswith(_UNPLACED) and not imports.registered_objects([kind]) and "<" not in kind
-    found = _unplaced_policy(kind) if is_unplaced else imports.resolve(kind, "policy.type", (("compute_actions",),))
-    if not (isinstance(found, type) and issubclass(found, policies.Policy) and hasattr(found, "settings")):
-        raise ConfigError(f"policy.type: {kind} is not a policy class. Make one with build_policy.")
-    return found
-
-
-@cache
-def _unplaced_policy(kind: str) -> object:
-    name = kind.removeprefix(_UNPLACED)
-    own = "pass the class again: policy=NAME from Python, or policy.type=module:NAME"
-    if name not in [each for each, _ in BUILT_IN.values()]:
-        raise ConfigError(f"policy.type: {kind} does not say which module has that policy. To open the run, {own}.")
-    log.warning(f"{kind} is taken to be Treadle's own {name}. If the run trained a variant of that name, {own}.")
-    return getattr(policies, name)
-
-
-def named_policy(observation_space: Any, action_space: Any, settings: Mapping[str, Any], **options: Any) -> Any:
-    """A policy of the class that its own settings name."""
-    return policy_class({"policy": settings})(observation_space, action_space, settings, **options)
+def _data_reader(cfg: Config) -> str:
+    if is_offline(cfg):
+        return str(cfg.policy.type)
+    return "The stage or recipe that names `dataset`" if reads_data(cfg, has_source=False) else "The reward model"
 
 
 def _locate(preset: str | PathLike[str], folder: Path) -> Path:
-    known = presets()
-    if isinstance(preset, str) and preset in known:
-        return known[preset]
+    known = list(built_in := presets())
+    if isinstance(preset, str) and preset in built_in:
+        return built_in[preset]
     if os.path.isfile(path := folder / os.path.expanduser(preset)):  # noqa: PTH111, PTH113 (Path's raise on odd names)
         return path
+    if preset in (installed := PRESETS.installed()):
+        return installed_preset(str(preset))
+    known = [*known, *installed]
     raise ConfigError(
         f"There is no preset or file '{path}'.{did_you_mean(str(preset), known)} The presets are {', '.join(known)}."
     )
@@ -210,37 +205,34 @@ def _name_of(thing: Any, key: str) -> Any:
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     _check_names(settings)
     if has_agents(settings):
-        checked = checked_with_agents(settings, _checked_for_one, _trains_on)
+        checked = checked_with_agents(settings, _checked_for_one, lambda each: settings_of(each)[1])
         return {**checked, "agents": in_steps(checked["agents"], checked["run"]["env_steps"])}
     if settings.get("agents") is not None:
         raise ConfigError("agents is for an environment with several. Set env.type=pettingzoo, or agents=null.")
     return _checked_for_one(settings)
 
 
-def _trains_on(settings: Mapping[str, Any]) -> str:
-    kind = setting(settings, "policy.type", None)
-    return (BUILT_IN[kind][1] if isinstance(kind, str) and kind in BUILT_IN else policy_class(settings)).trains_on
-
-
 def _checked_for_one(settings: Mapping[str, Any]) -> dict[str, Any]:
     engine = EngineSettings.of(settings)
     own = {name: in_steps(value, engine.run.env_steps) for name, value in settings.items() if name != "env"}
-    kind = setting(own, "policy.type", None)
-    built_in = isinstance(kind, str) and kind in BUILT_IN
-    policy_settings: type[PolicySettings] = BUILT_IN[kind][1] if built_in else policy_class(own).settings
+    kind, (policy_settings, trains_on) = setting(own, "policy.type", None), settings_of(own)
     groups: dict[str, Any] = {"policy": group(own, "policy", policy_settings)}
-    trains_on = _trains_on(own)
     if policy_settings.needs_agents and not has_agents(settings):
         raise ConfigError(f"{kind} needs several agents. Set env.type=pettingzoo, and env.id to such an environment.")
     reward_models.check_suits(own, kind, trains_on)
-    groups |= enhancer_groups(own, trains_on)
-    if any(model.needs_data for model in reward_models.models_in(own).values()):
+    enhancers, parts = enhancer_groups(own, trains_on), checked_parts(own)
+    groups |= enhancers
+    if (
+        any(model.needs_data for model in reward_models.models_in(own).values())
+        or any(each.reads_data for each in enhancers.values())
+        or reads_data(parts, has_source=setting(own, "data.source", None) is not None)
+    ):
         groups["data"] = group(own, "data", DataSettings)
-    elif trains_on != "dataset" and own.get("data") is not None and "data" not in groups:
+    elif trains_on != "dataset" and own.get("data") is not None:
         offline = ", ".join(name for name, (_, each) in BUILT_IN.items() if each.trains_on == "dataset")
         raise UnusedDataError(
-            f"data.source would have no effect: {kind} collects its own data. Use one of {offline}, or a reward "
-            "model that learns from demonstrations, such as gail."
+            f"data.source would have no effect: {kind} collects its own data. Use one of {offline}, a reward "
+            "model that learns from demonstrations, such as gail, or a stage that names `dataset`."
         )
     if trains_on != "dataset" and engine.env.id is None:
         raise ConfigError(f"env.id is null, but {kind} collects its data in an environment. Name one.")
@@ -248,16 +240,12 @@ def _checked_for_one(settings: Mapping[str, Any]) -> dict[str, Any]:
         engine.env.id = setting(settings, "env.id", None)
         groups |= offline_groups(own, engine, getattr(policy_settings, "learns_from", "transitions"))
     elif trains_on == "replay":
-        groups["replay"] = group(own, "replay", ReplaySettings)
-        groups["her"] = None if own.get("her") is None else group(own, "her", HerSettings)
-    else:
-        if own.get("replay") is not None and "mb_mpo" in groups:
-            raise ConfigError(f"replay: {kind} keeps real steps only to fit its models. Set mb_mpo.replay_size.")
-        for name in ("replay", "her"):
-            if own.get(name) is not None:
-                raise ConfigError(f"{name}: {kind} trains on fresh data and has no replay. Unset it, or use dqn.")
+        groups |= {"replay": group(own, "replay", ReplaySettings), "her": groups.pop("her", None)}
+    elif own.get("replay") is not None:
+        raise ConfigError(f"replay: {kind} trains on fresh data and has no replay. Unset it, or use dqn.")
     dumped = {name: None if each is None else documents.plain(each.model_dump()) for name, each in groups.items()}
-    dumped = _with_shares({**dumped, "reward_model": documents.plain(reward_models.resolved_group(own))}, own)
+    dumped["reward_model"] = documents.plain(reward_models.resolved_group(own))
+    dumped = _with_shares({**dumped, **documents.plain(parts)}, own)
     checked = {**engine.model_dump(), **dumped}
     checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
     kwargs, wrappers = engine.eval.env.kwargs, engine.eval.env.wrappers
@@ -277,7 +265,14 @@ def _check_names(settings: Mapping[str, Any]) -> None:
         **ENHANCERS,
         "reward_model": reward_models.RewardModelSettings,
     }
-    known = {**fields_of(EngineSettings), **groups, "data": DataSettings, _EXTENDS: None}
+    known = {
+        **fields_of(EngineSettings),
+        **groups,
+        "data": DataSettings,
+        "recipe": Part,
+        "stages": None,
+        _EXTENDS: None,
+    }
     if _EXTENDS in settings:
         raise ConfigError("extends belongs in a file. Name what to start from in place of the preset.")
     if unknown := [no_such_setting("", name, known) for name in settings if name not in known]:

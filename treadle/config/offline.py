@@ -12,7 +12,7 @@ from engine.errors import ConfigError
 def offline_groups(own: Mapping[str, Any], engine: EngineSettings, learns_from: str) -> dict[str, Settings]:
     """The groups that such a run has beside `policy`, having refused each setting that it would ignore."""
     kind = setting(own, "policy.type")
-    idle = ["run.collectors"] * bool(engine.run.collectors) + ["her"] * (own.get("her") is not None)
+    idle = ["run.collectors"] * bool(engine.run.collectors)
     idle += [key for key in _changed("env", engine.env) if key in ("env.num_envs", "env.info_keys")]
     idle += ["replay.size"] * (setting(own, "replay.size", None) is not None)
     _refuse(idle, f"{kind} trains on the whole of data.source, and collects nothing")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from engine.config.schema import setting
 from engine.errors import ConfigError
 from treadle.config.load import load_config
 from treadle.experiments.variants import choices_in, seeded_configs, variant_config
@@ -83,9 +84,11 @@ def _range(key: str, low: str, high: str, log: str | None) -> Range:
 
 
 def _is_whole(space: SearchSpace, key: str, among: Range) -> bool:
-    """The setting says whether 0..1 has two values. An environment's argument cannot, so there the writing does."""
+    """The setting says whether 0..1 has two values. For an argument that may not be a float, the writing does."""
     if ".kwargs." in key:
-        return among.whole
+        return among.whole and not isinstance(
+            setting(space.config({**space.first(), key: among.low}), key, None), float
+        )
     fraction = among.low + min(among.high - among.low, 1) / math.pi
     try:
         space.config({**space.first(), key: fraction})

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.checkpoint.run_folder import CONFIG_FILE, new_folder
-from engine.config.documents import to_yaml
+from engine.config.documents import plain, read_yaml
+from engine.config.saved import differences
 from engine.errors import ConfigError, NonFiniteError
 from engine.files import write_whole
 from engine.notices import log
@@ -44,7 +45,12 @@ def runs_belong_to(folder: Path) -> AbstractContextManager[Launch]:
 
 
 def check_is_same_run(cfg: Any, run_dir: Path) -> None:
-    if (run_dir / CONFIG_FILE).exists() and (run_dir / CONFIG_FILE).read_bytes() != to_yaml(cfg).encode():
+    """A run of an earlier release lacks the settings that came later."""
+    if not (run_dir / CONFIG_FILE).exists():
+        return
+    saved, now = read_yaml(run_dir / CONFIG_FILE), plain(cfg)
+    added = [each.key for each in differences(now, saved) if {"kwargs", "stages", "recipe"} & {*each.key.split(".")}]
+    if added or any(differences(saved, now)):
         raise ConfigError(f"{run_dir} was trained with other settings. Give the command as it was, or another --out.")
 
 

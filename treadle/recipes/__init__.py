@@ -1,1 +1,1 @@
-"""One short pipeline for each family of algorithms, written with public names only."""
+"""One short pipeline for each family of algorithms. A recipe returns its stages, and uses public names only."""

@@ -1,39 +1,23 @@
-"""Collectors compute the gradients of their own rollouts: A3C."""
+"""Collectors compute the gradients of their own rollouts: A3C and networked PG."""
 
-from typing import Any
-
-from engine import ConfigError, task
-from middleware import (
-    ContextExchanger,
-    ModelExchanger,
-    gradient_applier,
-    gradient_worker,
-    make_reward_model,
-    normalizer_updater,
-    reward_estimator,
-)
+from engine import ConfigError, Envs, Middleware
+from middleware import ContextExchanger, ModelExchanger, gradient_applier, gradient_worker
 from policies import Policy
-from treadle.recipes.collecting import collector_for
+from treadle import Config
+from treadle.recipes.common import collector_for, normalizing, rewarding
 
 
-def use_gradient_workers(cfg: Any, policy: Policy, envs: Any) -> None:
-    task.use(ModelExchanger(policy))
-    task.use(collector_for(cfg, policy, envs))
-    for each in gradient_stages(cfg, policy, envs):
-        task.use(each)
-    task.use(ContextExchanger())
-    if policy.normalizer is not None:
-        task.use(normalizer_updater(policy))
-    task.use(gradient_applier(policy))
+def gradients(cfg: Config, policy: Policy, envs: Envs) -> list[Middleware]:
+    return [*local_gradients(cfg, policy, envs), *normalizing(policy), gradient_applier(policy)]
 
 
-def gradient_stages(cfg: Any, policy: Policy, envs: Any) -> list[Any]:
-    """A collector's, after it has collected."""
-    if (reward_model := make_reward_model(cfg, envs)) is None:
-        return [gradient_worker(policy)]
-    if cfg.run.collectors:
+def local_gradients(cfg: Config, policy: Policy, envs: Envs) -> list[Middleware]:
+    """It leaves `ctx.gradients` for a stage that the algorithm adds."""
+    collecting: list[Middleware] = [ModelExchanger(policy), collector_for(cfg, policy, envs)]
+    estimator = rewarding(cfg, policy, envs)
+    if estimator and cfg.run.collectors:
         raise ConfigError(
             f"reward_model: {type(policy).__name__}'s collectors send gradients, so the learner has no rewards "
             "to change. Use a2c or impala, or set run.collectors=0."
         )
-    return [reward_estimator(cfg, reward_model), gradient_worker(policy)]
+    return [*collecting, *estimator, gradient_worker(policy), ContextExchanger()]

@@ -1,8 +1,6 @@
 """Train on draws from a dataset: BC, MARWIL and CQL."""
 
-from typing import Any
-
-from engine import Dataset, task
+from engine import Dataset, Middleware
 from middleware import (
     ModelExchanger,
     dataset_sampler,
@@ -13,16 +11,16 @@ from middleware import (
 )
 from middleware.reward_models.combined import observe_recorded
 from policies import Policy
+from treadle import Config
 
 
-def use_offline(cfg: Any, policy: Policy, dataset: Dataset) -> None:
-    task.use(ModelExchanger(policy))
-    task.use(dataset_sampler(cfg, dataset, policy))
-    if (reward_model := make_reward_model(cfg, dataset)) is not None:
+def offline(cfg: Config, policy: Policy, dataset: Dataset) -> list[Middleware]:
+    stages: list[Middleware] = [ModelExchanger(policy), dataset_sampler(cfg, dataset, policy)]
+    if (reward_model := make_reward_model(cfg, dataset, policy=policy)) is not None:
         if hasattr(reward_model, "observe"):
             for trajectories in dataset.fragments(cfg.policy.discount_factor):
                 observe_recorded(reward_model, trajectories)
-        task.use(reward_estimator(cfg, reward_model))
+        stages.append(reward_estimator(cfg, reward_model))
     if cfg.policy.get("nstep", 1) > 1:
-        task.use(nstep_reward_enhancer(cfg))
-    task.use(trainer(cfg, policy))
+        stages.append(nstep_reward_enhancer(cfg))
+    return [*stages, trainer(cfg, policy)]

@@ -1,16 +1,15 @@
-# `treadle explain config.yaml --config` shows every setting.
+# `treadle explain config.yaml` draws the pipeline, and with --config shows every setting.
+extends: ppo-cartpole
 env:
   id: CartPole-v1  # any Gymnasium id, or my_module:make_env
-  num_envs: 8
 run:
   env_steps: 50_000
-policy:
-  type: ppo
-  discount_factor: 0.98
-  gae_lambda: 0.8
-  collect:
-    steps_per_env: 32
-  learn:
-    batch_size: 256
-    epochs: 20
-    learning_rate: [[0, 1e-3], [100%, 0]]  # a schedule, from the first step to the last
+stages:
+  jitter:  # treadle compare config.yaml stages.jitter.kwargs.scale=0,0.01,0.1
+    type: my_parts:jitter
+    before: trainer
+    kwargs: {scale: 0.01}
+reward_model:  # treadle compare config.yaml reward_model.weight=0,1
+  type: my_parts:VisitCounts
+  kwargs: {cell_size: 0.5}
+  weight: 0.1

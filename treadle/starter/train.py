@@ -1,19 +1,23 @@
-"""A PPO pipeline to edit. Run it with `python train.py [key=value ...]`, or `treadle run train.py --collectors 2`."""
+"""The pipeline written out, to edit. `treadle train config.yaml` does not use this file.
+
+Run it with `python train.py [key=value ...]`, or `treadle run train.py --collectors 2`. It adds its stages itself.
+"""
 
 import sys
 from pathlib import Path
-from typing import Any
 
-from engine import Context, Role, make_envs, replace_columns, stage, task
+from engine import Role, make_envs, task
 from middleware import (
     ContextExchanger,
     ModelExchanger,
     StepCollector,
     interaction_evaluator,
+    make_reward_model,
     metrics_logger,
     normalizer_updater,
     postprocessor,
     progress_bar,
+    reward_estimator,
     termination_checker,
     trainer,
 )
@@ -21,26 +25,16 @@ from policies import PPOPolicy
 from treadle import load_config
 
 
-@stage(roles=[Role.LEARNER], reads=["trajectories"], writes=["trajectories"])
-def scale_rewards(factor: float) -> Any:
-    """A stage of your own: change it, or take it out."""
-
-    def scale(ctx: Context) -> None:
-        if ctx.trajectories is not None:
-            ctx.trajectories = replace_columns(ctx.trajectories, reward=factor * ctx.trajectories.reward)
-
-    return scale
-
-
 def main() -> None:
-    cfg = load_config(Path(__file__).with_name("config.yaml"), *sys.argv[1:])
+    cfg = load_config(Path(__file__).with_name("config.yaml"), "stages=null", *sys.argv[1:])
     with task.start(cfg):
         envs, eval_envs = make_envs(cfg), make_envs(cfg, evaluation=True)
         policy = PPOPolicy(envs.observation_space, envs.action_space, cfg.policy)
         task.use(ModelExchanger(policy))
         task.use(StepCollector(cfg, policy, envs))
         task.use(ContextExchanger())
-        task.use(scale_rewards(0.1))
+        if (reward_model := make_reward_model(cfg, envs, policy=policy)) is not None:
+            task.use(reward_estimator(cfg, reward_model))
         if policy.normalizer is not None:
             task.use(normalizer_updater(policy))
         task.use(postprocessor(cfg, policy))

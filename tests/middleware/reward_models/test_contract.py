@@ -17,6 +17,7 @@ from engine.runner.state import stateful_parts
 from middleware import make_reward_model
 from middleware.reward_models import make
 from middleware.reward_models.settings import BUILT_IN
+from tests.helpers import use_stages
 from tests.policies.batches import THREE, VECTOR
 from tests.policies.recipes import Strict, brief
 from tests.recordings import played, saved
@@ -24,8 +25,6 @@ from tests.resume.stopping import assert_stops_change_nothing
 from tests.roles.parts import rows_of
 from treadle.cli.collecting import collect
 from treadle.config.load import policy_class
-from treadle.recipes.off_policy import use_off_policy
-from treadle.recipes.on_policy import use_on_policy
 
 MODELS = [name for name in BUILT_IN if name != "saved"]
 QUICK = {"updates": 2, "clone_updates": 2, "episodes_per_level": 2, "hidden_sizes": [8], "expert_rows": 12}
@@ -59,7 +58,7 @@ def trained(cfg, env=ENV, iterations=2):
         policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy, seed=0, compile=False)
         learn = policy.learn_on_batch
         policy.learn_on_batch = lambda batch: batches.append(to_arrays(batch)) or learn(batch)
-        (use_off_policy if policy.trains_on == "replay" else use_on_policy)(cfg, policy, envs)
+        use_stages(cfg, policy, envs)
         task.run(max_step=iterations)
     return checkpoint.weights_sha256(policy.get_weights()), batches, task
 
@@ -70,7 +69,7 @@ PAIRS = [(preset, name) for preset in ("ppo", "dqn") for name in MODELS if (pres
 @pytest.mark.parametrize(("preset", "name"), [*PAIRS, ("r2d2", "ngu"), ("r2d2", "pwil")])
 def test_the_estimate_reaches_the_loss_and_replay_keeps_the_environments_reward(preset, name, monkeypatch):
     buffer_, one_step = ReplayBuffer(100), ["policy.nstep=1"] * (preset != "ppo")
-    monkeypatch.setattr("treadle.recipes.off_policy.ReplayBuffer", lambda size: buffer_)
+    monkeypatch.setattr("treadle.assembly.supplies.ReplayBuffer", lambda size: buffer_)
     paid, step = [], Strict.step
     monkeypatch.setattr(Strict, "step", lambda *args: paid.append((result := step(*args))[1]) or result)
     weights, batches, task = trained(brief(preset, *one_step, **(chosen := with_model(name))))

@@ -10,12 +10,12 @@ from engine import ConfigError, Task, make_envs
 from engine.checkpoint import weights_sha256
 from middleware.model_based.settings import MbMpoSettings
 from policies.algorithms import BUILT_IN
+from tests.helpers import use_stages
 from tests.policies.batches import THREE, VECTOR
 from tests.policies.core.test_settings import CHANGES, keys
 from tests.policies.recipes import Strict
 from treadle import load_config
 from treadle.config.load import policy_class
-from treadle.recipes.meta import use_meta_learning
 
 BRIEF = {
     "maml": {"policy.collect.tasks": 1, "policy.collect.episodes": 4},
@@ -68,7 +68,7 @@ def trained(preset, changes, env=PLAIN, iterations=2):
     with Task().start() as task:
         envs = make_envs(cfg, env=env)
         policy = policy_class(cfg)(envs.observation_space, envs.action_space, cfg.policy, seed=0, compile=False)
-        use_meta_learning(cfg, policy, envs)
+        use_stages(cfg, policy, envs)
         task.run(max_step=iterations)
     return policy, task.ctx
 

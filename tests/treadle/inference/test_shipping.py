@@ -1,6 +1,5 @@
 """`treadle export`, `record` and `new`."""
 
-import runpy
 import sys
 from ctypes.util import find_library
 from pathlib import Path
@@ -21,10 +20,8 @@ from engine.envs.spaces import SpaceReader
 from tests.helpers import Spy
 from tests.policies.recipes import Strict, brief
 from tests.treadle.cli.test_cli import treadle as command
-from treadle.cli import commands as cli
 from treadle.cli import video
 from treadle.inference import exporting
-from treadle.starter import write_project
 from treadle.training import run
 
 slow = pytest.mark.learning
@@ -192,27 +189,3 @@ def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ConfigError, match="Run: pip install 'onnx>=[0-9.]+' 'onnxscript>="):
         exporting.export(Path("anywhere"), None, None, False, False)
-
-
-def test_a_new_project_trains_and_is_never_written_over(monkeypatch):
-    script, config = write_project(Path("my project"))
-    monkeypatch.setattr(sys, "argv", [str(script), "run.env_steps=256", "eval.episodes=1"])
-    runpy.run_path(str(script), run_name="__main__")
-    assert treadle.load(next(Path("runs").iterdir())).policy.env_step == 256
-    script.unlink()
-    with pytest.raises(ConfigError, match="there already"):
-        write_project(config.parent)
-    assert not script.exists()
-
-
-def test_the_suggested_command_does_not_read_a_projects_name_as_an_option(capsys):
-    cli.new(Path("-x"))
-    assert capsys.readouterr().out.endswith("run: python ./-x/train.py\n")
-
-
-def test_a_bundled_tensor_environment_is_filmed_in_gymnasiums_and_another_is_refused():
-    folder = trained("ppo", "env.type=tensor")
-    assert "Gymnasium's CartPole-v1" in (done := command("record", str(folder), "--steps", "3")).stderr, done.stderr
-    assert iio.imread(folder / "agent.gif").shape[1:] == (400, 600, 3)
-    own = trained("ppo", "env.type=tensor", "env.id=tests.tensor_envs:Reach")
-    assert "draws no pictures. Name the same task's" in " ".join(command("record", str(own)).stderr.split())

@@ -4,6 +4,8 @@ import gymnasium as gym
 import pytest
 
 from policies import R2D2Policy
+from policies.networks.encoders import encoder_and_sizes
+from policies.networks.shared_trunk import Trunk
 from policies.q_learning.networks import RecurrentQNetwork
 from tests.learning.checks import check, train_small
 from tests.learning.tasks import Recall
@@ -17,7 +19,8 @@ class Forgetful(RecurrentQNetwork):
 
 
 def forgetful_network(policy):
-    return Forgetful(policy.observation_space, policy.action_space, policy.cfg.model, policy.cfg.dueling)
+    trunk = Trunk(*encoder_and_sizes(policy.observation_space, policy.cfg.model), policy.cfg.model)
+    return Forgetful(trunk, policy.action_space, policy.cfg.model, policy.cfg.dueling)
 
 
 ForgetfulPolicy = R2D2Policy.with_updates("ForgetfulPolicy", make_model=forgetful_network)

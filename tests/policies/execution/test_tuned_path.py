@@ -18,6 +18,7 @@ from policies import (
     A2CPolicy,
     APPOPolicy,
     CQLPolicy,
+    DDPGPolicy,
     DQNPolicy,
     IMPALAPolicy,
     Loss,
@@ -77,7 +78,7 @@ CASES = {
     "cql": (CQLPolicy, VECTOR, BOUNDED, {"action_samples": 2}),
     "two-phases": (Delayed, VECTOR, THREE, SOFT_TARGET),
     "own-encoder": (DQNPolicy, MIXED, THREE, {"optimizer": {"type": "radam", "weight_decay": 0.1}}),
-    "batch-norm": (TD3Policy, VECTOR, BOUNDED, {"optimizer": {"type": "rmsprop", "eps": 0.1, "momentum": 0.5}}),
+    "batch-norm": (DDPGPolicy, VECTOR, BOUNDED, {"optimizer": {"type": "rmsprop", "eps": 0.1, "momentum": 0.5}}),
 }
 NORMALISED = {"dqn", "impala"}
 SWITCHES = {"rainbow": {"noisy": True, "distributional": {"atoms": 11, "low": -2, "high": 2}}}
@@ -85,7 +86,7 @@ SWITCHES |= {case: {"model": {"hidden_sizes": [16]}} for case in ("td3", "sac", 
 SWITCHES["td3"] |= {"explore": {"random_steps": 0, "epsilon": 0.3}}
 SWITCHES["cql"] |= {"lagrangian": True, "cloning_steps": 5}
 SWITCHES["own-encoder"] = {"model": {"encoder": Encoder, "hidden_sizes": [8], "norm": "layer", "activation": "gelu"}}
-SWITCHES["batch-norm"] = {"critics": 1, "model": {"hidden_sizes": [8], "norm": "batch", "activation": "silu"}}
+SWITCHES["batch-norm"] = {"critics": 3, "model": {"hidden_sizes": [8], "norm": "batch", "activation": "leaky_relu"}}
 
 
 def count(policy, seed):

@@ -120,7 +120,7 @@ def test_maml_adapts_it():
     ("preset", "game", "name", "count"),
     [
         ("mappo", comings_and_goings, "b", 4),  # its actor's, and its critic's for a, b and c; d never plays
-        ("ca2c", Unlike, "mover.0", 3),  # picker's observations are of another kind
+        ("ca2c", Unlike, "mover_0", 3),  # picker's observations are of another kind
         ("moa-ppo", comings_and_goings, "b", 2),
     ],
 )

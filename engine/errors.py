@@ -13,7 +13,11 @@ class ConfigError(TreadleError):
 
 
 class WiringError(TreadleError):
-    """Stages that do not fit together."""
+    """Stages that do not fit together. `stage` is the name of the one to move or mend, if that is known."""
+
+    def __init__(self, message: str = "", stage: str | None = None) -> None:
+        super().__init__(message)
+        self.stage = stage
 
 
 class NonFiniteError(TreadleError):

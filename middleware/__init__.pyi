@@ -1,3 +1,4 @@
+from .collect.assembler import EpisodeAssembler as EpisodeAssembler
 from .collect.collectors import EpisodeCollector as EpisodeCollector
 from .collect.collectors import StepCollector as StepCollector
 from .collect.collectors import epsilon_ladder as epsilon_ladder
@@ -37,5 +38,6 @@ from .sample.her import HerRewardModel as HerRewardModel
 from .sample.her import her_data_enhancer as her_data_enhancer
 from .sample.latent_actions import latent_action_enhancer as latent_action_enhancer
 from .sample.nstep import nstep_reward_enhancer as nstep_reward_enhancer
+from .sample.replay import Sampler as Sampler
 from .sample.replay import data_pusher as data_pusher
 from .sample.replay import replay_sampler as replay_sampler

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from engine.data.batch import as_array
+from engine.data.columns import Columns
 from engine.data.jit import kernel
 from engine.data.transfers import is_on_device, to_host
 
@@ -31,6 +32,14 @@ def discounted_returns(reward: Any, discount: Any, continues: Any) -> np.ndarray
     """The discounted reward-to-go of each row, with no bootstrap. Inputs and result are [rows]."""
     reward, discount, continues = _vectors(reward, discount, continues)
     return _backward_sum(reward, discount * continues)
+
+
+def fold_to_episode_ends(rows: Columns) -> np.ndarray:
+    """Make `reward` and `discount` span the rest of each row's episode. Returns the last row of that, for each."""
+    ends = rows.terminated | rows.truncated
+    rows["reward"] = discounted_returns(rows.reward, rows.discount, ~ends)
+    rows["discount"] = discounted_returns(rows.discount * ends, rows.discount, ~ends)
+    return np.flatnonzero(ends)[np.cumsum(ends) - ends]
 
 
 def gae(

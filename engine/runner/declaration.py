@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.runner.context import Context
+from engine.runner.marks import DeclaredMarks
 from engine.runner.roles import Role
 
 Middleware = Callable[[Context], Any]
@@ -19,6 +20,14 @@ class Declaration:
     wire: Callable[..., None] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # what the factory was called with
     factory: Callable[..., Middleware] | None = None
+    requires: DeclaredMarks = ()
+    forbids: DeclaredMarks = ()
+    adds: DeclaredMarks = ()
+
+    @property
+    def marks(self) -> dict[str, DeclaredMarks]:
+        """By the keyword of `@stage` that gave them."""
+        return {"requires": self.requires, "forbids": self.forbids, "adds": self.adds}
 
 
 class Void:

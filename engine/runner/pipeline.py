@@ -63,6 +63,20 @@ class Pipeline:
                 method(ctx)
                 slot.seconds += perf_counter() - start
 
+    def listeners(self, event: str, sender: Middleware) -> list[Middleware]:
+        """The method `event` of each running stage that works on the same data as `sender`."""
+        places = list(self._with_parts(None))
+        own = next((part for part, slot in places if slot.middleware is sender), None)
+        running = [slot.middleware for part, slot in places if slot.active and part == own]
+        return [getattr(each, event) for each in running if hasattr(each, event)]
+
+    def _with_parts(self, part: str | None) -> Iterator[tuple[str | None, Slot]]:
+        """A container that gives its stages one part of the data has that part's name as `part`."""
+        for slot in self.slots:
+            yield part, slot
+            if slot.inner is not None:
+                yield from slot.inner._with_parts(getattr(slot.middleware, "part", part))
+
     def __call__(self, ctx: Context) -> None:
         suspended: list[tuple[Slot, Any]] = []
         error: BaseException | None = None
@@ -94,7 +108,9 @@ class Pipeline:
 
 
 def uncalled_factory(name: str) -> WiringError:
-    return WiringError(f"{name} makes a stage but is not one itself. Call it: use {name}(...) in place of {name}.")
+    return WiringError(
+        f"{name} makes a stage but is not one itself. Call it: use {name}(...) in place of {name}.", name
+    )
 
 
 def _resume(name: str, generator: Any, error: BaseException | None) -> BaseException | None:
@@ -109,4 +125,4 @@ def _resume(name: str, generator: Any, error: BaseException | None) -> BaseExcep
         return None
     except BaseException as raised:
         return raised
-    return WiringError(f"{name} yielded twice. A stage may yield once, to let the later stages run.")
+    return WiringError(f"{name} yielded twice. A stage may yield once, to let the later stages run.", name)

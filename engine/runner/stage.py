@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from engine.errors import WiringError
 from engine.runner.context import Context
 from engine.runner.declaration import Declaration, Void
+from engine.runner.marks import DeclaredMarks, check_known, marks_of
 from engine.runner.roles import Role
 from engine.runner.task import task
 
@@ -24,17 +25,25 @@ def stage(
     roles: Iterable[Role | str] = (),
     reads: Iterable[str] = (),
     writes: Iterable[str] = (),
+    requires: DeclaredMarks = (),
+    forbids: DeclaredMarks = (),
+    adds: DeclaredMarks = (),
     wire: Callable[..., None] | None = None,
 ) -> Callable[[Factory], Factory]:
     """Declare a middleware factory, class or function of `ctx`: where it runs, and which context fields it uses.
 
     In a process with none of the `roles` the factory is not run, and the call returns a void stage that keeps the
-    declaration. `wire` is for Treadle's own stages, whose fields depend on their place: it is called as
-    `wire(wiring, arguments)` during the wiring check.
+    declaration.
+
+    The wiring check refuses the stage unless the batch that it reads has each `Mark` that it `requires`, and none that
+    it `forbids`. A mark that it `adds` brings the rules that hold for built-in stages which do the same. `wire` is for
+    Treadle's own containers and exchangers: it is called as `wire(wiring, arguments)` during the check.
     """
     template = Declaration("", frozenset(map(Role, _listed(roles))), _listed(reads), _listed(writes), wire)
+    template = replace(template, requires=_lasting(requires), forbids=_lasting(forbids), adds=_lasting(adds))
 
     def decorate(factory: Any) -> Any:
+        _check_marks(template, factory)
         if inspect.isfunction(factory) and list(inspect.signature(factory).parameters) == ["ctx"]:
             vars(factory)["__stage__"] = replace(template, name=factory.__name__)  # it is the stage itself
             return factory
@@ -57,6 +66,20 @@ def leaving_out(names: Iterable[str]) -> Iterator[None]:
 
 def _listed(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _lasting(marks: DeclaredMarks) -> DeclaredMarks:
+    """A generator could be read only once."""
+    return marks if callable(marks) else marks_of(marks, {})
+
+
+def _check_marks(template: Declaration, factory: Callable[..., Any]) -> None:
+    for keyword, marks in template.marks.items():
+        if not callable(marks):
+            check_known(marks_of(marks, {}), keyword, factory.__name__)
+        elif unknown := inspect.signature(marks).parameters.keys() - inspect.signature(factory).parameters.keys():
+            name = factory.__name__
+            raise WiringError(f"{name}'s `{keyword}` takes {min(unknown)}. Give it only parameters of {name}.", name)
 
 
 def _runs_here(template: Declaration, name: str) -> bool:

@@ -2,33 +2,29 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from engine.config.schema import RunSettings
 from engine.errors import WiringError, did_you_mean
 from engine.runner.context import COUNTERS
+from engine.runner.contract import follow
 from engine.runner.declaration import Middleware, Void, declaration_of
+from engine.runner.fields import FRESH_FIELDS, Field
+from engine.runner.marks import ANY_DATA, FRESH_DATA, Mark
 from engine.runner.pipeline import Pipeline, Slot, uncalled_factory
 from engine.runner.placement import lead_roles
 from engine.runner.roles import Role
 
-
-@dataclass
-class Field:
-    """What is known of a context field at one point in the pipeline."""
-
-    writer: str
-    roles: frozenset[Role]
-    marks: dict[str, str] = field(default_factory=dict)  # what was done to the data, and by which stage
-    certain: bool = True  # false once an undeclared stage may have changed it
-    exchanged: bool = False
-    used: bool = False  # a later stage has read it, or may have
-    readers: set[Role] = field(default_factory=set)  # the roles of those stages
+_WHERE_FROM = {
+    "trajectories": "Put a StepCollector or an EpisodeCollector earlier.",
+    "train_data": "Put postprocessor(cfg, policy) before it, or a sampler such as replay_sampler(cfg, buffer_).",
+    "train_output": "Put it after the trainer.",
+    "gradients": "Put gradient_worker(policy) before it.",
+}
 
 
 class Wiring:
-    """Follows the fields through a pipeline. A stage's `wire` function adds its own rules through these methods."""
+    """Follows the fields through a pipeline. A stage's `wire` function may add rules through these methods."""
 
     def __init__(self, given: Iterable[str], roles: Collection[Role], connected: bool, run: RunSettings) -> None:
         self.fields: dict[str, Field] = {}
@@ -38,6 +34,7 @@ class Wiring:
         self.split = connected or (bool(roles) and set(roles) != set(Role))
         self.run = run
         self.exchanges: list[Any] = []  # what each exchanger so far has found
+        self.trained: Field | None = None  # the batch that was last trained on
         self.slot: Slot
         self.slots: list[Slot] = []  # so far
         self._given = {*given, *COUNTERS}
@@ -85,13 +82,8 @@ class Wiring:
                 known.readers.add(Role.LEARNER)
             return
         slot.declared, slot.roles, slot.reads, slot.writes = True, declaration.roles, [], []
-        for name in declaration.reads:
-            self.read(name)
-        for name in declaration.writes:
-            if name in declaration.reads:
-                self.edit(name)
-            else:
-                self.write(name).certain = declaration.wire is not None
+        self.notes[note_of(declaration.name)] = slot.name
+        follow(self, declaration)
         if declaration.wire is not None:
             declaration.wire(self, declaration.arguments)
 
@@ -108,13 +100,32 @@ class Wiring:
         """Whether the context had this field before any stage ran."""
         return name in self._given
 
+    def field_named(self, name: str) -> str | None:
+        """The field that a declared name stands for here. None if an undeclared stage leaves that open."""
+        if name == ANY_DATA:
+            has_fresh = not self.fields.keys().isdisjoint(FRESH_FIELDS)
+            if "train_data" in self.fields or (self.after_undeclared and Mark.STORED in self.notes):
+                return "train_data"
+            if not has_fresh and self.after_undeclared:
+                return None
+            return "train_data" if not has_fresh and self.is_given("train_data") else self.fresh_field()
+        return self.fresh_field() if name == FRESH_DATA else name
+
+    def fresh_field(self) -> str:
+        """The field that the collector before this stage writes, which the stage hereby reads."""
+        name = "episodes" if "episodes" in self.fields else "trajectories"
+        if Mark.BY_POLICY in self.read(name).marks:
+            self.refuse(f"gets several policies' data in ctx.{name}", "Put it in for_policy(policies, name, ...).")
+        return name
+
     def read(self, name: str, fix: str | None = None) -> Field:
         if name not in self.slot.reads:
             self.slot.reads.append(name)
         known = self.fields.get(name)
         if known is None:
             if not (self.after_undeclared or self.is_given(name)):
-                fix = fix or f"Put a stage that writes it earlier.{did_you_mean(name, self.fields)}"
+                usual = f"Put a stage that writes it earlier.{did_you_mean(name, self.fields)}"
+                fix = fix or _WHERE_FROM.get(name, usual)
                 self.refuse(f"reads ctx.{name}, which no earlier stage writes", fix)
             return Field("an earlier stage", frozenset(), certain=False)
         known.used = True
@@ -136,6 +147,8 @@ class Wiring:
         written = self.fields[name] = Field(self.slot.name, self.slot.roles)
         if source is not None:
             written.marks, written.certain = dict(source.marks), source.certain
+        if name == "episodes":
+            written.marks.pop(Mark.FRAGMENTS, None)
         written.marks.update(dict.fromkeys(marks, self.slot.name))
         return written
 
@@ -147,8 +160,14 @@ class Wiring:
         """Run a rule once the whole pipeline is known."""
         self._last_checks.append((self.slot, check))
 
-    def refuse(self, problem: str, fix: str) -> NoReturn:
-        raise WiringError(f"{self.slot.name} {problem}. {fix}")
+    def refuse(self, problem: str, fix: str, misplaced: str | None = None) -> NoReturn:
+        """The message begins with the current stage. `misplaced` is the one that the fix moves, if that is another."""
+        raise WiringError(f"{self.slot.name} {problem}. {fix}", misplaced or self.slot.name)
+
+
+def note_of(factory_name: str) -> str:
+    """The key of the note that a pipeline has a stage from this factory, whatever a config calls it."""
+    return f"has {factory_name}"
 
 
 def _either(roles: Iterable[Role]) -> str:
@@ -159,11 +178,13 @@ def _check_callable(middleware: Middleware, name: str) -> None:
     if isinstance(middleware, Void):
         return
     if not callable(middleware):
-        raise WiringError(f"{middleware!r} is not a stage. A stage is a callable that takes the context.")
+        raise WiringError(f"{middleware!r} is not a stage. A stage is a callable that takes the context.", name)
     if inspect.isclass(middleware) or "__stage_factory__" in getattr(middleware, "__dict__", ()):
         raise uncalled_factory(name)
     if any(map(inspect.iscoroutinefunction, (middleware, middleware.__call__))):  # type: ignore[operator]
-        raise WiringError(f"{name} is async, and stages are not awaited. Make it a plain function or a generator.")
+        raise WiringError(
+            f"{name} is async, and stages are not awaited. Make it a plain function or a generator.", name
+        )
     if inspect.isbuiltin(middleware):
         return
     signature = inspect.signature(middleware)
@@ -171,7 +192,7 @@ def _check_callable(middleware: Middleware, name: str) -> None:
         signature.bind(None)
     except TypeError:
         raise WiringError(
-            f"{name}{signature} cannot be called with the context alone. If it makes a stage, use {name}(...)."
+            f"{name}{signature} cannot be called with the context alone. If it makes a stage, use {name}(...).", name
         ) from None
     first = next(iter(signature.parameters.values()))
     if first.name in ("cfg", "config") or (first.default is not first.empty and first.name not in ("ctx", "context")):

@@ -13,8 +13,10 @@ from gymnasium.vector.utils import create_empty_array
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, concatenate, map_columns, put, select, take
+from engine.data.reserved import refuse_reserved
 from engine.data.returns import discount_of
 from engine.envs.agents import AgentEnvs
+from engine.envs.make import Envs
 from engine.envs.masks import MASK, has_mask
 from engine.envs.multi_agent import Outcome, Turn
 from engine.envs.spaces import SpaceReader
@@ -22,6 +24,8 @@ from engine.errors import ConfigError, TreadleError, WiringError, did_you_mean
 from engine.runner.task import task
 from middleware.collect.rollout import Episode, Rollout, initial_memory
 from policies.core.agent_assignment import models_others
+from policies.core.built import BuiltPolicy
+from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
 
 _VISIBLE = "visible_agents"
@@ -31,7 +35,8 @@ Closed = tuple[np.ndarray, Columns]  # streams, and a row for each
 class _Streams:
     """One policy's agents: their memory, and the moves that they have opened."""
 
-    def __init__(self, policy: Any, envs: AgentEnvs) -> None:
+    def __init__(self, policy: BuiltPolicy, envs: AgentEnvs) -> None:
+        assert policy.seat is not None
         self.policy, self.agents = policy, policy.seat.agents
         self.count = envs.num_envs * len(self.agents)
         self.open: Any = None
@@ -40,13 +45,14 @@ class _Streams:
         self._initial = initial_memory(policy, policy.action_space, self.count)
         self.memory = map_columns(np.copy, self._initial)
 
-    def act(self, turns: Mapping[int, Turn], explore: bool, exploration: Mapping[str, float]) -> np.ndarray:
+    def act(self, turns: Mapping[int, Turn], explore: bool, exploration: Mapping[str, Any]) -> np.ndarray:
         streams = np.fromiter(turns, np.int64)
         # Always one batch size, since the fast way of acting is fixed to its shapes.
         padded = np.arange(self._most_turns) % len(streams)
         obs = take(concatenate([turn.obs for turn in turns.values()]), padded)
         memory = take(self.memory, streams[padded])
         action, state, extras = self.policy.compute_actions(obs, **memory, explore=explore, **exploration)
+        refuse_reserved(self.policy, extras)
         rows, own = Columns(obs=obs, action=action, **extras), slice(len(streams))
         if memory:
             rows["state_in"] = memory["state"]
@@ -148,7 +154,7 @@ class AgentRollout:
     def fragments(self, steps: Sequence[Mapping[str, Closed]]) -> Columns:
         """By policy, the [T, envs * its agents] columns of consecutive steps."""
         known = {key.partition("/")[0] for key in self._exploration if "/" in key}
-        for key in (key for key in self._exploration if "/" not in key and key not in known):
+        if key := next((key for key in self._exploration if "/" not in key and key not in known), None):
             raise TreadleError(f"No policy has the exploration setting '{key}'.{did_you_mean(key, known)}")
         return Columns(
             {
@@ -200,7 +206,9 @@ class AgentRollout:
         return {key: given.get(key, given[f"{key}/{name}"]) for key in own}
 
 
-def rollout_of(policy: Any, envs: Any) -> Any:
-    if isinstance(envs, AgentEnvs) != isinstance(policy, PolicyGroup):
+def rollout_of(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Any:
+    if isinstance(policy, PolicyGroup) and isinstance(envs, AgentEnvs):
+        return AgentRollout(policy, envs)
+    if isinstance(policy, PolicyGroup) or isinstance(envs, AgentEnvs):
         raise WiringError("A PolicyGroup acts in make_agent_envs(cfg), and a single policy in make_envs(cfg).")
-    return AgentRollout(policy, envs) if isinstance(envs, AgentEnvs) else Rollout(policy, envs)
+    return Rollout(policy, envs)

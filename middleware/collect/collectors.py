@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -22,10 +22,10 @@ from engine.errors import ConfigError
 from engine.notices import log
 from engine.runner.context import Context, set_lazy
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.collect.agent_rollout import rollout_of
 from middleware.collect.episodes import Pieces, ended_episodes, pieces_from_state, pieces_to_state
@@ -40,23 +40,9 @@ from policies.core.settings import CollectSettings
 _LONGEST_EPISODE = 100_000
 
 
-def wire_collector(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    for earlier in map(wiring.fields.get, flow.TIME_AXIS):
-        if earlier is not None and not earlier.used:
-            wiring.refuse(f"writes ctx.{name} before anything has read {earlier.writer}'s data", "Use one collector.")
-    if "envs" in arguments:
-        flow.needs_own_envs(wiring, arguments["envs"])
-    wiring.notes[flow.COUNTS_STEPS] = wiring.slot.name
-    if "collect_kwargs" in wiring.fields:
-        wiring.read("collect_kwargs")
-    written = wiring.write(name, *[flow.FRAGMENTS] if name == "trajectories" else [])
-    if isinstance(arguments.get("envs"), AgentEnvs):
-        if name != "trajectories":
-            wiring.refuse("cannot collect for several agents", "Use StepCollector, and episode_joiner in for_policy.")
-        written.marks[flow.BY_POLICY] = wiring.slot.name
-    flow.needs_weights(wiring)
-    if setting(arguments.get("cfg", {}), "policy.epsilon_ladder", None) and flow.HAS_LADDER not in wiring.notes:
-        log.warning("The config sets policy.epsilon_ladder, but no epsilon_ladder stage comes before the collector.")
+def collected_in(envs: Envs | AgentEnvs) -> list[Mark]:
+    """The marks of what is collected in these environments."""
+    return [Mark.COLLECTED, Mark.BY_POLICY] if isinstance(envs, AgentEnvs) else [Mark.COLLECTED]
 
 
 def refuse_endless_episodes(rollout: Rollout, needed_by: str) -> None:
@@ -122,7 +108,7 @@ class _Collector:
         return fragment
 
 
-@stage(roles=[Role.COLLECTOR], wire=partial(wire_collector, "trajectories"))
+@stage(roles=[Role.COLLECTOR], writes=["trajectories"], adds=lambda envs: [*collected_in(envs), Mark.FRAGMENTS])
 class StepCollector(_Collector):
     """Steps each environment `policy.collect.steps_per_env` times, into the [T, envs] batch `ctx.trajectories`.
 
@@ -177,7 +163,7 @@ class StepCollector(_Collector):
         return opened(collected.fragment)
 
 
-@stage(roles=[Role.COLLECTOR], wire=partial(wire_collector, "episodes"))
+@stage(roles=[Role.COLLECTOR], writes=["episodes"], adds=collected_in)
 class EpisodeCollector(_Collector):
     """Puts whole episodes, padded to [episodes, T], in `ctx.episodes`. Unfinished ones go on in the next call.
 
@@ -216,19 +202,7 @@ class EpisodeCollector(_Collector):
         self._ready = deque(to_arrays(episode) for episode in state["ready"])
 
 
-def _wire_ladder(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    wire_exploration(wiring, arguments)
-    wiring.notes[flow.HAS_LADDER] = wiring.slot.name
-    if wiring.run.collectors < 2:
-        log.warning("The epsilon ladder has one rung. Set run.collectors to 2 or more.")
-
-
-def wire_exploration(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    if collector := wiring.notes.get(flow.COUNTS_STEPS):
-        wiring.refuse(f"writes ctx.collect_kwargs after {collector} has acted", f"Put it before {collector}.")
-
-
-@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=wire_exploration)
+@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], forbids=Mark.COLLECTED)
 def exploration_schedule(**schedules: Any) -> Middleware:
     """Explore by these schedules in place of `policy.explore`, such as `epsilon=[[0, 1], [1000, 0.1]]`."""
     fields: dict[str, Any] = dict.fromkeys(schedules, (Scheduled, ...))
@@ -241,19 +215,27 @@ def exploration_schedule(**schedules: Any) -> Middleware:
     return explore
 
 
-@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], wire=_wire_ladder)
-def epsilon_ladder(policy: Policy | PolicyGroup, steepness: float) -> Middleware:
-    """Give each collector its own epsilon (Horgan 2018), from the policy's down to that ** (1 + steepness)."""
-    collectors, index = task.settings.run.collectors, task.router.index
-    exponent = 1 + steepness * index / max(collectors - 1, 1)
+class _Ladder:
+    def __init__(self, policy: Policy | PolicyGroup, steepness: float) -> None:
+        self._policy, self._collectors, self._index = policy, task.settings.run.collectors, task.router.index
+        self._exponent = 1 + steepness * self._index / max(self._collectors - 1, 1)
 
-    def explore(ctx: Context) -> None:
+    def on_start(self, ctx: Context) -> None:
+        if self._collectors < 2:
+            log.warning("The epsilon ladder has one rung. Set run.collectors to 2 or more.")
+
+    def __call__(self, ctx: Context) -> None:
+        policy, exponent = self._policy, self._exponent
         values = {**policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
         rung = {name: value**exponent for name, value in values.items() if name.partition("/")[0] == "epsilon"}
         if not rung:
             raise ConfigError(f"epsilon_ladder needs an epsilon, and {type(policy).__name__} has none. Take it out.")
         ctx.collect_kwargs = {**values, **rung}
         for name, value in rung.items():
-            ctx.log(f"roles/collector-{index}/{name}", value)
+            ctx.log(f"roles/collector-{self._index}/{name}", value)
 
-    return explore
+
+@stage(roles=[Role.COLLECTOR], writes=["collect_kwargs"], forbids=Mark.COLLECTED)
+def epsilon_ladder(policy: Policy | PolicyGroup, steepness: float) -> Middleware:
+    """Give each collector its own epsilon (Horgan 2018), from the policy's down to that ** (1 + steepness)."""
+    return _Ladder(policy, steepness)

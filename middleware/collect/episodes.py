@@ -1,4 +1,4 @@
-"""Gathering fragments into whole episodes, and summing over those."""
+"""Gathering fragments into whole episodes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +8,12 @@ import numpy as np
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.data.layouts import pad_episodes
-from engine.data.returns import discounted_returns
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import FRESH_DATA
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.monitor.untrained import HoldsRowsBack
 
@@ -38,14 +37,6 @@ def ended_episodes(unfinished: Pieces, fragment: Columns) -> list[Columns]:
     for stream in range(len(unfinished)):
         add_piece(stream, row_count(fragment))
     return episodes
-
-
-def fold_to_episode_ends(rows: Columns) -> np.ndarray:
-    """Make `reward` and `discount` span the rest of each row's episode. Returns the last row of that, for each."""
-    ends = rows.terminated | rows.truncated
-    rows["reward"] = discounted_returns(rows.reward, rows.discount, ~ends)
-    rows["discount"] = discounted_returns(rows.discount * ends, rows.discount, ~ends)
-    return np.flatnonzero(ends)[np.cumsum(ends) - ends]
 
 
 def pieces_to_state(unfinished: Pieces) -> Pieces:
@@ -84,17 +75,12 @@ class _EpisodeJoiner(HoldsRowsBack):
         self._unfinished = {first: pieces_from_state(each) for first, each in state["unfinished"].items()}
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    if flow.collected_field(wiring) == "episodes":
-        wiring.refuse("gets whole episodes already", "Take it out.")
-    source = wiring.read("trajectories")
-    wiring.slot.roles = frozenset(
-        [Role.LEARNER if source.exchanged or Role.LEARNER in source.roles else Role.COLLECTOR]
-    )
-    wiring.write("episodes", source=source).marks.pop(flow.FRAGMENTS, None)
-
-
-@stage(roles=[Role.LEARNER, Role.COLLECTOR], wire=_wire)
+@stage(
+    roles=[Role.LEARNER, Role.COLLECTOR],
+    reads=[FRESH_DATA],
+    writes=["episodes"],
+    forbids={"episodes": "Those are whole already, so take it out."},
+)
 def episode_joiner() -> Middleware:
     """Hold the rows of `ctx.trajectories` until their episode ends, and then give it in the padded `ctx.episodes`."""
     return _EpisodeJoiner()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, cast
 
 from engine.config.schema import EvalSettings, group
 from engine.datasets.spaces import are_alike
@@ -16,14 +16,14 @@ from engine.errors import ConfigError
 from engine.notices import Notices
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
 from middleware.collect.agent_rollout import rollout_of
 from middleware.collect.rollout import Episode, Transition
 from middleware.collect.tasks import adapted_to_fresh_tasks, exploring_by
+from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
 
@@ -67,7 +67,7 @@ def own_draws(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Iterator[
     with ExitStack() as stack:
         for name, each in policy.items() if isinstance(policy, PolicyGroup) else [("", policy)]:
             if hasattr(each, "rng"):
-                stack.enter_context(exploring_by(each, envs.rng(f"actions {name}")))
+                stack.enter_context(exploring_by(cast(BuiltPolicy, each), envs.rng(f"actions {name}")))
         yield
 
 
@@ -117,7 +117,8 @@ def evaluate(
     longest = settings.max_episode_steps
     before: list[Episode] = []
     if not isinstance(policy, PolicyGroup) and policy.adapts_to_tasks:
-        before, episodes = _before_and_after_adapting(policy, envs, settings.episodes, longest, acting)
+        learner, own_envs = cast(BuiltPolicy, policy), cast(Envs, envs)
+        before, episodes = _before_and_after_adapting(learner, own_envs, settings.episodes, longest, acting)
     else:
         episodes = _episodes(policy, envs, settings.episodes, longest, **acting)
     if any(episode.length >= longest for episode in episodes):
@@ -142,7 +143,7 @@ def _episodes(
 
 
 def _before_and_after_adapting(
-    policy: Policy, envs: Any, tasks: int, longest: int, acting: Mapping[str, Any]
+    policy: BuiltPolicy, envs: Envs, tasks: int, longest: int, acting: Mapping[str, Any]
 ) -> tuple[list[Episode], ...]:
     before, after = [], []
     for params in adapted_to_fresh_tasks(policy, envs, tasks):
@@ -161,7 +162,7 @@ class _Evaluator:
     def on_start(self, ctx: Context) -> None:
         if self._settings.env.is_set:
             check_fits(self._policy, self._envs)
-        policy: Any = self._policy
+        policy = cast(BuiltPolicy, self._policy)
         tasks = policy.cfg.collect.tasks if getattr(policy, "adapts_to_tasks", False) else 0
         try_out(self._envs, tasks, self._share_statistics)
         self._stop_if_reached()  # a resumed run may have
@@ -202,12 +203,7 @@ class _Evaluator:
         return figures["return"]
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    flow.needs_own_envs(wiring, arguments["envs"])
-    flow.needs_weights(wiring)
-
-
-@stage(roles=[Role.EVALUATOR], writes=["eval_value"], wire=_wire)
+@stage(roles=[Role.EVALUATOR], writes=["eval_value"], adds=Mark.EVALUATED)
 def interaction_evaluator(cfg: Mapping[str, Any], policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Middleware:
     """Put the mean return in `ctx.eval_value` every `eval.every` steps, and once more for the final weights."""
     return _Evaluator(cfg, policy, envs)

@@ -14,6 +14,7 @@ from engine.envs.spaces import SpaceReader, as_policy_actions
 from engine.seeding import derive_seed
 from middleware.collect.evaluator import play
 from middleware.collect.rollout import Episode, fragment_of
+from policies.core.built import BuiltPolicy
 from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
 
@@ -21,7 +22,7 @@ from policies.networks.masks import mask_of
 class Behaviour:
     """A policy's actions, with a share of them replaced by random ones."""
 
-    def __init__(self, policy: Any, envs: Envs, sample: bool, share: float, seed: int) -> None:
+    def __init__(self, policy: BuiltPolicy, envs: Envs, sample: bool, share: float, seed: int) -> None:
         self.get_initial_state = policy.get_initial_state
         self._policy, self._sample, self._share = policy, sample, share
         self._rng = policy.rng = np.random.default_rng(seed)

@@ -8,6 +8,7 @@ from gymnasium import Space
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, map_columns, stack
+from engine.data.reserved import refuse_reserved
 from engine.data.returns import discount_of
 from engine.envs.kept_info import INFO
 from engine.envs.make import Envs
@@ -45,7 +46,7 @@ class Rollout:
         self.restarted = False  # the loaded episodes could not go on; for the caller to clear
         self._policy, self._envs = policy, envs
         self._coordinator = task.coordinator
-        self._begun = False
+        self._begun = self._has_acted = False
         self._obs: Any = None
         self._memory = self._initial_memory = initial_memory(policy, envs.action_space, envs.num_envs)
 
@@ -54,6 +55,9 @@ class Rollout:
             self.begin()
         obs, memory = self._obs, self._memory
         action, state, extras = self._policy.compute_actions(obs, **memory, explore=explore, **exploration)
+        if not self._has_acted:
+            self._has_acted = True
+            refuse_reserved(self._policy, extras)
         step = self._envs.step(action)
         self._obs = step.obs
         self._coordinator.stepped(sum(step.valid))

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,14 +13,15 @@ from engine.envs.make import Envs
 from engine.envs.tasks import check_offers_tasks, fresh_tasks
 from engine.errors import ConfigError
 from engine.runner.context import Context
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
-from middleware.collect.collectors import log_episode, log_info, refuse_endless_episodes, wire_collector
+from middleware.collect.collectors import collected_in, log_episode, log_info, refuse_endless_episodes
 from middleware.collect.rollout import Episode, Rollout, fragment_of
 from policies.core.adaptation import Params
+from policies.core.built import BuiltPolicy
+from policies.core.contract import Policy
 
 
 class Round(NamedTuple):
@@ -30,7 +30,7 @@ class Round(NamedTuple):
     steps: int  # with those that some environments took while they waited for the others
 
 
-def play_round(policy: Any, envs: Envs, count: int, params: Params | None) -> Round:
+def play_round(policy: BuiltPolicy, envs: Envs, count: int, params: Params | None) -> Round:
     """`count` fresh episodes, exploring. Each environment owes a fixed share, since the first to end are short."""
     rollout, owed = Rollout(policy, envs), np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
     transitions, wanted, episodes = [], [], []
@@ -52,12 +52,12 @@ def labelled(rows: Columns, number: int, adaptation: int) -> Columns:
     return Columns(rows, task=np.full(row_count(rows), number), adaptation=np.full(row_count(rows), adaptation))
 
 
-def adapted(policy: Any, rows: Columns, params: Params | None) -> Params:
+def adapted(policy: BuiltPolicy, rows: Columns, params: Params | None) -> Params:
     """The weights after one more step, on a round that was played with `params`."""
     return policy.adapt(policy.postprocess_trajectory(make_batch(labelled(rows, 0, 0))), params)
 
 
-def adapt_in(policy: Any, envs: Envs, episodes: int, steps: int) -> tuple[Params | None, list[Round]]:
+def adapt_in(policy: BuiltPolicy, envs: Envs, episodes: int, steps: int) -> tuple[Params | None, list[Round]]:
     """The weights after `steps` steps in the environments' present task, and the round that each step was on."""
     params, rounds = None, []
     for _ in range(steps):
@@ -66,7 +66,7 @@ def adapt_in(policy: Any, envs: Envs, episodes: int, steps: int) -> tuple[Params
     return params, rounds
 
 
-def adapted_to_fresh_tasks(policy: Any, envs: Envs, count: int) -> Iterator[Params | None]:
+def adapted_to_fresh_tasks(policy: BuiltPolicy, envs: Envs, count: int) -> Iterator[Params | None]:
     """For evaluation: the weights adapted to each of `count` tasks, while the environments are set to it."""
     for _ in fresh_tasks(envs, count):
         with exploring_by(policy, envs.rng("exploration")):
@@ -75,7 +75,7 @@ def adapted_to_fresh_tasks(policy: Any, envs: Envs, count: int) -> Iterator[Para
 
 
 @contextmanager
-def exploring_by(policy: Any, rng: np.random.Generator) -> Iterator[None]:
+def exploring_by(policy: BuiltPolicy, rng: np.random.Generator) -> Iterator[None]:
     """Leave the policy's own generator as it is, so that evaluating does not change what is learned."""
     own, policy.rng = policy.rng, rng
     try:
@@ -84,22 +84,12 @@ def exploring_by(policy: Any, rng: np.random.Generator) -> Iterator[None]:
         policy.rng = own
 
 
-def refuse_reward_models(wiring: Wiring) -> None:
-    def check() -> None:
-        if estimator := wiring.notes.get(flow.REWARDED):
-            wiring.refuse(f"adapts to rewards that {estimator} has not changed", "Shape them in env.wrappers instead.")
-
-    wiring.at_end(check)
-
-
-def _wire(name: str, wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    wire_collector(name, wiring, arguments)
-    if "collect_kwargs" in wiring.fields:
-        wiring.refuse("explores as the policy does, and has no use for ctx.collect_kwargs", "Take out what writes it.")
-    refuse_reward_models(wiring)
-
-
-@stage(roles=[Role.COLLECTOR], wire=partial(_wire, "episodes"))
+@stage(
+    roles=[Role.COLLECTOR],
+    writes=["episodes"],
+    forbids={"collect_kwargs": "It explores as the policy does, so take {by} out."},
+    adds=lambda envs: [*collected_in(envs), Mark.ADAPTED_TO],
+)
 class TaskCollector:
     """Draws `policy.collect.tasks` tasks, and in each plays a round before every inner step and one after the last.
 
@@ -107,14 +97,15 @@ class TaskCollector:
     which is the number of steps taken before that round.
     """
 
-    def __init__(self, cfg: Mapping[str, Any], policy: Any, envs: Envs) -> None:
+    def __init__(self, cfg: Mapping[str, Any], policy: Policy, envs: Envs) -> None:
         if not policy.adapts_to_tasks:
             raise ConfigError(
                 f"TaskCollector needs a policy that adapts to an environment's tasks, and {type(policy).__name__} "
                 "does not. Use MAMLPolicy, or one derived from it."
             )
         check_offers_tasks(envs)
-        self._policy, self._envs = policy, envs
+        self._policy = policy = cast(BuiltPolicy, policy)
+        self._envs = envs
         self._tasks, self._episodes = policy.cfg.collect.tasks, policy.cfg.collect.episodes
         if self._episodes < envs.num_envs:
             raise ConfigError(

@@ -11,17 +11,22 @@ from engine.data.batch import make_batch, to_arrays
 from engine.distributed.driver import Driver, Report
 from engine.distributed.peer import fields_of
 from engine.distributed.worker import Worker
+from engine.runner import rules
 from engine.runner.context import COUNTERS, Context
 from engine.runner.coordinator import Shared, counters_of
+from engine.runner.fields import Field
+from engine.runner.marks import Mark
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import current_task, task
-from engine.runner.wiring import Field, Wiring
+from engine.runner.wiring import Wiring
 from middleware import flow
 from middleware.exchange.merging import merge_field
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
+
+_NEEDS_LOCKSTEP = "needs data from its present weights"  # the note names the policy
 
 
 @dataclass
@@ -47,6 +52,8 @@ def _wire_context(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
         if not known.exchanged and name not in COUNTERS:
             known.exchanged, known.readers = True, {Role.LEARNER} if name in named else set()
             exchange.fields[name] = known
+            known.marks[Mark.EXCHANGED] = wiring.slot.name
+    wiring.notes[Mark.EXCHANGED] = wiring.slot.name
     wiring.exchanges.append(exchange)
     wiring.at_end(lambda: _route(wiring, exchange))
 
@@ -91,7 +98,7 @@ def _route_down(wiring: Wiring, name: str, known: Field, reader: Role, gathering
 
 
 def _in_lockstep(wiring: Wiring) -> bool:
-    asked, needed_by = wiring.run.lockstep, wiring.notes.get(flow.NEEDS_LOCKSTEP)
+    asked, needed_by = wiring.run.lockstep, wiring.notes.get(_NEEDS_LOCKSTEP)
     if needed_by and asked is False:
         wiring.refuse(
             f"cannot let collectors run ahead: {needed_by} trains only on data from its present weights",
@@ -160,9 +167,9 @@ class ContextExchanger:
 
 def _wire_model(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     policy = arguments["policy"]
-    wiring.notes[flow.SHARES_WEIGHTS] = wiring.slot.name
+    wiring.notes[rules.SHARES_WEIGHTS] = wiring.slot.name
     if not (policy.tolerates_lag or policy.trains_on == "replay"):
-        wiring.notes[flow.NEEDS_LOCKSTEP] = type(policy).__name__
+        wiring.notes[_NEEDS_LOCKSTEP] = type(policy).__name__
 
 
 @stage(wire=_wire_model)

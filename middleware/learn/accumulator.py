@@ -12,10 +12,9 @@ from engine.data.transfers import join_rows, opened, to_host
 from engine.errors import ConfigError
 from engine.runner.context import Context, peek, replace_unbuilt
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.wiring import Wiring
-from middleware import flow
 from middleware.monitor.untrained import HoldsRowsBack
 
 
@@ -53,18 +52,12 @@ class _Accumulator(HoldsRowsBack):
         self._held = [to_arrays(rows) for rows in state["held"]]
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    batch = wiring.read("train_data", "Put postprocessor(cfg, policy) before it.")
-    if flow.REPLAYED in batch.marks:
-        wiring.refuse(
-            f"gets ctx.train_data from {batch.marks[flow.REPLAYED]}, which draws full batches", "Take it out."
-        )
-    if flow.TRAINED_ON in batch.marks:
-        wiring.refuse("gets ctx.train_data once it is trained on", f"Put it before {batch.marks[flow.TRAINED_ON]}.")
-    wiring.edit("train_data")
-
-
-@stage(roles=[Role.LEARNER], wire=_wire)
+@stage(
+    roles=[Role.LEARNER],
+    reads=["train_data"],
+    writes=["train_data"],
+    forbids={Mark.REPLAYED: "Those batches are full already, so take it out.", Mark.TRAINED_ON: "Put it before {by}."},
+)
 def batch_accumulator(cfg: Mapping[str, Any]) -> Middleware:
     """Hold the postprocessor's rows until there are `policy.learn.batch_size`; until then `ctx.train_data` is None.
 

@@ -8,15 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.distributed.peer import Peer
+from engine.errors import WiringError
 from engine.runner.context import Context
 from engine.runner.coordinator import Shared
 from engine.runner.declaration import Middleware
+from engine.runner.marks import FRESH_DATA, Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
-from middleware import flow
-from middleware.learn.learners import postprocessed, wire_postprocessing
+from middleware.learn.learners import postprocessed, unfit_to_postprocess
+from middleware.learn.normalizing import needs_normalizer_updater
 from policies.core.contract import Policy
 from policies.execution.hogwild import SharedModel
 
@@ -94,9 +96,15 @@ class _GradientApplier:
 
 
 def _wire_worker(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    if arguments["policy"].trains_on == "replay":
-        wiring.refuse(f"has only fresh data, but {type(arguments['policy']).__name__} needs replay", "Use trainer.")
-    wire_postprocessing(wiring, arguments["policy"], "gradients")
+    policy = arguments["policy"]
+    if policy.trains_on == "replay":
+        wiring.refuse(f"has only fresh data, but {type(policy).__name__} needs replay", "Use trainer.")
+    if (epochs := getattr(getattr(getattr(policy, "cfg", None), "learn", None), "epochs", 1)) > 1:
+        wiring.refuse(
+            f"takes one gradient from each rollout, so policy.learn.epochs={epochs} would have no effect",
+            "Set it to 1, or use postprocessor and trainer.",
+        )
+    needs_normalizer_updater(wiring, policy)
 
     def is_applied() -> None:
         if not wiring.fields["gradients"].readers:
@@ -105,24 +113,23 @@ def _wire_worker(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     wiring.at_end(is_applied)
 
 
-def _wire_applier(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    gradients = wiring.read("gradients", "Put gradient_worker(policy) before it.")
-    if flow.REWARDED in wiring.notes and flow.REWARDED not in gradients.marks and gradients.certain:
-        wiring.refuse(
-            f"gets ctx.gradients without the rewards of {wiring.notes[flow.REWARDED]}",
-            "Reward models run on the learner, so use postprocessor and trainer.",
-        )
-    if wiring.run.learners > 1:
-        wiring.refuse("computes nothing that several learners could share", "Set run.learners=1.")
-
-
-@stage(roles=[Role.COLLECTOR], wire=_wire_worker)
+@stage(
+    roles=[Role.COLLECTOR],
+    reads=[FRESH_DATA],
+    writes=["gradients"],
+    forbids=unfit_to_postprocess,
+    adds=Mark.POSTPROCESSED,
+    wire=_wire_worker,
+)
 def gradient_worker(policy: Policy) -> Middleware:
     """Postprocess the fresh data where it was collected, and put its gradients in the list `ctx.gradients`."""
     return _GradientWorker(policy)
 
 
-@stage(roles=[Role.LEARNER], writes=["train_output"], wire=_wire_applier)
+@stage(roles=[Role.LEARNER], reads=["gradients"], writes=["train_output"], adds=Mark.TRAINED_ON)
 def gradient_applier(policy: Policy) -> Middleware:
     """Make an update from each of `ctx.gradients`."""
+    if task.settings.run.learners > 1:
+        name = "gradient_applier"
+        raise WiringError(f"{name} computes nothing that several learners could share. Set run.learners=1.", name)
     return _GradientApplier(policy)

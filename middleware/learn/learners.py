@@ -13,12 +13,14 @@ from engine.data.layouts import last_of_stream, stream_rows
 from engine.data.transfers import device_of, join_rows, opened, to_host
 from engine.errors import ConfigError
 from engine.notices import log
+from engine.runner import rules
 from engine.runner.context import Context, peek, set_lazy
 from engine.runner.declaration import Middleware
+from engine.runner.marks import FRESH_DATA, Mark, Marks
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
+from engine.runner.wiring import Wiring, note_of
 from middleware import flow
 from middleware.learn.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
 from middleware.learn.normalizing import needs_normalizer_updater
@@ -26,40 +28,22 @@ from policies.core.built import BuiltPolicy, is_built_in
 from policies.core.contract import Policy
 from policies.core.model_choice import layers_with_modes
 
-_STAGE_OF_GROUP = {
-    "her": (flow.RELABELS, "her_data_enhancer"),
-    "mbpo": (flow.IMAGINES, "mbpo_data_enhancer"),
-    "mb_mpo": (flow.IMAGINES_TASKS, "imagined_task_sampler"),
-    "sil": (flow.SELF_IMITATES, "self_imitation_trainer"),
+_STAGE_OF_SETTING = {  # what shows that the setting takes effect, and the stage that usually sees to it
+    "her": (Mark.RELABELLED, "her_data_enhancer"),
+    "mbpo": (Mark.IMAGINED, "mbpo_data_enhancer"),
+    "mb_mpo": (Mark.IMAGINED, "imagined_task_sampler"),
+    "sil": (note_of("self_imitation_trainer"), "self_imitation_trainer"),
+    "policy.epsilon_ladder": (note_of("epsilon_ladder"), "epsilon_ladder"),
 }
 
 
-def wire_postprocessing(wiring: Wiring, policy: Policy, result: str) -> None:
-    name = flow.collected_field(wiring)
-    source = wiring.read(name)
-    if policy.trains_on != "replay" and flow.FOLDED in source.marks:
-        wiring.refuse(
-            f"sums over ctx.{name}, whose rewards {source.marks[flow.FOLDED]} has summed already",
-            f"Take {source.marks[flow.FOLDED]} out.",
+def unfit_to_postprocess(policy: Policy) -> Marks:
+    unfit = {} if policy.trains_on == "replay" else {Mark.FOLDED: "It sums the rewards itself, so take {by} out."}
+    if policy.trains_on == "episodes":
+        unfit[Mark.FRAGMENTS] = (
+            f"{type(policy).__name__} needs whole episodes. Use EpisodeCollector in place of {{by}}."
         )
-    if policy.trains_on == "episodes" and flow.FRAGMENTS in source.marks:
-        wiring.refuse(
-            f"gets fragments in ctx.{name}, but {type(policy).__name__} needs whole episodes",
-            f"Use EpisodeCollector in place of {source.marks[flow.FRAGMENTS]}.",
-        )
-    if result == "gradients":
-        _check_one_gradient_is_wanted(wiring, policy)
-        needs_normalizer_updater(wiring, policy)
-    wiring.write(result, flow.POSTPROCESSED, source=source)
-
-
-def _check_one_gradient_is_wanted(wiring: Wiring, policy: Any) -> None:
-    learn = getattr(getattr(policy, "cfg", None), "learn", None)
-    if (epochs := getattr(learn, "epochs", 1)) > 1:
-        wiring.refuse(
-            f"takes one gradient from each rollout, so policy.learn.epochs={epochs} would have no effect",
-            "Set it to 1, or use postprocessor and trainer.",
-        )
+    return unfit
 
 
 def postprocessed(ctx: Context, policy: Policy) -> Any:
@@ -83,7 +67,13 @@ def _fresh_rows(ctx: Context) -> list[Any] | None:
     return [make_batch(rows), ctx.other_agents(np.nonzero(columns["valid"].T)[1], stream)]
 
 
-@stage(roles=[Role.LEARNER], wire=lambda wiring, given: wire_postprocessing(wiring, given["policy"], "train_data"))
+@stage(
+    roles=[Role.LEARNER],
+    reads=[FRESH_DATA],
+    writes=["train_data"],
+    forbids=unfit_to_postprocess,
+    adds=Mark.POSTPROCESSED,
+)
 def postprocessor(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
     """Make fresh data into the rows of `ctx.train_data`, with the columns that the policy adds (GAE, returns).
 
@@ -190,70 +180,55 @@ class _Trainer:
 
 
 def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
+    """The batch must have the layout that this policy and its settings ask for."""
     policy = arguments["policy"]
     name, replays = type(policy).__name__, policy.trains_on == "replay"
     source = "replay_sampler(cfg, buffer_)" if replays else "postprocessor(cfg, policy)"
-    batch = wiring.read("train_data", f"Put {source} before it.")
-    if flow.REPLAYED in batch.marks and not replays:
+    batch = wiring.read("train_data")
+    if Mark.REPLAYED in batch.marks and not replays:
         wiring.refuse(
             f"gets ctx.train_data from replay, but {name} trains on fresh {policy.trains_on}",
-            f"Use {source} in place of {batch.marks[flow.REPLAYED]}.",
+            f"Use {source} in place of {batch.marks[Mark.REPLAYED]}.",
         )
-    if batch.certain and policy.takes_sequences != (flow.SEQUENCES in batch.marks):
+    if batch.certain and policy.takes_sequences != (Mark.SEQUENCES in batch.marks):
         got, wanted = ("single rows", "sequences") if policy.takes_sequences else ("sequences", "single rows")
         wiring.refuse(
             f"gets {got} in ctx.train_data from {batch.writer}, but {name} trains on {wanted}",
             f"Use {source}, with the cfg that the policy has.",
         )
-    if flow.WINDOWS in batch.marks and batch.certain:
+    if Mark.WINDOWS in batch.marks and batch.certain:
         wiring.refuse(
-            f"gets windows of policy.nstep rows in ctx.train_data from {batch.marks[flow.WINDOWS]}, but {name} "
+            f"gets windows of policy.nstep rows in ctx.train_data from {batch.marks[Mark.WINDOWS]}, but {name} "
             f"trains on {'their sums' if policy.takes_sequences else 'single rows'}",
             "Put nstep_reward_enhancer(cfg) before it, or set policy.nstep=1.",
         )
     nstep = setting(arguments["cfg"], "policy.nstep", 1)
-    if nstep > 1 and flow.POSTPROCESSED in batch.marks and flow.FOLDED not in batch.marks and batch.certain:
+    if nstep > 1 and Mark.POSTPROCESSED in batch.marks and Mark.FOLDED not in batch.marks and batch.certain:
         wiring.refuse(
             f"gets one-step rows in ctx.train_data, though policy.nstep is {nstep}",
-            f"Put nstep_reward_enhancer(cfg) before {batch.marks[flow.POSTPROCESSED]}, or set policy.nstep=1.",
+            f"Put nstep_reward_enhancer(cfg) before {batch.marks[Mark.POSTPROCESSED]}, or set policy.nstep=1.",
         )
-    if flow.LOOPED in batch.marks:
-        wiring.refuse("would train on only the last ctx.train_data that update_loop draws", "Move it into the loop.")
-    if flow.REPLAYED in batch.marks and getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
+    if Mark.REPLAYED in batch.marks and getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
         wiring.refuse(
             f"gets ctx.train_data from replay, which never calls {name}'s postprocess_fn",
             "Do that work in the loss, or record the columns with extra_action_out_fn.",
         )
-    traced = batch.certain or flow.REPLAYED in batch.marks
-    if flow.REWARDED in wiring.notes and flow.REWARDED not in batch.marks and traced:
-        wiring.refuse(
-            f"gets ctx.train_data without the rewards of {wiring.notes[flow.REWARDED]}",
-            f"Put {wiring.notes[flow.REWARDED]} after {batch.writer}.",
-        )
-    batch.marks[flow.TRAINED_ON] = wiring.slot.name
     needs_normalizer_updater(wiring, policy)
-    wiring.at_end(lambda: _check_nothing_is_lost(wiring, arguments["cfg"]))
+    wiring.at_end(lambda: _warn_of_idle_settings(wiring, arguments["cfg"]))
 
 
-def _check_nothing_is_lost(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
-    for name in (*flow.TIME_AXIS, "train_data"):
-        last = wiring.fields.get(name)
-        if last is not None and not last.used:
-            wiring.refuse(
-                f"never sees what {last.writer} puts in ctx.{name}, since no later stage reads it",
-                f"Put {last.writer} earlier.",
-            )
+def _warn_of_idle_settings(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
     ratio, batch = setting(cfg, "policy.learn.updates_per_step", 1), wiring.fields.get("train_data")
-    if ratio != 1 and batch is not None and flow.REPLAYED in batch.marks and flow.LOOPED not in batch.marks:
+    if ratio != 1 and batch is not None and Mark.REPLAYED in batch.marks and rules.LOOPED not in batch.marks:
         log.warning("The config sets policy.learn.updates_per_step, but the trainer is in no update_loop.")
-    for name, (note, needed) in _STAGE_OF_GROUP.items():
+    for name, (note, needed) in _STAGE_OF_SETTING.items():
         if setting(cfg, name, None) and note not in wiring.notes:
             log.warning(f"The config sets `{name}`, but the pipeline has no {needed}.")
-    if (setting(cfg, "reward_model.type", None) or "none") != "none" and flow.REWARDED not in wiring.notes:
+    if (setting(cfg, "reward_model.type", None) or "none") != "none" and Mark.REWARDED not in wiring.notes:
         log.warning("The config sets reward_model.type, but the pipeline has no reward_estimator.")
 
 
-@stage(roles=[Role.LEARNER], writes=["train_output"], wire=_wire_trainer)
+@stage(roles=[Role.LEARNER], reads=["train_data"], writes=["train_output"], adds=Mark.TRAINED_ON, wire=_wire_trainer)
 def trainer(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
     """Train on `ctx.train_data`: one update, or `policy.learn.epochs` passes in shuffled minibatches.
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config.schema import setting
+from engine.runner import rules
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -47,7 +49,6 @@ class _UpdateLoop(HoldsTrainingBack):
 
 
 def _wire_loop(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    flow.needs_env_steps(wiring, "makes its updates in proportion to environment steps")
     if not arguments["stages"]:
         wiring.refuse("has no stages to repeat", "Pass it a sampler and a trainer.")
     outside = wiring.fields.pop("train_data", None)
@@ -55,22 +56,24 @@ def _wire_loop(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
         wiring.refuse(
             f"clears ctx.train_data for each update, so the batch from {outside.writer} would be lost",
             "Move the sampler and the stages after it into the loop.",
+            misplaced=outside.writer,
         )
     loop, noted = wiring.slot, set(wiring.notes)
     inner = loop.inner or Pipeline(arguments["stages"])  # a void loop has none, but every process checks it all
     wiring.visit(inner)
     wiring.slot = loop
     repeated = [slot.name for slot in inner.slots if not flow.TIME_AXIS.keys().isdisjoint(slot.writes)]
-    repeated += [wiring.notes[note] for note in wiring.notes.keys() - noted if note.startswith(flow.PUSHED)]
+    repeated += [wiring.notes[note] for note in wiring.notes.keys() - noted if note.startswith(Mark.STORED)]
     if repeated:
-        wiring.refuse(f"would repeat {repeated[0]}, which must run once an iteration", "Move it out of the loop.")
-    if flow.AWAITS_ERRORS not in noted:
-        wiring.notes.pop(flow.AWAITS_ERRORS, None)
+        problem = f"would repeat {repeated[0]}, which must run once an iteration"
+        wiring.refuse(problem, "Move it out of the loop.", misplaced=repeated[0])
+    if rules.AWAITS_ERRORS not in noted:
+        wiring.notes.pop(rules.AWAITS_ERRORS, None)
     if "train_data" in wiring.fields:
-        wiring.fields["train_data"].marks[flow.LOOPED] = loop.name
+        wiring.fields["train_data"].marks[rules.LOOPED] = loop.name
 
 
-@stage(roles=[Role.LEARNER], wire=_wire_loop)
+@stage(roles=[Role.LEARNER], requires=Mark.COLLECTED, wire=_wire_loop)
 def update_loop(cfg: Mapping[str, Any], *stages: Middleware) -> Middleware:
     """Run `stages` `policy.learn.updates_per_step` times for each new step, once past `policy.learn.warmup_steps`."""
     return _UpdateLoop(cfg, stages)

@@ -1,7 +1,7 @@
 """The stage that keeps a policy's normaliser up to date."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,22 +11,26 @@ from engine.data.moments import moments_of
 from engine.data.returns import discounted_returns
 from engine.data.transfers import device_of, opened, to_host
 from engine.notices import log
+from engine.runner import rules
 from engine.runner.context import Context
 from engine.runner.coordinator import Shared
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
 from middleware import flow
+from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 
 _FOR_RETURNS = {"reward", "terminated", "truncated", "valid", "restarted", "stream"}
 
 
 class _NormalizerUpdater:
-    def __init__(self, policy: Any) -> None:
-        self._normalizer, self._gamma = policy.normalizer, policy.cfg.discount_factor
+    def __init__(self, policy: Policy) -> None:
+        assert policy.normalizer is not None
+        self._normalizer, self._gamma = policy.normalizer, cast(BuiltPolicy, policy).cfg.discount_factor
         self._unfinished: dict[int, np.ndarray] = {}  # each environment's return so far, by a fragment's first stream
         self.may_start_fresh = policy.normalizer.is_optional
 
@@ -72,7 +76,7 @@ class _NormalizerUpdater:
         return self._unfinished[first]
 
 
-def count_recorded(policy: Any, rows: Columns) -> None:
+def count_recorded(policy: Policy, rows: Columns) -> None:
     """Give the policy's normaliser, if it has one, the statistics of a dataset's rows."""
     if (normalizer := policy.normalizer) is None:
         return
@@ -90,7 +94,7 @@ def note_counted(wiring: Wiring, policy: Policy) -> None:
 
 
 def _note(policy: Policy) -> str:
-    return flow.note_on(policy.normalizer, flow.PUSHED)  # update_loop refuses to repeat a stage that pushes fresh data
+    return rules.note_on(policy.normalizer, Mark.STORED)  # update_loop refuses to repeat a stage that stores data
 
 
 def needs_normalizer_updater(wiring: Wiring, policy: Policy) -> None:
@@ -119,8 +123,8 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     if policy.normalizer is None:
         return
     note_counted(wiring, policy)
-    name = flow.collected_field(wiring)
-    if policy.normalizer.scales_rewards and (folder := wiring.read(name).marks.get(flow.FOLDED)):
+    name = wiring.fresh_field()
+    if policy.normalizer.scales_rewards and (folder := wiring.read(name).marks.get(Mark.FOLDED)):
         wiring.refuse(
             f"needs each step's own reward, but {folder} has summed those in ctx.{name}",
             f"Put {folder} after it.",

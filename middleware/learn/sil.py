@@ -1,35 +1,34 @@
 """Self-imitation learning (Oh 2018): a replay of finished episodes beside an on-policy learner."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from engine.config.schedules import value_at
-from engine.config.schema import group
-from engine.data.batch import to_arrays
-from engine.data.columns import Columns, concatenate, row_count, select
-from engine.data.layouts import swap_axes
-from engine.data.transfers import to_host
-from engine.datasets.dataset import Dataset
-from engine.errors import ConfigError
-from engine.notices import log
-from engine.replay.buffer import ReplayBuffer
-from engine.runner.context import Context
-from engine.runner.declaration import Middleware
-from engine.runner.roles import Role
-from engine.runner.stage import stage
-from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
-from middleware.collect.episodes import fold_to_episode_ends
+from engine import (
+    Columns,
+    ConfigError,
+    Context,
+    Dataset,
+    Mark,
+    Middleware,
+    ReplayBuffer,
+    Role,
+    fold_to_episode_ends,
+    row_count,
+    select,
+    stage,
+    task,
+    value_at,
+)
+from middleware import EpisodeAssembler
 from middleware.learn.settings import SilSettings
-from middleware.reward_models.streams import EpisodeStates
+from policies import Loss, Policy, predict_rows
 from policies.core.built import BuiltPolicy
-from policies.core.contract import Policy
-from policies.core.hooks import Loss
 from policies.losses.self_imitation import self_imitation
-from policies.on_policy.prediction import predict_rows
+
+log = logging.getLogger("treadle")
 
 _KEPT = ("obs", "action", "reward", "discount", "next_obs", "terminated", "truncated")
 
@@ -38,21 +37,21 @@ class _SelfImitation:
     def __init__(self, settings: SilSettings, policy: BuiltPolicy, dataset: Dataset | None) -> None:
         self._settings, self._policy, self._rng = settings, policy, task.rng("sil")
         self._to_preload = dataset
-        self._under_way = EpisodeStates(list)
+        self._under_way = EpisodeAssembler(_KEPT, settings.size)
         self._weight = 0.0
         self.buffer = ReplayBuffer(settings.size)
         self.buffer.prioritize(settings.alpha)
 
     def __call__(self, ctx: Context) -> None:
         if self._to_preload is not None:
-            recorded = EpisodeStates(list)
+            recorded = EpisodeAssembler(_KEPT, self.buffer.size)
             for fragment in self._to_preload.fragments(self._policy.cfg.discount_factor):
-                self._follow(recorded, to_arrays(fragment))
+                self._store(recorded.add(fragment))
             self._to_preload = None
-        name, fresh = flow.collected(ctx)
-        if fresh is not None:
-            columns = to_host(fresh)  # its episodes are put together on the host, and its replay is kept there
-            self._follow(self._under_way, swap_axes(columns) if name == "episodes" else columns)
+        if ctx.episodes is not None:
+            self._store(self._under_way.add_episodes(ctx.episodes))
+        elif ctx.trajectories is not None:
+            self._store(self._under_way.add(ctx.trajectories))
         self._weight = value_at(self._settings.weight, ctx.env_step)
         if ctx.train_output is None or not len(self.buffer) or not self._weight:
             return
@@ -79,21 +78,9 @@ class _SelfImitation:
         self._to_preload = None if state["preloaded"] else self._to_preload
         self._rng.bit_generator.state = state["rng"]
 
-    def _follow(self, episodes: EpisodeStates, fragment: Columns) -> None:
-        """Hold rows back until their episode ends and their returns are known."""
-        kept, finished = Columns({name: fragment[name] for name in _KEPT}), []
-
-        def extend(pieces: list[Columns], times: np.ndarray, env: int, ends: bool) -> list[Columns]:
-            pieces.append(select(kept, (times, env)))
-            if ends:
-                finished.extend(pieces)
-            while sum(len(piece["reward"]) for piece in pieces[1:]) >= self.buffer.size:
-                del pieces[0]  # the episode's own later rows would overwrite these
-            return pieces
-
-        episodes.advance(fragment, extend)
-        if finished:
-            rows = concatenate(finished)
+    def _store(self, rows: Columns | None) -> None:
+        """Whole episodes, whose returns are now known."""
+        if rows is not None:
             rows["next_obs"] = select(rows["next_obs"], fold_to_episode_ends(rows))  # a time limit bootstraps there
             self.buffer.push(Columns(rows, priority=self._advantages(rows)))
 
@@ -115,7 +102,7 @@ class _SelfImitation:
         parts = (select(rows, slice(start, start + size)) for start in range(0, row_count(rows), size))
         return np.concatenate([self._policy.compute_td_error(part, self._loss) for part in parts])
 
-    def _loss(self, policy: Any, batch: Columns) -> Loss:
+    def _loss(self, policy: BuiltPolicy, batch: Columns) -> Loss:
         now = predict_rows(policy, batch)
         returns = batch.reward + batch.discount * now.next_value()
         log_prob = now.distribution.log_prob(batch.action)
@@ -124,10 +111,11 @@ class _SelfImitation:
         return Loss(self._weight * losses.mean(), stats, advantage)
 
 
-def _checked(policy: Any) -> BuiltPolicy:
-    name = type(policy).__name__
-    on_policy = isinstance(policy, BuiltPolicy) and policy.trains_on in ("fragments", "episodes")
-    if not (on_policy and hasattr(policy.model, "value") and len(policy.optimizers) == 1):
+def _checked(policy: Policy) -> BuiltPolicy:
+    name, on_policy = type(policy).__name__, policy.trains_on in ("fragments", "episodes")
+    if not (
+        on_policy and isinstance(policy, BuiltPolicy) and hasattr(policy.model, "value") and len(policy.optimizers) == 1
+    ):
         raise ConfigError(f"sil needs an on-policy actor-critic with one optimiser, not {name}. Use a2c or ppo.")
     if policy.recurrent:
         raise ConfigError(f"sil replays single rows, but {name} is recurrent. Set policy.model.memory=none.")
@@ -136,22 +124,17 @@ def _checked(policy: Any) -> BuiltPolicy:
     return policy
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    name = flow.collected_field(wiring)
-    marks = wiring.read(name).marks
-    wiring.read("train_output", "Put it after the trainer.")
-    if flow.FOLDED in marks:
-        wiring.refuse(f"sums over ctx.{name}, which {marks[flow.FOLDED]} has summed already", "Take that out.")
-    wiring.notes[flow.SELF_IMITATES] = wiring.slot.name
-
-
-@stage(roles=[Role.LEARNER], wire=_wire)
+@stage(
+    roles=[Role.LEARNER],
+    reads=["trajectories|episodes", "train_output"],
+    forbids={Mark.FOLDED: "It sums the rewards itself, so take {by} out."},
+)
 def self_imitation_trainer(cfg: Mapping[str, Any], policy: Policy, dataset: Dataset | None = None) -> Middleware:
     """After the trainer, make `sil.updates` more updates, on past actions whose returns beat the critic's value.
 
     It keeps the episodes that finish, with their rewards as the trainer saw them, and starts with those of `dataset`.
     """
-    settings = group(cfg, "sil", SilSettings)
+    settings = SilSettings.check(cfg.get("sil"), "sil")
     if settings.preload and dataset is None:
         raise ConfigError("sil.preload is set, so self_imitation_trainer needs dataset=load_dataset(cfg.data, envs).")
     return _SelfImitation(settings, _checked(policy), dataset)

@@ -1,7 +1,7 @@
 """Model-based meta-policy optimisation (Clavera 2018): the members of a dynamics ensemble are MAML's tasks."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,18 +13,19 @@ from engine.data.returns import discount_of
 from engine.errors import ConfigError
 from engine.replay.buffer import ReplayBuffer
 from engine.runner.context import Context
-from engine.runner.declaration import Middleware
+from engine.runner.declaration import Middleware, declaration_of
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring
-from middleware import flow
-from middleware.collect.collectors import wire_exploration
-from middleware.collect.tasks import adapted, labelled, refuse_reward_models
+from middleware.collect.tasks import adapted, labelled
 from middleware.model_based.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.model_based.env_functions import KnownRules
 from middleware.model_based.settings import MbMpoSettings
 from policies.core.adaptation import Params
+from policies.core.built import BuiltPolicy
+from policies.core.contract import Policy
 
 
 class ModelTasks:
@@ -32,9 +33,10 @@ class ModelTasks:
 
     checkpoint_name = "model_tasks"
 
-    def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Policy) -> None:
         if not policy.adapts:
             raise ConfigError(f"mb_mpo adapts to each model, and {type(policy).__name__} cannot. Use MBMPOPolicy.")
+        policy = cast(BuiltPolicy, policy)
         self._settings = settings = group(cfg, "mb_mpo", MbMpoSettings)
         self.buffer, self._policy, self.rng = buffer_, policy, task.rng("model tasks")
         self._rules = KnownRules("mb_mpo", settings.reward, settings.terminated, policy.action_space)
@@ -102,16 +104,11 @@ class ModelTasks:
         self.starts = None if state["starts"] is None else np.array(state["starts"])
 
 
-def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    models = arguments["models"]
-    if flow.note_on(models.buffer, flow.PUSHED) not in wiring.notes and not wiring.after_undeclared:
-        wiring.refuse("fits to a replay that no earlier stage fills", "Put data_pusher(cfg, buffer_) before it.")
-    if folder := wiring.notes.get(flow.FOLDED):
-        wiring.refuse(f"fits its models to single steps, but {folder} has folded them", "Take that out.")
-    wiring.notes[flow.note_on(models, flow.FITS_MODELS)] = wiring.slot.name
-
-
-@stage(roles=[Role.LEARNER], wire=_wire_trainer)
+@stage(
+    roles=[Role.LEARNER],
+    requires=Mark.STORED,
+    forbids={Mark.FOLDED: "It fits its models to single steps, so take {by} out."},
+)
 def dynamics_trainer(cfg: Mapping[str, Any], models: ModelTasks) -> Middleware:
     """Refit the models to replay, once past `policy.learn.warmup_steps`."""
     warmup = setting(cfg, "policy.learn.warmup_steps", 0)
@@ -125,21 +122,21 @@ def dynamics_trainer(cfg: Mapping[str, Any], models: ModelTasks) -> Middleware:
 
 def _needs_fitting(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     def check() -> None:
-        if flow.note_on(arguments["models"], flow.FITS_MODELS) not in wiring.notes:
+        declarations = filter(None, (declaration_of(slot.middleware) for slot in wiring.slots))
+        fitted = [each.arguments["models"] for each in declarations if each.factory is dynamics_trainer]
+        if arguments["models"] not in fitted:
             wiring.refuse("acts in models that nothing fits", "Put dynamics_trainer(cfg, models) after data_pusher.")
 
     wiring.at_end(check)
 
 
-def _wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    wiring.write("train_data", flow.POSTPROCESSED)
-    wiring.notes[flow.IMAGINES_TASKS] = wiring.slot.name
-    _needs_fitting(wiring, arguments)
-    refuse_reward_models(wiring)
-
-
-@stage(roles=[Role.LEARNER], wire=_wire_sampler)
-def imagined_task_sampler(models: ModelTasks, policy: Any) -> Middleware:
+@stage(
+    roles=[Role.LEARNER],
+    writes=["train_data"],
+    adds=[Mark.ADAPTED_TO, Mark.IMAGINED, Mark.POSTPROCESSED],
+    wire=_needs_fitting,
+)
+def imagined_task_sampler(models: ModelTasks, policy: Policy) -> Middleware:
     """Put one meta-iteration's rounds in `ctx.train_data`, imagined and postprocessed. They are no `env_step`."""
 
     def sample(ctx: Context) -> None:
@@ -156,12 +153,7 @@ def imagined_task_sampler(models: ModelTasks, policy: Any) -> Middleware:
     return sample
 
 
-def _wire_exploration(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    wire_exploration(wiring, arguments)
-    _needs_fitting(wiring, arguments)
-
-
-@stage(roles=[Role.LEARNER], writes=["collect_kwargs"], wire=_wire_exploration)
+@stage(roles=[Role.LEARNER], writes=["collect_kwargs"], forbids=Mark.COLLECTED, wire=_needs_fitting)
 def adapted_exploration(cfg: Mapping[str, Any], models: ModelTasks) -> Middleware:
     """Have the collector act with weights adapted to the models: to each in some environments, or to some at random.
 

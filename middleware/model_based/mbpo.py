@@ -1,27 +1,34 @@
 """Model-based policy optimisation (Janner 2019): a sampler whose rows are mostly imagined."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from engine.config.schedules import value_at
-from engine.config.schema import EngineSettings, group, setting
-from engine.data.columns import Columns, concatenate, map_columns, row_count, select, take
-from engine.data.returns import discount_of
-from engine.errors import ConfigError
-from engine.replay.buffer import ReplayBuffer
-from engine.runner.context import Context
-from engine.runner.declaration import Middleware
-from engine.runner.roles import Role
-from engine.runner.stage import stage
-from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
+from engine import (
+    Columns,
+    ConfigError,
+    Context,
+    Mark,
+    Middleware,
+    ReplayBuffer,
+    Role,
+    concatenate,
+    discount_of,
+    map_columns,
+    row_count,
+    select,
+    setting,
+    stage,
+    task,
+    value_at,
+)
+from middleware import Sampler
 from middleware.model_based.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.model_based.env_functions import KnownRules
 from middleware.model_based.settings import MbpoSettings, check_suits_mbpo
-from middleware.sample.replay import Sampler, wire_sampler
+from policies import Policy
+from policies.core.built import BuiltPolicy
 
 _COLUMNS = ("action", "reward", "terminated", "truncated", "discount", "obs", "next_obs")
 
@@ -29,13 +36,13 @@ _COLUMNS = ("action", "reward", "terminated", "truncated", "discount", "obs", "n
 class _ImaginingSampler(Sampler):
     draws_on_device = False  # each refit reads all of replay, and the imagined rows are on the host
 
-    def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: BuiltPolicy) -> None:
         super().__init__(cfg, buffer_)
-        self._settings = settings = group(cfg, "mbpo", MbpoSettings)
+        self._settings = settings = MbpoSettings.check(cfg.get("mbpo"), "mbpo")
         self._policy, self._gamma = policy, setting(cfg, "policy.discount_factor")
         self._rules = KnownRules("mbpo", "learned", settings.terminated, policy.action_space)
         spaces = policy.observation_space, policy.action_space
-        self.ensemble = DynamicsEnsemble(*spaces, settings.model, EngineSettings.of(cfg).seed, task.rng("dynamics"))
+        self.ensemble = DynamicsEnsemble(*spaces, settings.model, setting(cfg, "seed", 0), task.rng("dynamics"))
         self.imagined = Columns()
         self._counts: list[int] = []  # the imagined rows of each refit, oldest first
         self._period = -1  # of the last refit
@@ -55,7 +62,8 @@ class _ImaginingSampler(Sampler):
             self._period = period
             self._refit(self._ctx)
         real_count = round(self._settings.real_share * self.batch_size)
-        imagined = take(self.imagined, self.rng.integers(sum(self._counts), size=self.batch_size - real_count))
+        chosen = self.rng.integers(sum(self._counts), size=self.batch_size - real_count)
+        imagined = map_columns(lambda column: column.take(chosen, 0), self.imagined)  # quicker than indexing
         return concatenate([imagined, self.buffer.gather(self.buffer.draw(real_count, self.rng))])
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,7 +91,7 @@ class _ImaginingSampler(Sampler):
         for name, value in stats.items():
             ctx.log(f"mbpo/{name}", value)
 
-    def _rollouts(self, obs: np.ndarray, length: int, exploration: Mapping[str, float]) -> Columns:
+    def _rollouts(self, obs: np.ndarray, length: int, exploration: Mapping[str, Any]) -> Columns:
         """Ended rollouts stay in the batch, unrecorded, since the fast way to act is fixed to a few shapes."""
         steps, going = [], np.ones(len(obs), bool)
         for time in range(length):
@@ -101,21 +109,13 @@ class _ImaginingSampler(Sampler):
         return is_held_out(slots, self._settings.held_out_share)
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    wire_sampler(wiring, arguments)
-    wiring.notes[flow.IMAGINES] = wiring.slot.name
-    if folder := wiring.fields["train_data"].marks.get(flow.FOLDED):
-        wiring.refuse(f"fits its model to single steps, but {folder} has folded them", "Take that out.")
-
-    def has_no_reward_model() -> None:
-        if estimator := wiring.notes.get(flow.REWARDED):
-            wiring.refuse(f"would have {estimator} take imagined rows for real ones", "Use one of the two.")
-
-    wiring.at_end(has_no_reward_model)
-
-
-@stage(roles=[Role.LEARNER], wire=_wire)
-def mbpo_data_enhancer(cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Any) -> Middleware:
+@stage(
+    roles=[Role.LEARNER],
+    writes=["train_data"],
+    forbids={Mark.FOLDED: "It fits its model to single steps, so take {by} out."},
+    adds=[Mark.REPLAYED, Mark.IMAGINED],
+)
+def mbpo_data_enhancer(cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Policy) -> Middleware:
     """In place of `replay_sampler`: draw `mbpo.real_share` of `ctx.train_data` from replay, and imagine the rest.
 
     Every `mbpo.refit_every` steps it fits an ensemble to replay, and lets the policy act in that from replayed states.
@@ -128,4 +128,4 @@ def mbpo_data_enhancer(cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: An
             f"mbpo starts its rollouts in mid-episode, but {type(policy).__name__} remembers its episode. "
             "Use a model with no memory, and neither policy.action_noise nor policy.explore.correlation."
         )
-    return _ImaginingSampler(cfg, buffer_, policy)
+    return _ImaginingSampler(cfg, buffer_, cast(BuiltPolicy, policy))

@@ -1,17 +1,14 @@
 """Ending a run."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from engine.errors import ConfigError
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
 
 
 class _Limits:
@@ -27,12 +24,7 @@ class _Limits:
             task.finish = True
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    if arguments["max_train_iter"] is None:
-        flow.needs_env_steps(wiring, "waits for max_env_step environment steps")
-
-
-@stage(roles=[Role.LEARNER], wire=_wire)
+@stage(roles=[Role.LEARNER], requires=lambda max_train_iter: [Mark.COLLECTED] if max_train_iter is None else [])
 def termination_checker(max_env_step: int | None = None, max_train_iter: int | None = None) -> Middleware:
     """Finish the task with the iteration in which either limit is reached."""
     if max_env_step is None and max_train_iter is None:

@@ -9,10 +9,10 @@ from engine.data.batch import make_batch, to_arrays
 from engine.errors import ConfigError, did_you_mean
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
-from engine.runner.pipeline import Pipeline
+from engine.runner.marks import Mark
+from engine.runner.pipeline import Pipeline, Slot
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
-from middleware import flow
 from middleware.monitor.untrained import HoldsTrainingBack
 from policies.core.agent_assignment import OtherAgents
 from policies.core.group import PolicyGroup
@@ -24,14 +24,17 @@ _LOCAL = ("episodes", "train_data", "train_output", "other_agents")  # and these
 class _ForPolicy:
     def __init__(self, policies: PolicyGroup, name: str, stages: tuple[Middleware, ...]) -> None:
         self.pipeline = Pipeline(stages)
-        self.gives_gradients = False
-        self._seats, self._name = policies.seats, name
+        self._gives_gradients = False
+        self._seats, self.part = policies.seats, name
         for _, slot in self.pipeline.walk():
             if isinstance(slot.middleware, HoldsTrainingBack):
                 slot.middleware.policy_name = name
 
+    def on_wired(self, slot: Slot) -> None:
+        self._gives_gradients = "gradients" in slot.writes
+
     def __call__(self, ctx: Context) -> None:
-        name, metrics = self._name, ctx.metrics
+        name, metrics = self.part, ctx.metrics
         outside = {field: getattr(ctx, field) for field in (*_SPLIT, *_LOCAL)}
         vars(ctx).update(dict.fromkeys(outside), _metrics={})
         if outside["trajectories"] is not None:
@@ -42,7 +45,7 @@ class _ForPolicy:
         try:
             self.pipeline(ctx)
         finally:
-            if self.gives_gradients:
+            if self._gives_gradients:
                 outside["gradients"] = {**(outside["gradients"] or {}), name: ctx.gradients or []}
             for key, values in ctx.metrics.items():
                 metrics.setdefault(f"{key}/{name}", []).extend(values)
@@ -53,12 +56,12 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     slot, name = wiring.slot, arguments["name"]
     slot.name = f"for_policy({name})"
     fresh = wiring.fields.get("trajectories")
-    if not wiring.after_undeclared and (fresh is None or flow.BY_POLICY not in fresh.marks):
+    if not wiring.after_undeclared and (fresh is None or Mark.BY_POLICY not in fresh.marks):
         wiring.refuse("gets no data by policy", "Put StepCollector(cfg, policies, envs) before it.")
     inner = wiring.part(name)
     shares = {}
     for field, known in wiring.fields.items():
-        marks = {mark: by for mark, by in known.marks.items() if mark != flow.BY_POLICY}
+        marks = {mark: by for mark, by in known.marks.items() if mark != Mark.BY_POLICY}
         if field in _SPLIT:
             inner.fields[field] = shares[field] = replace(known, marks=marks, used=False, readers=set())
         elif field not in _LOCAL:
@@ -71,7 +74,6 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
         slot.reads += [field] * share.used
     for field in dict.fromkeys(field for _, each in slot.inner.walk() for field in each.writes):
         if field == "gradients":
-            vars(slot.middleware)["gives_gradients"] = True
             wiring.fields.setdefault(field, replace(inner.fields[field], readers=set()))
             slot.writes.append(field)
         elif field not in (*_SPLIT, *_LOCAL):

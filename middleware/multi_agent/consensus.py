@@ -98,7 +98,7 @@ class _ConsensusMixer:
         }
         (first, usual), *rest = described.items()
         for name, own in rest:
-            for key in (key for key in usual if own[key] != usual[key]):
+            if key := next((key for key in usual if own[key] != usual[key]), None):
                 raise ConfigError(f"networked-pg averages weights, so {first} and {name} need the same {key}.")
 
 

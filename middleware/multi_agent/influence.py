@@ -12,10 +12,9 @@ from engine.data.batch import make_batch, to_arrays, to_tensors
 from engine.data.columns import Columns, map_columns, merge_axes, select
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.wiring import Wiring
-from middleware import flow
 from policies.core.agent_assignment import OtherAgents, models_others
 from policies.core.group import PolicyGroup
 from policies.losses.influence import influence
@@ -98,16 +97,13 @@ class _InfluenceEstimator:
         return map_columns(lambda *parts: torch.stack(parts), *states)
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    fresh = wiring.read("trajectories", "Put StepCollector(cfg, policies, envs) before it.")
-    if fresh.exchanged:
-        wiring.refuse("follows each collector's own episodes", "Put it before the ContextExchanger.")
-    if fresh.certain and flow.BY_POLICY not in fresh.marks:
-        wiring.refuse("gets one agent's data", "Collect with a PolicyGroup, in make_agent_envs(cfg).")
-    wiring.edit("trajectories")
-
-
-@stage(roles=[Role.COLLECTOR], wire=_wire)
+@stage(
+    roles=[Role.COLLECTOR],
+    reads=["trajectories"],
+    writes=["trajectories"],
+    requires={Mark.BY_POLICY: "Collect with a PolicyGroup, in make_agent_envs(cfg)."},
+    forbids={Mark.EXCHANGED: "It follows each collector's own episodes, so put it before {by}."},
+)
 def influence_estimator(policies: PolicyGroup) -> Middleware:
     """Give the fragment of each policy that models the others its `influence_reward`, and in `moa` what it learns from.
 

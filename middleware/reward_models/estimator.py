@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.config.schedules import Schedule
 from engine.config.schema import setting
 from engine.data.batch import Batch, make_batch
 from engine.data.columns import Columns
@@ -15,12 +16,14 @@ from engine.devices import choose_device
 from engine.errors import ConfigError, WiringError
 from engine.notices import log
 from engine.runner.context import Context, set_lazy
-from engine.runner.declaration import Middleware
+from engine.runner.contract import follow
+from engine.runner.declaration import Declaration, Middleware
+from engine.runner.marks import ANY_DATA, Mark
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
+from engine.runner.wiring import Wiring, note_of
 from middleware import flow
 from middleware.reward_models.combined import Combined
 from middleware.reward_models.settings import RewardModelSettings, models_in
@@ -59,6 +62,10 @@ class _RewardEstimator:
 
     def on_skipped(self, ctx: Context) -> None:
         self.observe(ctx)
+
+    def before_store(self, ctx: Context) -> None:
+        if self.recorders and self._field not in flow.TIME_AXIS:  # their columns must be in replay with the rows
+            self.observe(ctx)
 
     def __call__(self, ctx: Context) -> None:
         self.observe(ctx)
@@ -129,32 +136,19 @@ class _RewardEstimator:
 
 
 def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    name = None if arguments["reward_model"] is None else flow.enhanced_field(wiring)
-    if name is None:
+    """With no model it uses no field. Only the learner's, which is built, can say whether a model records columns."""
+    if arguments["reward_model"] is None:
         return
-    marks = wiring.edit(name, flow.REWARDED).marks
-    wiring.notes[flow.REWARDED] = wiring.slot.name
-    for mark in (flow.FOLDED, flow.POSTPROCESSED, flow.TRAINED_ON):
-        if mark in marks:
-            fix = f"Put it before {marks[mark]}."
-            if mark == flow.FOLDED and flow.FOLDED in wiring.notes:
-                fix = f"Move {marks[mark]} from before replay to after {wiring.slot.name}."
-            wiring.refuse(f"changes the rewards in ctx.{name} after {marks[mark]} has used them", fix)
-    estimator: Any = wiring.slot.middleware
-    if name == "train_data" and getattr(estimator, "recorders", None):
-        pushers = [slot.middleware for slot in wiring.slots if hasattr(slot.middleware, "observers")]
-        if not pushers:
-            wiring.refuse(
-                f"has {estimator.recorders[0]}, which must see each row before replay stores it",
-                "Put a data_pusher earlier.",
-            )
-        for pusher in pushers:
-            pusher.observers[id(estimator)] = estimator.observe
+    follow(wiring, Declaration("", reads=(ANY_DATA,), writes=(ANY_DATA,), adds=Mark.REWARDED))
+    recorders = getattr(wiring.slot.middleware, "recorders", None)
+    if recorders and "train_data" in wiring.slot.writes and note_of("data_pusher") not in wiring.notes:
+        problem = f"has {recorders[0]}, which must see each row before replay stores it"
+        wiring.refuse(problem, "Put a data_pusher earlier.")
 
 
 @stage(roles=[Role.LEARNER], wire=_wire)
 def reward_estimator(
-    cfg: Mapping[str, Any], reward_model: Any, *, weight: Any = None, mode: str | None = None
+    cfg: Mapping[str, Any], reward_model: Any, *, weight: Schedule | None = None, mode: str | None = None
 ) -> Middleware:
     """Add `weight` times a model's estimate to the reward, or with `mode="replace"` put it in the reward's place.
 
@@ -172,7 +166,7 @@ def reward_estimator(
     given = {key: value for key, value in (("weight", weight), ("mode", mode)) if value is not None}
     configured = models_in(cfg)
     if isinstance(reward_model, Combined):
-        for key in given:
+        if key := next(iter(given), None):
             raise ConfigError(f"With several reward models, each has its own {key}. Set reward_model.NAME.{key}.")
         weighted = [Weighted(name, each, configured[name]) for name, each in reward_model.models.items()]
         return _RewardEstimator(cfg, weighted)

@@ -13,12 +13,13 @@ from engine.envs.make import Envs
 from middleware.reward_models.inputs import ActionFeatures
 from middleware.reward_models.inverse import InverseModel
 from middleware.reward_models.novelty import Novelty
-from middleware.reward_models.settings import settings_for
+from middleware.reward_models.settings import IcmSettings, settings_for
 from policies.networks.models import MLP
 
 
 class IcmRewardModel(Novelty):
     name = "icm"
+    settings: IcmSettings
 
     def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, settings_for(cfg, self.name), envs.observation_space)

@@ -37,7 +37,8 @@ def _make(settings: RewardModelSettings, cfg: Mapping[str, Any], envs: Envs | Da
     found, kwargs, wanted = settings.call()
     if "policy" in wanted and policy is None and inspect.signature(found).parameters["policy"].default is not None:
         raise ConfigError(f"The reward model {settings.type} needs the policy. Pass make_reward_model policy=policy.")
-    supplied = {"cfg": cfg, "envs": envs, "policy": policy, "device": choose_device(task.settings.run.device)}
+    device = choose_device(task.settings.run.device)
+    supplied: dict[str, object] = {"cfg": cfg, "envs": envs, "policy": policy, "device": device}
     supplied |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
     if "dataset" in wanted:
         needs_rewards = getattr(found, "needs_rewards", False)

@@ -9,12 +9,11 @@ import numpy as np
 from engine.config.schedules import value_at
 from engine.data.batch import Batch, as_array, make_batch
 from engine.data.columns import Columns, leaves
+from engine.data.reserved import ENVIRONMENT_COLUMNS
 from engine.data.rows import Rows, are_transitions, column_of
 from engine.data.transfers import copied, is_on_device, opened, to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from middleware.reward_models.settings import RewardModelSettings
-
-_ENVIRONMENTS_COLUMNS = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "discount", "valid"}
 
 
 def name_of_model(model: Any) -> str:
@@ -110,7 +109,7 @@ class Weighted:
             return Columns()
         columns = to_host(result if isinstance(result, Batch) else dict(result))
         for path, column in leaves(columns):
-            if column.shape[:2] != shape or path[0] in _ENVIRONMENTS_COLUMNS:
+            if column.shape[:2] != shape or path[0] in ENVIRONMENT_COLUMNS:
                 raise TreadleError(
                     f"The reward model {self.name} records `{path[0]}` with shape {list(column.shape)}. A column needs "
                     f"a name of its own, and a shape that begins {list(shape)}."

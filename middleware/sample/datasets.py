@@ -1,24 +1,25 @@
 """Training on recorded data."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from engine.config.schema import setting
 from engine.data.columns import Columns, row_count
-from engine.data.returns import discount_of
+from engine.data.returns import discount_of, fold_to_episode_ends
 from engine.datasets.dataset import Dataset
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.replay.buffer import ReplayBuffer
+from engine.runner import rules
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.wiring import Wiring
-from middleware import flow
-from middleware.collect.episodes import fold_to_episode_ends
 from middleware.learn.normalizing import count_recorded, note_counted
 from middleware.sample.replay import Sampler
+from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 
 
@@ -34,7 +35,7 @@ class _FixedReplay(ReplayBuffer):
 
 
 class _DatasetSampler(Sampler):
-    def __init__(self, cfg: Mapping[str, Any], dataset: Dataset, policy: Any) -> None:
+    def __init__(self, cfg: Mapping[str, Any], dataset: Dataset, policy: BuiltPolicy) -> None:
         learns_from = getattr(policy.cfg, "learns_from", "transitions")
         rows = Columns(dataset.rows) if learns_from == "actions" else _transitions(dataset)
         rows["discount"] = discount_of(rows.terminated, policy.cfg.discount_factor)
@@ -55,7 +56,7 @@ class _DatasetSampler(Sampler):
         if self._last_rows is None:
             return super().draw(beta)
         slots = self.buffer.draw(self.batch_size, self.rng)
-        if self._device is None:
+        if self.device is None:
             rows = self.buffer.gather(slots, None, beta)
             return Columns(rows, next_obs=self.buffer.next_observations(self._last_rows[slots]))
         rows = self.buffer.locate(slots, None, beta)
@@ -85,23 +86,26 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
         wiring.refuse(f"serves {name}, which trains on {policy.trains_on}", 'Use one built with trains_on="dataset".')
     if getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
         wiring.refuse(f"never calls {name}'s postprocess_fn", "Do that work in prepare_batch_fn or in the loss.")
-    if counter := wiring.notes.get(flow.COUNTS_STEPS):
-        wiring.refuse(f"counts its draws in ctx.env_step, where {counter} counts too", "Use one of them.")
-    wiring.notes[flow.COUNTS_STEPS] = wiring.slot.name
-    wiring.notes[flow.note_on(arguments["dataset"], flow.PUSHED)] = wiring.slot.name  # no update_loop may repeat it
+    wiring.notes[Mark.COLLECTED] = wiring.slot.name  # it counts its draws in ctx.env_step
+    wiring.notes[rules.note_on(arguments["dataset"], Mark.STORED)] = wiring.slot.name  # no update_loop may repeat it
     note_counted(wiring, policy)
     drawn = wiring.write("train_data")
     if setting(arguments["cfg"], "policy.nstep", 1) > 1:
-        drawn.marks[flow.WINDOWS] = wiring.slot.name
+        drawn.marks[Mark.WINDOWS] = wiring.slot.name
     if getattr(policy.cfg, "learns_from", None) == "returns":
-        drawn.marks[flow.FOLDED] = wiring.slot.name
+        drawn.marks[Mark.FOLDED] = wiring.slot.name
 
 
-@stage(roles=[Role.LEARNER], wire=_wire)
+@stage(
+    roles=[Role.LEARNER],
+    writes=["train_data"],
+    forbids={Mark.COLLECTED: "Both would count in ctx.env_step, so use one of them."},
+    wire=_wire,
+)
 def dataset_sampler(cfg: Mapping[str, Any], dataset: Dataset, policy: Policy) -> Middleware:
     """Draw `ctx.train_data` from a dataset as `replay_sampler` does from replay, and count that as one `env_step`.
 
     It gives the policy's normaliser the statistics of the whole dataset. For a policy that `learns_from` returns,
     `reward`, `discount` and `next_obs` span the rest of each row's episode.
     """
-    return _DatasetSampler(cfg, dataset, policy)
+    return _DatasetSampler(cfg, dataset, cast(BuiltPolicy, policy))

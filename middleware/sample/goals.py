@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from engine.data.columns import Columns
+from engine.data.returns import discount_of
 from engine.data.transfers import to_device, to_host
-from engine.envs.kept_info import unpacked_info
+from engine.envs.kept_info import INFO, unpacked_info
 from engine.envs.make import Envs
 from engine.errors import ConfigError
 from engine.notices import Notices, log
+from engine.replay.windows import until_episode_end
 from middleware.sample.goal_functions import GoalFunction, Infos, Values
 from middleware.sample.settings import HerSettings
 
@@ -58,6 +61,18 @@ class GoalJudge:
             envs.keep_info(settings.info_bytes, set().union(*read), "her.info_bytes")
         elif not reward.takes_batches:
             log.warning("HER is slower here: compute_reward does not give one value per row of a batch.")
+
+    def rewrite(self, batch: Columns, count: int, goals: Goals, gamma: float) -> None:
+        """Give the first `count` rows or windows the rewards and endings of their new goals, in place."""
+        paid, was_terminated = batch["reward"][:count], batch["terminated"][:count]
+        info = batch[INFO][:count] if INFO in batch else None
+        reward, terminated = self.judge(goals, paid.ravel(), was_terminated.ravel(), info)
+        batch["reward"][:count], terminated = reward.reshape(paid.shape), terminated.reshape(paid.shape)
+        batch["truncated"][:count] |= was_terminated & ~terminated  # the episode still stopped there
+        batch["terminated"][:count] = terminated
+        batch["discount"][:count] = discount_of(terminated, gamma)
+        if paid.ndim == 2:
+            batch["valid"][:count] = until_episode_end(batch["valid"][:count], terminated)
 
     def judge(
         self, goals: Goals, paid: np.ndarray, was: np.ndarray, packed: np.ndarray | None

@@ -5,23 +5,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from engine.config.schema import group, setting
-from engine.data.columns import Columns
-from engine.data.returns import discount_of
-from engine.envs.kept_info import INFO
-from engine.envs.make import Envs
-from engine.errors import ConfigError
-from engine.replay.buffer import ReplayBuffer
-from engine.replay.windows import until_episode_end
-from engine.runner.declaration import Middleware
-from engine.runner.roles import Role
-from engine.runner.stage import stage
-from engine.runner.wiring import Wiring
-from middleware import flow
+from engine import Columns, ConfigError, Envs, Mark, Middleware, ReplayBuffer, Role, setting, stage
+from middleware import Sampler
 from middleware.sample.goal_functions import Values
-from middleware.sample.goals import ACHIEVED, DESIRED, GoalJudge, Goals
+from middleware.sample.goals import ACHIEVED, DESIRED, INFO, GoalJudge, Goals
 from middleware.sample.her_episodes import EpisodeModel, relabelled_episodes
-from middleware.sample.replay import Sampler, wire_sampler
 from middleware.sample.settings import HerSettings
 
 
@@ -38,10 +26,19 @@ class HerRewardModel:
 
     def __init__(self, cfg: Mapping[str, Any], envs: Envs) -> None:
         _refuse_sequences(cfg)
-        settings = group(cfg, "her", HerSettings)
+        settings = HerSettings.check(cfg.get("her"), "her")
         self.strategy, self.copies, self.episode_size = settings.strategy, settings.copies, settings.episode_size
         self._gamma = setting(cfg, "policy.discount_factor")
         self._judge = GoalJudge(envs, settings)
+
+    @property
+    def success_ends_episodes(self) -> bool:
+        """Whether an episode has shown that it does. The sampler keeps this in checkpoints."""
+        return self._judge.success_ends_episodes
+
+    @success_ends_episodes.setter
+    def success_ends_episodes(self, ends: bool) -> None:
+        self._judge.success_ends_episodes = ends
 
     def choose_goals(self, buffer_: ReplayBuffer, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """For each row, a goal that a stored step of its episode achieved."""
@@ -49,7 +46,7 @@ class HerRewardModel:
 
     def relabel(self, batch: Columns, goals: np.ndarray) -> None:
         """Give the batch's first rows or windows one of `goals` each, in place."""
-        self._judge_again(batch, len(goals), _substitute(batch, goals))
+        self._judge.rewrite(batch, len(goals), _substitute(batch, goals), self._gamma)
 
     def draw_on_device(
         self, buffer_: ReplayBuffer, located: Columns, slots: np.ndarray, rng: np.random.Generator
@@ -63,7 +60,7 @@ class HerRewardModel:
             wanted = {name: located["next_obs"][name] for name in (ACHIEVED, DESIRED)}
             on_host = buffer_.take(Columns(next_obs=wanted, goals=located["_goals"]), on_host=True)
             judged = _substitute(on_host, on_host["goals"])
-        self._judge_again(batch, len(slots), judged)
+        self._judge.rewrite(batch, len(slots), judged, self._gamma)
         return batch
 
     def _goal_slots(self, buffer_: ReplayBuffer, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -71,17 +68,6 @@ class HerRewardModel:
         first = {"future": 0, "final": after, "episode": -before}[self.strategy]
         steps = first + (rng.random(len(slots)) * (after - first + 1)).astype(np.int64)
         return buffer_.rings.shift(slots, steps)
-
-    def _judge_again(self, batch: Columns, count: int, goals: Goals) -> None:
-        paid, was_terminated = batch["reward"][:count], batch["terminated"][:count]
-        info = batch[INFO][:count] if INFO in batch else None
-        reward, terminated = self._judge.judge(goals, paid.ravel(), was_terminated.ravel(), info)
-        batch["reward"][:count], terminated = reward.reshape(paid.shape), terminated.reshape(paid.shape)
-        batch["truncated"][:count] |= was_terminated & ~terminated  # the episode still stopped there
-        batch["terminated"][:count] = terminated
-        batch["discount"][:count] = discount_of(terminated, self._gamma)
-        if paid.ndim == 2:
-            batch["valid"][:count] = until_episode_end(batch["valid"][:count], terminated)
 
 
 def _substitute(batch: Columns, goals: Values) -> Goals:
@@ -116,7 +102,6 @@ class _HerSampler(Sampler):
         self.draws_on_device = is_plain and not self._takes_episodes
         super().__init__(cfg, buffer_)
         self._model, self._gamma = model, setting(cfg, "policy.discount_factor")
-        self._judge = getattr(model, "_judge", None) if isinstance(model, HerRewardModel) else None
         self._episodes = model.episode_size or (self.batch_size if self._takes_episodes else None)
         if self._episodes is not None and buffer_.prioritized:
             raise ConfigError(
@@ -137,13 +122,13 @@ class _HerSampler(Sampler):
         return _without_info(self._relabelled_rows(beta))
 
     def state_dict(self) -> dict[str, Any]:
-        ends = self._judge is not None and self._judge.success_ends_episodes
+        ends = getattr(self._model, "success_ends_episodes", False)
         return {**super().state_dict(), "success_ends_episodes": ends}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        if self._judge is not None:
-            self._judge.success_ends_episodes = state.get("success_ends_episodes", False)
+        if hasattr(self._model, "success_ends_episodes"):
+            self._model.success_ends_episodes = state.get("success_ends_episodes", False)
 
     def _relabelled_rows(self, beta: float) -> Columns:
         model, copies = self._model, self._model.copies
@@ -154,10 +139,10 @@ class _HerSampler(Sampler):
             originals = np.concatenate(self._episode_slots(model.episode_size))
             slots, relabelled = np.tile(originals, copies + 1), len(originals) * copies
         length = None if self.nstep == 1 else self.nstep
-        if relabelled and self._device is not None:
+        if relabelled and self.device is not None:
             located = self.buffer.locate(slots, length, beta)
             return model.draw_on_device(self.buffer, located, slots[:relabelled], self.rng)
-        batch = self.buffer.gather(slots, length, beta, self._device)
+        batch = self.buffer.gather(slots, length, beta, self.device)
         if relabelled:
             model.relabel(batch, model.choose_goals(self.buffer, slots[:relabelled], self.rng))
         return batch
@@ -170,17 +155,7 @@ class _HerSampler(Sampler):
         return np.split(rings.shift(ends.repeat(earlier_rows + 1), steps), np.cumsum(earlier_rows + 1)[:-1])
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    wire_sampler(wiring, arguments)
-    wiring.notes[flow.RELABELS] = wiring.slot.name
-    if folder := wiring.fields["train_data"].marks.get(flow.FOLDED):
-        wiring.refuse(
-            f"cannot relabel ctx.train_data: {folder} has summed its rewards under the old goal",
-            "Put nstep_reward_enhancer after her_data_enhancer.",
-        )
-
-
-@stage(roles=[Role.LEARNER], wire=_wire)
+@stage(roles=[Role.LEARNER], writes=["train_data"], adds=[Mark.REPLAYED, Mark.RELABELLED])
 def her_data_enhancer(
     cfg: Mapping[str, Any], buffer_: ReplayBuffer, her_reward_model: HerRewardModel | EpisodeModel
 ) -> Middleware:

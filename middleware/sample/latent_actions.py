@@ -15,12 +15,13 @@ from engine.errors import ConfigError, NonFiniteError
 from engine.replay.buffer import ReplayBuffer
 from engine.runner.context import Context
 from engine.runner.declaration import Middleware
+from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
 from policies.continuous.td3_vae import TD3VAEPolicy
+from policies.core.built import BuiltPolicy
+from policies.core.contract import Policy
 from policies.execution.optimizers import Adam
 
 _UPDATES_PER_BOUND = 25
@@ -28,7 +29,7 @@ _ROWS_PER_BOUND = 4096
 
 
 class _LatentActions:
-    def __init__(self, buffer_: ReplayBuffer, policy: Any) -> None:
+    def __init__(self, buffer_: ReplayBuffer, policy: BuiltPolicy) -> None:
         self._buffer, self._policy, self._rng = buffer_, policy, task.rng("vae")
         self._codec, self._settings = policy.model.codec, policy.cfg.vae
         rate = torch.tensor(self._settings.learning_rate, device=policy.device)
@@ -85,19 +86,14 @@ class _LatentActions:
         return to_device(draws, self._policy.device)
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    marks = wiring.read("train_data", "Put it after the sampler.").marks
-    if flow.WINDOWS in marks:
-        wiring.refuse("gets windows of policy.nstep rows in ctx.train_data", "Put it after nstep_reward_enhancer.")
-    if flow.TRAINED_ON in marks:
-        wiring.refuse("gets ctx.train_data once it is trained on", f"Put it before {marks[flow.TRAINED_ON]}.")
-    if not (flow.note_on(arguments["buffer_"], flow.PUSHED) in wiring.notes or wiring.after_undeclared):
-        wiring.refuse("trains its VAE on a replay that nothing has filled", "Give it the data_pusher's buffer.")
-    wiring.edit("train_data")
-
-
-@stage(roles=[Role.LEARNER], wire=_wire)
-def latent_action_enhancer(cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Any) -> Middleware:
+@stage(
+    roles=[Role.LEARNER],
+    reads=["train_data"],
+    writes=["train_data"],
+    requires=Mark.STORED,
+    forbids={Mark.WINDOWS: "Put it after nstep_reward_enhancer.", Mark.TRAINED_ON: "Put it before {by}."},
+)
+def latent_action_enhancer(cfg: Mapping[str, Any], buffer_: ReplayBuffer, policy: Policy) -> Middleware:
     """Train a TD3VAEPolicy's VAE on replay, at length before the first batch and then in turn with the policy.
 
     It adds `fresh_latent` to `ctx.train_data`: the stored latent action, encoded afresh where it has gone stale.

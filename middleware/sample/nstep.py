@@ -16,10 +16,10 @@ from engine.errors import WiringError
 from engine.replay.windows import SUMMED, fold_sequences, fold_windows, sliding_windows
 from engine.runner.context import Context, set_lazy
 from engine.runner.declaration import Middleware
+from engine.runner.marks import ANY_DATA, Mark
 from engine.runner.pipeline import Slot
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.wiring import Wiring
 from middleware import flow
 
 _ON_HOST = SUMMED | {"restarted", "stream", "streams"}
@@ -99,26 +99,7 @@ def _joined(earlier: Any, later: Any) -> Any:
     return torch.cat([indexable(to_tensors(earlier)).to(later.device), indexable(later)]).view(later.dtype)
 
 
-def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    name = flow.enhanced_field(wiring)
-    if name is None:
-        return
-    source = wiring.read(name)
-    if earlier := source.marks.get(flow.FOLDED):
-        wiring.refuse(f"would fold ctx.{name} again after {earlier}", "Use it once: before replay, or after.")
-    if late := source.marks.get(flow.POSTPROCESSED) or source.marks.get(flow.TRAINED_ON):
-        wiring.refuse(f"folds ctx.{name} after {late} has used it", f"Put it before {late}, or take it out.")
-    if name != "train_data" and flow.PUSHED in wiring.notes:
-        wiring.refuse(
-            f"folds ctx.{name} after {wiring.notes[flow.PUSHED]} has stored it, to no effect",
-            "Put it before data_pusher, or after the sampler.",
-        )
-    on_learner = name == "train_data" or source.exchanged or Role.LEARNER in source.roles
-    wiring.slot.roles = frozenset([Role.LEARNER if on_learner else Role.COLLECTOR])
-    wiring.edit(name, flow.FOLDED).marks.pop(flow.WINDOWS, None)
-
-
-@stage(roles=[Role.LEARNER, Role.COLLECTOR], wire=_wire)
+@stage(roles=[Role.LEARNER, Role.COLLECTOR], reads=[ANY_DATA], writes=[ANY_DATA], adds=Mark.FOLDED)
 def nstep_reward_enhancer(cfg: Mapping[str, Any]) -> Middleware:
     """Fold each row with up to `policy.nstep - 1` later ones: `ctx.train_data` after a sampler, else fresh data.
 

@@ -16,82 +16,35 @@ from engine.replay.buffer import ReplayBuffer
 from engine.replay.sequences import Sequences
 from engine.runner.context import Context, peek, set_lazy
 from engine.runner.declaration import Middleware
+from engine.runner.marks import FRESH_DATA, Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from engine.runner.wiring import Wiring
-from middleware import flow
 from policies.q_learning.settings import SequenceSettings
 
 
 class _Pusher:
     def __init__(self, buffer_: ReplayBuffer) -> None:
         self._buffer = buffer_
-        self.observers: dict[int, Middleware] = {}  # of later stages, which add columns that must be stored too
+        self._listeners: list[Middleware] = []
+
+    def on_start(self, ctx: Context) -> None:
+        self._listeners = task.pipeline.listeners("before_store", self)
 
     def __call__(self, ctx: Context) -> None:
-        for observe in self.observers.values():
-            observe(ctx)
+        for before_store in self._listeners:
+            before_store(ctx)
         if (trajectories := peek(ctx, "trajectories")) is not None:
             self._buffer.push(trajectories)
         if ctx.episodes is not None:
             self._buffer.push_episodes(ctx.episodes)
 
 
-def _wire_pusher(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    name = flow.collected_field(wiring)
-    marks = wiring.read(name).marks
-    if flow.REWARDED in marks:
-        wiring.refuse(
-            f"would store ctx.{name} with the rewards of {marks[flow.REWARDED]}, which go stale in replay",
-            f"Put {marks[flow.REWARDED]} after the sampler.",
-        )
-    wiring.notes[flow.PUSHED] = wiring.notes[flow.note_on(arguments["buffer_"], flow.PUSHED)] = wiring.slot.name
-    if flow.FOLDED in marks:
-        wiring.notes[flow.FOLDED] = marks[flow.FOLDED]
-
-
-@stage(roles=[Role.LEARNER], wire=_wire_pusher)
+@stage(roles=[Role.LEARNER], reads=[FRESH_DATA], adds=Mark.STORED)
 def data_pusher(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
-    """Copy `ctx.trajectories` or `ctx.episodes` into replay."""
+    """Copy `ctx.trajectories` or `ctx.episodes` into replay, after calling each stage's `before_store(ctx)`."""
     _apply_replay_settings(cfg, buffer_)
     return _Pusher(buffer_)
-
-
-def wire_sampler(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
-    buffer_, earlier = arguments["buffer_"], wiring.fields.get("train_data")
-    if waiting := wiring.notes.get(flow.AWAITS_ERRORS):
-        wiring.refuse(
-            f"draws a new ctx.train_data while {waiting} still waits to write back its priorities",
-            "Give each sampler and its trainer an update_loop of their own.",
-        )
-    if buffer_.prioritized or setting(arguments["cfg"], "replay.prioritized", False):
-        wiring.notes[flow.AWAITS_ERRORS] = wiring.slot.name
-    if earlier is not None and not earlier.used:
-        wiring.refuse(
-            f"draws a new ctx.train_data before anything has trained on the one from {earlier.writer}",
-            f"Use one sampler, and put {wiring.slot.name} first among the stages that prepare a batch.",
-        )
-    drawn = wiring.write("train_data", flow.REPLAYED)
-    if flow.FOLDED in wiring.notes or buffer_.folded:
-        drawn.marks[flow.FOLDED] = wiring.notes.get(flow.FOLDED, "an earlier run")
-    elif setting(arguments["cfg"], "policy.nstep", 1) > 1:
-        drawn.marks[flow.WINDOWS] = wiring.slot.name
-    if setting(arguments["cfg"], "policy.sequence", None) is not None:
-        drawn.marks[flow.SEQUENCES] = wiring.slot.name
-        if folder := drawn.marks.get(flow.FOLDED):
-            wiring.refuse(
-                f"draws sequences, whose rows must follow one another, but {folder} has moved each next_obs",
-                "Put nstep_reward_enhancer after the sampler.",
-            )
-
-    def is_filled() -> None:
-        if not (flow.note_on(buffer_, flow.PUSHED) in wiring.notes or wiring.after_undeclared or len(buffer_)):
-            wiring.refuse(
-                "draws ctx.train_data from a replay that nothing fills", "Give a data_pusher the same buffer."
-            )
-
-    wiring.at_end(is_filled)
 
 
 def replay_device(cfg: Mapping[str, Any]) -> torch.device | None:
@@ -101,9 +54,12 @@ def replay_device(cfg: Mapping[str, Any]) -> torch.device | None:
 
 
 class Sampler:
-    """Draws `ctx.train_data`, and once the later stages have run gives replay the errors that training found."""
+    """Draws `ctx.train_data`, and once the later stages have run gives replay the errors that training found.
 
-    draws_on_device = True
+    A subclass overrides `draw`, and `lacking` if it needs more than a batch of rows.
+    """
+
+    draws_on_device = True  # if false, replay stays on the host, and `device` is None
 
     def __init__(self, cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> None:
         self.buffer, self.rng = buffer_, task.rng("sampler")
@@ -113,9 +69,9 @@ class Sampler:
         beta = _apply_replay_settings(cfg, buffer_).beta
         self._beta = [[0, 0.4], [group(cfg, "run", RunSettings).env_steps, 1.0]] if beta is None else beta
         self._notices = Notices()
-        self._device = replay_device(cfg) if self.draws_on_device else None
-        if self._device is not None:
-            buffer_.keep_on(self._device)
+        self.device = replay_device(cfg) if self.draws_on_device else None
+        if self.device is not None:
+            buffer_.keep_on(self.device)
         if self.batch_size > buffer_.size:
             raise TreadleError(
                 f"replay.size is {buffer_.size}, so it can never fill a batch of {self.batch_size}. "
@@ -142,11 +98,12 @@ class Sampler:
         return f"a batch of {enough} rows" if len(self.buffer) < enough else None
 
     def draw(self, beta: float) -> Columns:
+        """One batch. `beta` is the exponent of prioritised replay's weights."""
         starts = self.buffer.draw(self.batch_size, self.rng)
         if self.buffer.sequences is not None:
-            return self.buffer.gather_sequences(starts, beta, self._device)
+            return self.buffer.gather_sequences(starts, beta, self.device)
         length = None if self.nstep == 1 or self.buffer.folded else self.nstep
-        return self.buffer.gather(starts, length, beta, self._device)
+        return self.buffer.gather(starts, length, beta, self.device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rng": self.rng.bit_generator.state}
@@ -169,7 +126,7 @@ class Sampler:
         self.buffer.update_priorities(row_ids[:, 0] if self.buffer.sequences else row_ids, ctx.train_output["priority"])
 
 
-@stage(roles=[Role.LEARNER], wire=wire_sampler)
+@stage(roles=[Role.LEARNER], writes=["train_data"], adds=Mark.REPLAYED)
 def replay_sampler(cfg: Mapping[str, Any], buffer_: ReplayBuffer) -> Middleware:
     """Draw `policy.learn.batch_size` rows into `ctx.train_data`; windows of them if `policy.nstep` is over 1.
 

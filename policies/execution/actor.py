@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.compiler.compilers import cuda_graph, native_program
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, form_of, row_count
+from engine.data.reserved import refuse_reserved
 from engine.data.transfers import to_host
 from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError, TreadleError, did_you_mean
@@ -20,11 +21,6 @@ from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
 
 _MOST_FORMS = 8
-# A column of a policy's own with one of these names would be taken for the collector's or replay's.
-_RESERVED_COLUMNS = frozenset(
-    {"obs", "next_obs", "reward", "terminated", "truncated", "discount", "valid", "restarted"}
-)
-_RESERVED_COLUMNS |= {"weight", "row_id", "stream", "streams", "cut"}
 
 
 class Actor:
@@ -113,11 +109,7 @@ class Actor:
             columns["state"] = sampled["state"]
         if hooks.extra_action_out_fn is not None:
             recorded = hooks.extra_action_out_fn(policy, step, sampled)
-            if taken := sorted(_RESERVED_COLUMNS.intersection(recorded)):
-                raise TreadleError(
-                    f"{type(policy).__name__} records a column `{taken[0]}`, a name that Treadle's stages use for one "
-                    "of their own. Give it another."
-                )
+            refuse_reserved(policy, recorded)
             columns.update(recorded)
         return columns
 

@@ -20,7 +20,7 @@ def late(ctx):
     pass
 
 
-def build(text, preset="dqn"):
+def build(text, preset="dqn", **others):
     cfg = config(preset, *["policy.nstep=3"] * (preset == "dqn"), "policy.collect.steps_per_env=8")
     envs, buffer_ = make_envs(cfg, env=lambda: BitFlip(3)), ReplayBuffer(100)
     policy_class = {"dqn": DQNPolicy, "ppo": PPOPolicy, "pg": PGPolicy}[preset]
@@ -49,6 +49,7 @@ def build(text, preset="dqn"):
         "stop": lambda: m.termination_checker(max_env_step=16),
         "declared": declared,
         "undeclared": lambda: lambda ctx: None,
+        **others,
     }
     before, _, rest = text.partition("[")
     inside, _, after = rest.partition("]")
@@ -88,7 +89,7 @@ def test_sound_pipelines_train(preset, text):
         ("dqn", "steps push [sample declared train]", "trainer gets windows.*ctx.train_data.*nstep_reward_enhancer"),
         ("dqn", "steps push [sample nstep reward train]", "reward_estimator.*ctx.train_data.*before nstep_reward"),
         ("dqn", "steps nstep push [sample reward train]", "reward_estimator.*Move nstep_reward_enhancer"),
-        ("dqn", "steps nstep push [her train]", "her_data_enhancer cannot relabel.*Put nstep_reward_enhancer after"),
+        ("dqn", "steps nstep push [her train]", "her_data_enhancer cannot relabel.*Move nstep_reward_enhancer from"),
         ("dqn", "steps push [sample nstep her train]", "her_data_enhancer.*nstep_reward_enhancer"),
         ("dqn", "steps push [sample her nstep train]", "her_data_enhancer.*replay_sampler"),
         ("dqn", "steps nstep push [sample nstep train]", "would fold ctx.train_data again"),
@@ -103,7 +104,7 @@ def test_sound_pipelines_train(preset, text):
         ("dqn", "[steps push sample nstep train]", "update_loop would repeat StepCollector"),
         ("dqn", "steps push_elsewhere [sample nstep train]", "nothing fills. Give a data_pusher the same buffer"),
         ("dqn", "steps push by_priority train by_priority train", "still waits to write back its priorities"),
-        ("dqn", "steps episodes push", "EpisodeCollector writes ctx.episodes before anything has read"),
+        ("dqn", "steps episodes push", "EpisodeCollector collects before anything has read ctx.trajectories"),
         ("dqn", "steps evaluate_on_same", "same environments as StepCollector"),
         ("dqn", "raw_steps", r"Give it make_envs\(cfg, env="),
         ("ppo", "steps post late train", "never sees what late puts in ctx.trajectories"),

@@ -79,7 +79,7 @@ class PolicySettings(Settings):
     learn: LearnSettings = LearnSettings()
 
     @classmethod
-    def check(cls, given: Mapping[str, Any] | None, path: str = "") -> Self:
+    def check(cls, given: object, path: str = "") -> Self:
         checked = super().check(given, path)
         if isinstance(checked.model.encoder, Part):
             checked.model = checked.model.with_encoder_checked(f"{path}.model.encoder".lstrip("."))

@@ -1,6 +1,6 @@
 """The settings of the built-in networks: the group `policy.model`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -56,7 +56,7 @@ class ModelSettings(Settings):
         return ()
 
     @classmethod
-    def check(cls, given: Mapping[str, Any] | None, path: str = "") -> Self:
+    def check(cls, given: object, path: str = "") -> Self:
         return super().check(given, path).with_encoder_checked(f"{path or 'policy.model'}.encoder")
 
     def with_encoder_checked(self, key: str) -> Self:

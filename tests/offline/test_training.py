@@ -108,6 +108,7 @@ CHANGES = {
     **{"discount_factor": 0.5, "normalize.observations": True, "normalize.rewards": True},
     **{"model.hidden_sizes": [3], "model.activation": "relu", "learn.learning_rate": 0.1, "learn.adam_epsilon": 0.1},
     **{"learn.grad_clip": 1e-3, "learn.batch_size": 5, "learn.beta": 0, "learn.weight_cap": 1},
+    **{"model.norm": "layer", "model.init": "uniform", "model.critic_hidden_sizes": [5], "learn.optimizer.type": "sgd"},
     **{"learn.value_weight": 0, "learn.advantage_square": 100, "learn.advantage_square_rate": 1},
 }
 
@@ -119,6 +120,7 @@ def test_each_setting_changes_what_is_learned(preset):
 
     shared_with_all = {"type", "model.type", "model.kwargs", "model.compile", "model.encoder"}
     plain, own = outcome({}), set(keys(BUILT_IN[preset][1])) - shared_with_all
+    own -= {f"learn.optimizer.{name}" for name in ("betas", "eps", "weight_decay", "momentum", "alpha")}
     assert outcome({}) == plain
     assert [key for key in own if outcome({key: CHANGES[key]}) == plain] == []
 

@@ -188,7 +188,7 @@ def test_other_operations_are_left_to_torch_with_their_state_and_random_stream()
     model = network()
     program = Program(lambda columns: {"out": model(columns.x)[columns.index[:, 0]]}, table(0))
     torch.testing.assert_close((twice(program), model.state_dict()), (expected, eager.state_dict()))
-    assert aten.gelu.default in program.left_to_torch
+    assert aten.bernoulli_.float in program.left_to_torch
 
 
 def test_a_large_product_is_left_to_torchs_threads(monkeypatch):

@@ -15,6 +15,7 @@ from engine.notices import log
 from engine.seeding import global_generators_put_back
 from treadle.assembly.pipeline import Sink, check_wiring, use_recipe
 from treadle.config.load import config_to_train
+from treadle.config.typed import Config
 from treadle.launching import roles_calling
 
 
@@ -48,10 +49,16 @@ def train(
         return run(cfg, out, resume, progress, [on_metrics] if on_metrics else [])[0]
 
 
-def run(cfg: Any, out: Any, resume: Any, progress: bool, sinks: Sequence[Sink] = ()) -> tuple[Result, Task]:
+def run(
+    cfg: Config,
+    out: str | PathLike[str] | None,
+    resume: str | PathLike[str] | None,
+    progress: bool,
+    sinks: Sequence[Sink] = (),
+) -> tuple[Result, Task]:
     own = dict(cfg.eval.env)  # unpickling an EasyDict would make one of its kwargs
-    settings = {**cfg, "env": dict(cfg.env), "eval": {**cfg.eval, "env": own}}
-    for kwargs in (each["kwargs"] for each in (cfg.env, own, *cfg.env.wrappers, *(own["wrappers"] or ()))):
+    settings = {**cfg, "env": dict(cfg.env), "eval": {**cfg["eval"], "env": own}}
+    for kwargs in (each["kwargs"] for each in (cfg["env"], own, *cfg["env"]["wrappers"], *(own["wrappers"] or ()))):
         for name in unsaveable(kwargs):
             log.warning(
                 f"config.yaml cannot hold the environment's argument `{name}`, so eval and --resume will not have it. "

@@ -53,7 +53,7 @@ class AgentSettings(Settings):
                         f"agents.mapping.{policy}: {first} has {tuple(spaces[first])} and {agent} has "
                         f"{tuple(spaces[agent])}, so they cannot share a policy. Give each its own."
                     )
-        for name in self.policies.keys() - teams.keys():
+        if name := min(self.policies.keys() - teams.keys(), default=None):
             hint = did_you_mean(name, teams)
             raise ConfigError(f"agents.policies: no policy is named '{name}'.{hint} There is: {', '.join(teams)}.")
         return teams

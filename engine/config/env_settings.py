@@ -86,7 +86,7 @@ class EnvSettings(Settings):
         if self.type == "envpool":
             if self.subprocess:
                 raise ValueError("subprocess cannot apply to EnvPool, which has its own threads. Unset it")
-            for name in self.kwargs.keys() & {"seed", "env_seed", "num_envs", "batch_size"}:
+            if name := min(self.kwargs.keys() & {"seed", "env_seed", "num_envs", "batch_size"}, default=None):
                 raise ValueError(f"kwargs.{name} is set for EnvPool from seed and env.num_envs. Unset it")
         return self
 

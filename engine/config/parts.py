@@ -18,8 +18,8 @@ from engine.errors import ConfigError, did_you_mean
 
 
 def _saveable(kwargs: object) -> object:
-    for name in unsaveable(kwargs) if isinstance(kwargs, Mapping) else ():
-        raise ValueError(f"{name} should be a plain value, for config.yaml. Pass objects inside your own function")
+    if isinstance(kwargs, Mapping) and (names := unsaveable(kwargs)):
+        raise ValueError(f"{names[0]} should be a plain value, for config.yaml. Pass objects inside your own function")
     return {} if kwargs is None else kwargs
 
 

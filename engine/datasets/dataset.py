@@ -13,7 +13,7 @@ from gymnasium import Space, spaces
 from engine.data.batch import Batch, make_batch
 from engine.data.columns import Columns, leaves, map_columns, row_count, select
 from engine.data.returns import discount_of
-from engine.envs.spaces import SpaceReader, no_action
+from engine.envs.spaces import HasSpaces, SpaceReader, no_action
 from engine.errors import ConfigError
 
 _FRAGMENT_STEPS = 4096
@@ -89,7 +89,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def placeholder(envs: Any) -> Dataset:
+def placeholder(envs: HasSpaces | None) -> Dataset:
     """One row, in the spaces of `envs` if there are any, so that a pipeline can be drawn before it has data."""
     observation_space = getattr(envs, "observation_space", spaces.Box(-1, 1))
     action_space = getattr(envs, "action_space", spaces.Box(-1, 1))

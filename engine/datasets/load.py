@@ -16,6 +16,7 @@ from engine.datasets.spaces import check_alike, inferred_action_space, inferred_
 from engine.datasets.validation import Fitter
 from engine.envs.layers import time_limit
 from engine.envs.make import Envs
+from engine.envs.spaces import HasSpaces
 from engine.errors import ConfigError, did_you_mean
 
 _KINDS = "a Minari dataset's id or folder, or an .npz or HDF5 file"
@@ -23,7 +24,7 @@ _INFERRED = {"observation": inferred_observation_space, "action": inferred_actio
 
 
 def load_dataset(
-    data: str | os.PathLike[str] | Mapping[str, Any], envs: Any = None, *, needs_rewards: bool = True
+    data: str | os.PathLike[str] | Mapping[str, Any], envs: HasSpaces | None = None, *, needs_rewards: bool = True
 ) -> Dataset:
     """Read a Minari dataset that is on this machine, or an `.npz` or HDF5 file with D4RL's keys.
 
@@ -54,7 +55,9 @@ def load_dataset(
     return Dataset(source, observation_space, action_space, rows)
 
 
-def _space(kind: str, values: Any, settings: DataSettings, reader: MinariReader | None, envs: Any) -> Space:
+def _space(
+    kind: str, values: Any, settings: DataSettings, reader: MinariReader | None, envs: HasSpaces | None
+) -> Space:
     name = f"{kind}_space"
     stated, recorded = getattr(settings, name), getattr(reader, name, None)
     own = recorded if stated is None else stated_space(stated, values, f"data.{name}")

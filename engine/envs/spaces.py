@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +13,16 @@ from engine.errors import ConfigError
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _MISFITS = (ValueError, TypeError, OverflowError, RuntimeError)  # the last is torch's, for a tensor with a gradient
+
+
+class HasSpaces(Protocol):
+    """Environments, a dataset or a policy."""
+
+    @property
+    def observation_space(self) -> spaces.Space: ...
+
+    @property
+    def action_space(self) -> spaces.Space: ...
 
 
 def parts_of(space: spaces.Space) -> dict[str, spaces.Space] | None:

@@ -118,5 +118,5 @@ def check_suits_mbpo(cfg: Mapping[str, Any]) -> None:
         "her=null": cfg.get("her") is not None,
         "reward_model.type=none": setting(cfg, "reward_model.type", None) not in (None, "none"),
     }
-    for fix in filter(clashes.get, clashes):
+    if fix := next(filter(clashes.get, clashes), None):
         raise ConfigError(f"mbpo cannot be combined with {fix.partition('=')[0]}, which needs real rows. Set {fix}.")

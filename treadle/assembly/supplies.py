@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from engine import ConfigError, Dataset, Envs, ReplayBuffer, load_dataset
 from engine.config.parts import Kind
@@ -71,7 +71,7 @@ def supplies_for(
     if isinstance(source, Dataset):
         return supplies.plus(dataset=source, **spaces)
     if "data" in cfg and cfg.data.source is not None:
-        supplies.makers["dataset"] = cache(lambda: load_dataset(cfg.data, source))
+        supplies.makers["dataset"] = cache(lambda: load_dataset(cfg.data, cast(Envs, source)))
     if policy.trains_on == "replay":
         supplies.makers["buffer_"] = cache(lambda: _replay(cfg, source))
     return supplies.plus(envs=source, **spaces)

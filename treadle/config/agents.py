@@ -21,7 +21,7 @@ def checked_with_agents(
     """`check` resolves a single-agent config, and `trains_on` says what its policy trains on."""
     agents = documents.plain(group(settings, "agents", AgentSettings).model_dump())
     for name, own in agents["policies"].items():
-        for key in own.keys() & _OF_THE_COLLECTOR:
+        if key := min(own.keys() & _OF_THE_COLLECTOR, default=None):
             raise ConfigError(f"agents.policies.{name}.{key}: all policies collect together. Set policy.{key}.")
     whole = {**settings, "agents": agents}
     for name in ("data", "her"):
@@ -29,8 +29,10 @@ def checked_with_agents(
             raise ConfigError(f"{name} does not work with env.type=pettingzoo: it describes one agent. Unset it.")
     variants = {name: {**whole, "policy": policy_settings(whole, name)} for name in (None, *agents["policies"])}
     kinds = {name: _naming(name, trains_on, each) for name, each in variants.items()}
-    for name in (name for name in agents["policies"] if kinds[name] == "dataset" != kinds[None]):
-        raise ConfigError(f"agents.policies.{name}.type learns from one agent's recorded data. Use one that collects.")
+    if offline := [name for name in agents["policies"] if kinds[name] == "dataset" != kinds[None]]:
+        raise ConfigError(
+            f"agents.policies.{offline[0]}.type learns from one agent's recorded data. Use one that collects."
+        )
     replays = {name: kind == "replay" for name, kind in kinds.items()}
     checked = {}
     for name, each in variants.items():

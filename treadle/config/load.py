@@ -90,7 +90,11 @@ def _resolved(
 
 @contextmanager
 def config_to_train(
-    preset: Any, assignments: Sequence[str], overrides: Mapping[str, Any], resume: Any, trust: bool
+    preset: str | PathLike[str] | None,
+    assignments: Sequence[str],
+    overrides: Mapping[str, Any],
+    resume: str | PathLike[str] | None,
+    trust: bool,
 ) -> Iterator[Config]:
     """The config of a new run, or of one that is resumed. The `with` must last as long as the run."""
     if resume is None:
@@ -103,7 +107,7 @@ def config_to_train(
         return
     if preset is not None and "=" not in str(preset):
         raise ConfigError(f"A resumed run has its own config, so take '{preset}' out. key=value changes a setting.")
-    assignments = [*([] if preset is None else [preset]), *assignments]
+    assignments = [*([] if preset is None else [str(preset)]), *assignments]
     run_dir = locate(resume)[0]
     trust_policy = TrustPolicy(run_dir.resolve(), trust)
     with trust_policy.active():

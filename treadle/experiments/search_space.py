@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from engine.config.schema import setting
 from engine.errors import ConfigError
 from treadle.config.load import load_config
+from treadle.config.typed import Config
 from treadle.experiments.variants import choices_in, seeded_configs, variant_config
 
 _NUMBER = r"[-+]?(?:\d[\d_]*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -31,10 +32,10 @@ class SearchSpace:
     def assignments(self, chosen: Mapping[str, Any]) -> list[str]:
         return [*self.fixed, *(f"{key}={chosen[key]}" for key in self.open)]
 
-    def config(self, chosen: Mapping[str, Any]) -> Any:
+    def config(self, chosen: Mapping[str, Any]) -> Config:
         return variant_config(self.preset, self.assignments(chosen))
 
-    def configs(self, chosen: Mapping[str, Any], seeds: int) -> list[Any]:
+    def configs(self, chosen: Mapping[str, Any], seeds: int) -> list[Config]:
         return seeded_configs(self.preset, self.assignments(chosen), seeds)
 
     def first(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from engine.notices import log
 from engine.runner.launch import Launch
 from engine.shell import quoted
 from treadle import training
+from treadle.config.typed import Config
 
 _RESULT_FILE = "result.json"
 
@@ -44,7 +45,7 @@ def runs_belong_to(folder: Path) -> AbstractContextManager[Launch]:
     return Launch(how_to_go_on=f"Later, {how_to_go_on(folder)}.").active()
 
 
-def check_is_same_run(cfg: Any, run_dir: Path) -> None:
+def check_is_same_run(cfg: Config, run_dir: Path) -> None:
     """A run of an earlier release lacks the settings that came later."""
     if not (run_dir / CONFIG_FILE).exists():
         return
@@ -54,7 +55,7 @@ def check_is_same_run(cfg: Any, run_dir: Path) -> None:
         raise ConfigError(f"{run_dir} was trained with other settings. Give the command as it was, or another --out.")
 
 
-def result_of(cfg: Any, run_dir: Path, progress: bool = True, sinks: Sequence[training.Sink] = ()) -> dict[str, Any]:
+def result_of(cfg: Config, run_dir: Path, progress: bool = True, sinks: Sequence[training.Sink] = ()) -> dict[str, Any]:
     """Of the run in this folder, once it is trained or resumed. One that diverges is a finding, and has an `error`."""
     if (run_dir / _RESULT_FILE).exists():
         return {**json.loads((run_dir / _RESULT_FILE).read_bytes()), "run_dir": str(run_dir)}

@@ -12,6 +12,7 @@ import yaml
 from engine.config.schema import EvalSettings
 from engine.errors import ConfigError
 from treadle.config.load import UnusedDataError, check_has_data, load_config
+from treadle.config.typed import Config
 
 MOST_RUNS = 1_000
 _CURVE_POINTS = 20
@@ -20,7 +21,7 @@ _CURVE_POINTS = 20
 @dataclass
 class Variant:
     label: str  # the assignments that set it apart
-    configs: list[Any]  # one for each seed
+    configs: list[Config]  # one for each seed
 
 
 def variants_of(preset: str, assignments: Sequence[str], seeds: int) -> list[Variant]:
@@ -60,14 +61,14 @@ def choices_in(assignment: str) -> list[str]:
     return [f"{key}={value}" for value in values]
 
 
-def variant_config(preset: str, assignments: Sequence[str], **changes: Any) -> Any:
+def variant_config(preset: str, assignments: Sequence[str], **changes: object) -> Config:
     try:
         return load_config(preset, *assignments, **changes)
     except UnusedDataError:  # the demonstrations are for another of the values
         return load_config(preset, *assignments, data=None, **changes)
 
 
-def seeded_configs(preset: str, assignments: Sequence[str], seeds: int) -> list[Any]:
+def seeded_configs(preset: str, assignments: Sequence[str], seeds: int) -> list[Config]:
     first, changes = variant_config(preset, assignments), {}
     check_has_data(first)
     if first.env.id is None:

@@ -1,7 +1,6 @@
 """A meta-trained policy, adapting outside a run."""
 
 from statistics import fmean
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +12,7 @@ from engine.envs.spaces import are_same
 from engine.errors import ConfigError
 from engine.precision import float32_by_default
 from middleware.collect.tasks import adapt_in, exploring_by
+from policies.core.built import BuiltPolicy
 from policies.meta.settings import TaskCollectSettings
 from treadle.inference.agent import Agent
 
@@ -27,7 +27,7 @@ class _Request(Settings):
 class AdaptingAgent(Agent):
     """Acts with the meta-trained weights until `adapt` fits them to a task."""
 
-    def __init__(self, policy: Any, frame_stack: int = 1, mask_from_info: bool = True) -> None:
+    def __init__(self, policy: BuiltPolicy, frame_stack: int = 1, mask_from_info: bool = True) -> None:
         super().__init__(policy, frame_stack)
         self._env_settings = EnvSettings(frame_stack=frame_stack, mask_from_info=mask_from_info)
         self._meta_weights = policy.get_weights()

@@ -14,6 +14,8 @@ from engine.envs.spaces import SpaceReader, each_env_action
 from engine.errors import NonFiniteError, TreadleError, did_you_mean
 from engine.precision import float32_by_default
 from middleware.collect.rollout import initial_memory
+from policies.core.built import BuiltPolicy
+from policies.core.group import PolicyGroup
 
 Env = TypeVar("Env")
 
@@ -28,7 +30,7 @@ class Agent:
 
     _statistics: Sequence[Moments] = ()  # of the wrappers that normalised its observations in training
 
-    def __init__(self, policy: Any, frame_stack: int = 1) -> None:
+    def __init__(self, policy: BuiltPolicy, frame_stack: int = 1) -> None:
         self.policy, self.action_space = policy, policy.action_space
         self.observation_space = policy.observation_space if frame_stack == 1 else frame_space(policy.observation_space)
         self.frame_stack = frame_stack
@@ -83,8 +85,8 @@ class Agent:
 class Agents(Agent):
     """The agents of a multi-agent run. `agents` has each one by name, with its own spaces and memory."""
 
-    def __init__(self, policies: Any) -> None:
-        self.policy = policies
+    def __init__(self, policies: PolicyGroup) -> None:
+        self.policy = policies  # type: ignore[assignment]  # it has the members that saving and evaluating use
         followed = {agent: policies[name] for name, seat in policies.seats.items() for agent in seat.agents}
         self.agents = {agent: Agent(followed[agent]) for agent in policies.spaces}
 

@@ -27,6 +27,7 @@ from engine.envs.spaces import SpaceReader, space_from_state
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from policies.bandits.linear import LinTSPolicy, LinUCBPolicy, PosteriorDraws
 from policies.bandits.ridge import ITEM, context_space
+from policies.core.built import BuiltPolicy
 from treadle.inference.agent import Agent, refuse_name
 
 _KIND, _FORMAT_VERSION = "bandit", 1
@@ -56,6 +57,9 @@ class Bandit(Agent):
     `treadle.load` gives one for a run of `lin-ucb` or `lin-ts`, which takes that run's observations.
     """
 
+    observation_space: Any  # a Dict where the arms have features
+    action_space: spaces.Discrete
+
     def __init__(
         self,
         arms: int | None = None,
@@ -83,7 +87,7 @@ class Bandit(Agent):
         self._begin(_POLICIES[algorithm](space, spaces.Discrete(given.arms or 1), cfg, seed=seed, **_PLAIN))
 
     @classmethod
-    def from_policy(cls, policy: Any) -> Self:
+    def from_policy(cls, policy: BuiltPolicy) -> Self:
         """Serve a `LinUCBPolicy` or `LinTSPolicy`, which is not copied."""
         bandit = cls.__new__(cls)
         bandit._begin(policy)
@@ -168,7 +172,7 @@ class Bandit(Agent):
         bandit._pending = dict(zip(json.loads(state["ids"].tobytes()), choices, strict=True))
         return bandit
 
-    def _begin(self, policy: Any) -> None:
+    def _begin(self, policy: BuiltPolicy) -> None:
         super().__init__(policy)
         self._pending: dict[str, tuple[int, Tensor]] = {}
         self._lock, self._saving = threading.Lock(), threading.Lock()
@@ -200,9 +204,11 @@ class Bandit(Agent):
             obs = {"observation": obs}  # where a run puts it, beside a mask from `info`
         if mask is None and isinstance(obs, Mapping):
             mask = obs.get(MASK)
-        if isinstance(obs, Mapping) and isinstance(space, spaces.Dict):
-            for key in obs.keys() - {*space, MASK}:
-                raise TreadleError(f"This bandit would ignore {key!r}. It reads {', '.join(sorted({*space, MASK}))}.")
+        keyed = isinstance(obs, Mapping) and isinstance(space, spaces.Dict)
+        if keyed and (unknown := [key for key in obs if key not in {*space, MASK}]):
+            raise TreadleError(
+                f"This bandit would ignore {unknown[0]!r}. It reads {', '.join(sorted({*space, MASK}))}."
+            )
         seen = Columns({MASK: np.ones((1, 1))})
         if self._context is not None:
             seen = self._reader.one(0 if obs is None else obs)

@@ -28,6 +28,7 @@ from engine.notices import Notices
 from engine.precision import float32_by_default
 from middleware.collect.evaluator import check_fits, evaluate, share_statistics
 from policies.bandits.ridge import RidgeModels
+from policies.core.contract import Policy
 from policies.core.group import PolicyGroup, saved_policies, saved_spaces
 from treadle.config.load import in_steps, is_offline, policy_class
 from treadle.inference.adapting import AdaptingAgent
@@ -47,7 +48,7 @@ def load(
     run_dir: str | PathLike[str],
     *,
     best: bool = False,
-    policy: Any = None,
+    policy: type[Policy] | Mapping[str, type[Policy]] | None = None,
     model: nn.Module | None = None,
     trust: bool = False,
 ) -> Agent:
@@ -107,7 +108,7 @@ def playing(run_dir: Path, best: bool, trust: bool, changes: Mapping[str, Any]) 
     if EngineSettings.of(cfg).env.id is None:
         raise ConfigError(f"{run_dir} was trained with no environment. Name one with --env ID.")
     with TrustPolicy(folder, trust).active():
-        policy = _agent(folder, cfg, saved).policy
+        policy: Any = _agent(folder, cfg, saved).policy
         with Task().start(cfg):
             several = isinstance(policy, PolicyGroup)
             envs: Any = (make_agent_envs if several else make_envs)(cfg, evaluation=True)

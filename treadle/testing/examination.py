@@ -48,7 +48,8 @@ def check(
     `skip` names any of "saving", "resume", "roles" and "compile". A mistake in the config or its wiring is raised
     as it is in training. Returns the findings by name.
     """
-    for name in set([skip] if isinstance(skip, str) else skip) - set(optional := CHECKS[2:]):
+    skip, optional = [skip] if isinstance(skip, str) else skip, CHECKS[2:]
+    if name := min(set(skip) - set(optional), default=None):
         raise ConfigError(f"skip: '{name}' cannot be skipped.{did_you_mean(name, optional)} Use {', '.join(optional)}.")
     with config_to_train(preset, assignments, overrides, None, False) as cfg:
         findings = {finding.name: finding for finding in examine(cfg, skip)}

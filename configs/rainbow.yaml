@@ -10,6 +10,8 @@ policy:
     high: 100
   normalize:
     observations: auto  # or the noise drowns small inputs
+  explore:
+    epsilon: [[0, 1], [10_000, 0]]  # by its noise alone, CartPole often settles on drifting off the track
   collect:
     steps_per_env: 16
   learn:

@@ -52,7 +52,7 @@ def measure(workload):
         use_recipe(cfg, progress=False)
         task.use(read_clocks)
         if task.has_role(Role.LEARNER):
-            task.coordinator._order = charged(costs, "weights", task.coordinator._order)
+            task.coordinator._command = charged(costs, "weights", task.coordinator._command)
             task.coordinator.gather = charged(costs, "exchange", task.coordinator.gather)
         task.run(max_step=WARM_UP + MEASURED + 1)
     return {name: (readings[-1][name] - readings[WARM_UP][name]) / MEASURED for name in readings[-1]}

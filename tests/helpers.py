@@ -35,6 +35,7 @@ def use_stages(cfg, policy, envs):
     """Give the current task the config's stages, without evaluation, logs or an end."""
     for stage in stages_for(supplies_for(cfg, policy, envs)):
         current_task().use(stage)
+    current_task().follows_config = True
 
 
 def listed(batch, *names):

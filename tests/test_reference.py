@@ -6,15 +6,16 @@ from typing import Literal, get_args, get_origin
 
 from engine.config.agent_settings import AgentSettings
 from engine.config.data_settings import DataSettings
+from engine.config.parts import Part
 from engine.config.schema import EngineSettings, ReplaySettings
 from engine.config.suggestions import group_in
 from engine.config.types import Settings
 from middleware.reward_models import settings as reward_models
-from middleware.sample.settings import HerSettings
 from policies.algorithms import BUILT_IN
 from policies.networks.settings import ENCODERS
 from treadle import load_config
 from treadle.config.enhancers import ENHANCERS
+from treadle.config.stages import StageSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 HEAD = """# Config reference
@@ -26,14 +27,16 @@ defaults to null is off until one of its keys is set.
 # Each section's title, the pages that explain it, and its settings: by the prefix of their keys, then by who has them.
 SECTIONS = [
     ("Run", "[Configuration](configuration.md#run), [Checkpoints](checkpoints.md), [Roles](roles.md)"),
+    ("Pipeline", "[Your own parts](parts.md)"),
     ("Data", "[Replay](replay.md), [Offline learning](offline.md), [Several agents](multi-agent.md#policies)"),
-    ("Enhancers", "[Enhancers](enhancers.md), [Meta-learning](meta-learning.md)"),
+    ("Enhancers", "[HER](replay.md), [Enhancers](enhancers.md), [Meta-learning](meta-learning.md)"),
     ("Reward models", "[Reward models](reward-models.md)"),
     ("Policies", "[Algorithms](algorithms.md) and the pages that it names"),
 ]
-DATA = {"replay": ReplaySettings, "her": HerSettings, "data": DataSettings, "agents": AgentSettings}
+DATA = {"replay": ReplaySettings, "data": DataSettings, "agents": AgentSettings}
 GROUPS = [
     {"": {"": EngineSettings}},
+    {"recipe.": {"": Part}, "stages.NAME.": {"": StageSettings}},
     {f"{name}.": {"": settings} for name, settings in DATA.items()},
     {f"{name}.": {"": settings} for name, settings in ENHANCERS.items()},
     {"reward_model.": {**reward_models.BUILT_IN, "your own": reward_models.OwnRewardModelSettings}},

@@ -44,11 +44,11 @@ def stage(
 
     def decorate(factory: Any) -> Any:
         _check_marks(template, factory)
-        if inspect.isfunction(factory) and list(inspect.signature(factory).parameters) == ["ctx"]:
+        if inspect.isfunction(factory) and list(inspect.signature(factory).parameters)[:1] == ["ctx"]:
             vars(factory)["__stage__"] = replace(template, name=factory.__name__)  # it is the stage itself
             return factory
         declared = _declare_class(factory, template) if inspect.isclass(factory) else _declare(factory, template)
-        declared.__stage_factory__ = True
+        declared.__stage_factory__ = template
         return declared
 
     return decorate

@@ -47,6 +47,7 @@ class Task:
         self.roles: set[Role] = set()
         self.coordinator = Coordinator(self.settings.run)
         self.finish = False
+        self.follows_config = False  # its stages are those that the config's `recipe` and `stages` ask for
         self.run_dir: Path | None = None
         self.train_seconds = 0.0  # first step to last, without evaluation
         self._notices = Notices()
@@ -214,6 +215,11 @@ class Task:
             raise ConfigError(
                 f"run.{idle[0]} has no effect without processes to act on. Set run.collectors, or unset it."
             )
+        if not self.follows_config and (key := _pipeline_key(self.cfg or {})):
+            raise ConfigError(
+                f"{key} would have no effect, since this script builds its own pipeline. Set {key}=null and add what "
+                "you want with task.use, or run the config with treadle.train."
+            )
         self.coordinator.connect(self)
         self._initial = {name: fresh(value) for name, value in vars(self.ctx).items() if name != "_metrics"}
         saved = self.checkpointer.open()
@@ -251,6 +257,16 @@ class Task:
         self.pipeline(self.ctx)
         self.ctx.total_step += 1
         self.coordinator.end_iteration(self)
+
+
+def _pipeline_key(cfg: Mapping[str, Any]) -> str | None:
+    """A script may keep something else of its own under one of these names."""
+    stages = cfg.get("stages")
+    parts = {"recipe": cfg.get("recipe")}
+    parts |= {f"stages.{name}": stages[name] for name in stages} if isinstance(stages, Mapping) else {}
+    return next(
+        (key for key, part in parts.items() if isinstance(part, Mapping) and {"type", "kwargs"} <= {*part}), None
+    )
 
 
 def current_task() -> Task:

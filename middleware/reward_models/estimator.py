@@ -12,6 +12,7 @@ from engine.data.batch import Batch, make_batch
 from engine.data.columns import Columns
 from engine.data.layouts import swap_axes, valid_of
 from engine.data.transfers import batch_in_one_place, copied, device_of, opened, to_device, to_host
+from engine.datasets.dataset import Dataset
 from engine.devices import choose_device
 from engine.errors import ConfigError, WiringError
 from engine.notices import log
@@ -25,7 +26,7 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring, note_of
 from middleware import flow
-from middleware.reward_models.combined import Combined
+from middleware.reward_models.combined import Combined, observe_recorded
 from middleware.reward_models.settings import RewardModelSettings, models_in
 from middleware.reward_models.streams import rows_at
 from middleware.reward_models.weighted import Weighted, name_of_model
@@ -148,13 +149,19 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
 
 @stage(roles=[Role.LEARNER], wire=_wire)
 def reward_estimator(
-    cfg: Mapping[str, Any], reward_model: Any, *, weight: Schedule | None = None, mode: str | None = None
+    cfg: Mapping[str, Any],
+    reward_model: Any,
+    *,
+    weight: Schedule | None = None,
+    mode: str | None = None,
+    dataset: Dataset | None = None,
 ) -> Middleware:
     """Add `weight` times a model's estimate to the reward, or with `mode="replace"` put it in the reward's place.
 
     It works on `ctx.train_data` after a sampler, else on fresh data, and keeps the environment's reward as
     `env_reward`, and what was added as `bonus`.
-    `weight` and `mode` default to those in `cfg.reward_model`. With no model it does nothing.
+    `weight` and `mode` default to those in `cfg.reward_model`. With no model it does nothing. Where nothing is
+    collected, give it the `dataset`, which the model then observes first.
 
     The model is a function of a batch of rows, or an object with `estimate(batch)` and optionally `prepare()`,
     `observe(trajectories)`, `update(batch)`, `replaces_reward`, `records_columns` and `works_on_device`. It returns
@@ -163,6 +170,9 @@ def reward_estimator(
     """
     if reward_model is None:
         return task.void()
+    if dataset is not None and hasattr(reward_model, "observe"):
+        for trajectories in dataset.fragments(setting(cfg, "policy.discount_factor")):
+            observe_recorded(reward_model, trajectories)
     given = {key: value for key, value in (("weight", weight), ("mode", mode)) if value is not None}
     configured = models_in(cfg)
     if isinstance(reward_model, Combined):

@@ -17,11 +17,11 @@ from engine.data.transfers import device_of, opened, to_device, to_host
 from engine.envs.spaces import leaf_spaces, parts_of
 from engine.envs.tensor.spaces import EnvActions
 from middleware.reward_models.streams import flags_of
-from policies.core.settings import ModelSettings
 from policies.networks.encoders import encoder_and_sizes
 from policies.networks.flattening import FlatEncoder
 from policies.networks.images import is_image
 from policies.networks.models import MLP
+from policies.networks.settings import ModelSettings
 
 _CONSTANT = 1e-8  # a variance under this gives no scale to measure by
 _HOST = torch.device("cpu")

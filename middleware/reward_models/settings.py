@@ -100,8 +100,17 @@ class OwnRewardModelSettings(RewardModelSettings):
     @property
     def needs_data(self) -> bool:  # type: ignore[override]
         """This imports the model, which reading the other settings does not."""
-        found, _, supplied = self.call()
-        return "dataset" in supplied or getattr(found, "needs_data", False) is True
+        call = self.call_if_found()
+        return call is not None and ("dataset" in call.supplied or getattr(call.found, "needs_data", False) is True)
+
+    def call_if_found(self) -> Call | None:
+        """A script may load its config before the model can be imported. Making the model then says what is wrong."""
+        try:
+            REWARD_MODELS.find(str(self.type), "reward_model.type")
+        except ConfigError:
+            if not self._has_source:
+                return None
+        return self.call()
 
 
 class SavedSettings(RewardModelSettings):
@@ -326,7 +335,7 @@ def check_suits(cfg: Mapping[str, Any], algorithm: str, trains_on: str) -> None:
     """Refuse a model that cannot work under this algorithm, or that cannot be called with its `kwargs`."""
     for name, model in models_in(cfg).items():
         if isinstance(model, OwnRewardModelSettings):  # the others would import torch
-            model.call()
+            model.call_if_found()
         if trains_on not in model.trains_on:
             raise ConfigError(f"reward_model.type={name} cannot work under {algorithm}: it needs {model.needs}.")
         if model.follows_episodes and model.needs_data and cfg.get("her") is not None:

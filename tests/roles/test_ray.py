@@ -23,6 +23,18 @@ def make(notes):
         Path(notes, f"{os.environ['NODE_NAME']} {os.getpid()}").write_text(__file__)
     return gym.make("CartPole-v1")
 """
+PARTS = """
+from torch import nn
+from engine import stage
+
+@stage(roles=["collector"])
+def mark(ctx, value: int = 7):
+    ctx.log("mark", value)
+
+class Encoder(nn.Linear):
+    def __init__(self, observation_space):
+        super().__init__(observation_space.shape[0], 3)
+"""
 SCRIPT = """
 from pathlib import Path
 from engine import task
@@ -82,9 +94,14 @@ def test_a_script_runs_on_two_nodes_and_survives_the_loss_of_one(tmp_path):
 
 
 def test_a_ray_of_its_own_gives_the_weights_of_shared_memory_and_leaves_nothing():
+    """Also with a stage and an encoder of the user's, from a module that must be uploaded."""
+    Path("on_ray.py").write_text(PARTS)
     settings = ("a3c", "run.collectors=1", "run.lockstep=true", "run.env_steps=200", "policy.model.memory_size=8")
+    settings += ("stages.mark={type: 'on_ray:mark', after: StepCollector}", "policy.model.encoder=on_ray:Encoder")
     before = set(psutil.Process().children(recursive=True))
-    assert train(*settings, "run.cluster=local").weights_sha256 == train(*settings).weights_sha256
+    on_ray = train(*settings, "run.cluster=local")
+    assert on_ray.weights_sha256 == train(*settings).weights_sha256
+    assert rows_of(on_ray.run_dir)[-1]["mark"] == 7
     wait_for(lambda: not alive(set(psutil.Process().children(recursive=True)) - before), seconds=5)
 
 

@@ -51,6 +51,7 @@ def use_recipe(cfg: Config, progress: bool = True, sinks: Sequence[Sink] = ()) -
     for stage in stages_for(supplies_for(cfg, policy, source, eval_envs), ending):
         if progress or name_of(stage) != "progress_bar":
             task.use(stage)
+    task.follows_config = True
     return policy
 
 
@@ -80,13 +81,18 @@ def check_wiring(cfg: Config, running: Task) -> None:
     try:
         running.check()
     except WiringError as error:
-        named = [name for name in cfg.get("stages") or () if re.search(rf"\b{name}\b", str(error))]
-        keys = [f"stages.{name}" for name in named or cfg.get("stages") or ()]
+        stages = cfg.get("stages") or ()
+        named = (
+            [error.stage]
+            if error.stage in stages
+            else [each for each in stages if re.search(rf"\b{each}\b", str(error))]
+        )
+        keys = [f"stages.{name}" for name in named or stages]
         keys += ["recipe"] * (bool(cfg.get("recipe")) and not named)
         if not keys:
             raise
         fix = f" Move it with {keys[0]}.before or .after; `treadle explain` lists the stages." if named else ""
-        raise WiringError(f"{', '.join(keys)}: {error}{fix}") from None
+        raise WiringError(f"{', '.join(keys)}: {error}{fix}", error.stage) from None
 
 
 def _configured(cfg: Config) -> list[AddedStage]:

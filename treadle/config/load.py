@@ -22,7 +22,6 @@ from engine.config.suggestions import fields_of, no_such_setting
 from engine.config.trust import TrustPolicy
 from engine.errors import ConfigError, did_you_mean
 from middleware.reward_models import settings as reward_models
-from middleware.sample.settings import HerSettings
 from policies.algorithms import BUILT_IN
 from policies.core.settings import PolicySettings
 from treadle.config.agents import checked_with_agents, has_agents
@@ -265,7 +264,6 @@ def _check_names(settings: Mapping[str, Any]) -> None:
         "policy": policy,
         "agents": AgentSettings,
         "replay": ReplaySettings,
-        "her": HerSettings,
         **ENHANCERS,
         "reward_model": reward_models.RewardModelSettings,
     }

@@ -197,7 +197,7 @@ class Bandit(Agent):
 
     def _read(self, obs: Any, mask: Any) -> tuple[Tensor, np.ndarray]:
         """[1, actions, size] features, and which actions are allowed. Unlike a run's, these vary in number."""
-        space, model = self.policy.observation_space, self.policy.model
+        space, model = self.observation_space, self.policy.model
         if obs is None and space != spaces.Discrete(1):
             raise TreadleError(f"This bandit needs an observation, of {space}.")
         if has_mask(space) and not isinstance(obs, Mapping):

@@ -9,7 +9,6 @@ from middleware import (
     reward_estimator,
     trainer,
 )
-from middleware.reward_models.combined import observe_recorded
 from policies import Policy
 from treadle import Config
 
@@ -17,10 +16,7 @@ from treadle import Config
 def offline(cfg: Config, policy: Policy, dataset: Dataset) -> list[Middleware]:
     stages: list[Middleware] = [ModelExchanger(policy), dataset_sampler(cfg, dataset, policy)]
     if (reward_model := make_reward_model(cfg, dataset, policy=policy)) is not None:
-        if hasattr(reward_model, "observe"):
-            for trajectories in dataset.fragments(cfg.policy.discount_factor):
-                observe_recorded(reward_model, trajectories)
-        stages.append(reward_estimator(cfg, reward_model))
+        stages.append(reward_estimator(cfg, reward_model, dataset=dataset))
     if cfg.policy.get("nstep", 1) > 1:
         stages.append(nstep_reward_enhancer(cfg))
     return [*stages, trainer(cfg, policy)]

@@ -1,5 +1,6 @@
 """A user's stages and recipes, named in a config."""
 
+import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -274,3 +275,31 @@ def test_the_command_line_explains_a_stage_and_exits_with_2():
     assert "stages.noise is own:jitter(scale=0.1)" in drawn
     done = command("train", "run.yaml", "stages.noise.kwargs.scael=1")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def test_a_declared_function_of_the_context_takes_settings():
+    @parts.stage(roles=["learner"])
+    def note(ctx, policy, times: int = 1):
+        ctx.log("noted", times * policy.updates)
+
+    result = train(*PPO, stages={"note": {"type": note, "kwargs": {"times": 2}}})
+    assert rows_of(result.run_dir)[-1]["noted"] == 5  # the mean of 2, 4, 6 and 8
+
+
+def test_a_script_with_its_own_pipeline_refuses_them():
+    def run(cfg):
+        with Task().start(cfg) as task:
+            task.use(parts.report).run(max_step=1)
+        return task.ctx.total_step
+
+    with pytest.raises(ConfigError, match="stages.jitter would have no effect, since this script"):
+        run(treadle.load_config("ppo", JITTER))
+    with pytest.raises(ConfigError, match="recipe would have no effect"):
+        run(treadle.load_config("ppo", "recipe=on-policy"))
+    assert run({"stages": {"easy": {"steps": 10}}, "recipe": "mine"}) == 1
+
+
+def test_the_built_in_recipes_import_public_names_only():
+    for path in Path(treadle.__file__).with_name("recipes").glob("*.py"):
+        modules = {node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)}
+        assert modules <= {"engine", "middleware", "policies", "treadle", "treadle.recipes.common"}, path

@@ -73,7 +73,7 @@ class _Collector:
         self._settings = CollectSettings.check(setting(cfg, "policy.collect", None), "policy.collect")
         self._gamma = setting(cfg, "policy.discount_factor", None)
         if self._gamma is None and not isinstance(policy, PolicyGroup):
-            self._gamma = policy.cfg.discount_factor  # type: ignore[attr-defined]
+            self._gamma = policy.cfg.discount_factor
 
     def on_start(self, ctx: Context) -> None:
         self._policy.prepare()

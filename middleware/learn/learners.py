@@ -104,7 +104,7 @@ class _Trainer:
         self._epochs = setting(cfg, "policy.learn.epochs", None)
         self._batch_size = setting(cfg, "policy.learn.batch_size", None)
         self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
-        self._target_kl = setting(cfg, "policy.learn.target_kl", None)
+        self._target_kl = setting(cfg, "policy.learn.target_kl", None) if policy.stops_at_target_kl else None
         self._takes_columns = is_built_in(policy, "learn_on_batch")
 
     def on_start(self, ctx: Context) -> None:

@@ -24,9 +24,7 @@ from engine import (
 )
 from middleware import EpisodeAssembler
 from middleware.learn.settings import SilSettings
-from policies import Loss, Policy, predict_rows
-from policies.core.built import BuiltPolicy
-from policies.losses.self_imitation import self_imitation
+from policies import BuiltPolicy, Loss, Policy, predict_rows, self_imitation_loss
 
 log = logging.getLogger("treadle")
 
@@ -106,7 +104,7 @@ class _SelfImitation:
         now = predict_rows(policy, batch)
         returns = batch.reward + batch.discount * now.next_value()
         log_prob = now.distribution.log_prob(batch.action)
-        losses, advantage = self_imitation(log_prob, now.value, returns, self._settings.value_weight)
+        losses, advantage = self_imitation_loss(log_prob, now.value, returns, self._settings.value_weight)
         stats = {"advantage": advantage.mean(), "positive_share": (advantage > 0).float().mean()}
         return Loss(self._weight * losses.mean(), stats, advantage)
 

@@ -27,8 +27,7 @@ from middleware import Sampler
 from middleware.model_based.dynamics import DynamicsEnsemble, filled_slots, is_held_out
 from middleware.model_based.env_functions import KnownRules
 from middleware.model_based.settings import MbpoSettings, check_suits_mbpo
-from policies import Policy
-from policies.core.built import BuiltPolicy
+from policies import BuiltPolicy, Policy
 
 _COLUMNS = ("action", "reward", "terminated", "truncated", "discount", "obs", "next_obs")
 

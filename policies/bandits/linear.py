@@ -1,7 +1,7 @@
 """Linear bandits: LinUCB (Li 2010) and Thompson sampling (Agrawal and Goyal 2013)."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from engine.errors import ConfigError
 from policies.bandits.ridge import ITEM, RidgeModels, context_space, has_items
 from policies.bandits.settings import BanditSettings
 from policies.core.builder import build_policy
-from policies.core.unused import refuse_changed
+from policies.core.built import BuiltPolicy
+from policies.core.unused import refuse_unused
 
 
 class UpperBounds(RidgeModels):
@@ -30,33 +31,37 @@ class PosteriorDraws(RidgeModels):
         return mean + alpha * (whitened * noise).sum(2)
 
 
-def arms_or_items(policy: Any) -> None:
+def arms_or_items(policy: BuiltPolicy[BanditSettings]) -> None:
     name, observations, actions = type(policy).__name__, policy.observation_space, policy.action_space
     if not isinstance(actions, spaces.Discrete):
         raise ConfigError(f"{name} chooses one arm, so it needs a Discrete action space, but this one is {actions}.")
     if has_items(observations):
-        items = observations[ITEM]
+        items = cast(spaces.Dict, observations)[ITEM]
         if not (isinstance(items, spaces.Box | spaces.MultiBinary) and items.shape[:-1] == (actions.n,)):
             raise ConfigError(
                 f"{name} needs the observation's `{ITEM}` to be a Box of shape ({actions.n}, features), with a row for "
                 f"each action, but it is {items}."
             )
     if not has_items(observations) or context_space(observations) is None:
-        refuse_changed(policy, ["cross_features"], f"does not observe both an `{ITEM}` and something to cross it with")
+        refuse_unused(policy, ["cross_features"], f"does not observe both an `{ITEM}` and something to cross it with")
 
 
-def ridge_models(kind: type[RidgeModels], policy: Any) -> nn.Module:
-    return kind(policy.observation_space, int(policy.action_space.n), policy.cfg.ridge, policy.cfg.cross_features)
+def _arms(policy: BuiltPolicy[BanditSettings]) -> spaces.Discrete:
+    return cast(spaces.Discrete, policy.action_space)
 
 
-def act_untraced(policy: Any) -> None:
+def ridge_models(kind: type[RidgeModels], policy: BuiltPolicy[BanditSettings]) -> nn.Module:
+    return kind(policy.observation_space, int(_arms(policy).n), policy.cfg.ridge, policy.cfg.cross_features)
+
+
+def act_untraced(policy: BuiltPolicy[BanditSettings]) -> None:
     if not isinstance(policy.model, RidgeModels):
         raise ConfigError(f"{type(policy).__name__} is a linear model, and takes no network. Leave `model` out.")
     policy.compile_plan.compiles_acting = False  # a trace would freeze the draws
     policy.compile_plan.compiles = False
 
 
-def best_scoring(policy: Any, step: Columns) -> dict[str, Tensor]:
+def best_scoring(policy: BuiltPolicy[BanditSettings], step: Columns) -> dict[str, Tensor]:
     model, scores = policy.model, None
     obs = model.here(step.obs)
     if step.explore:
@@ -64,9 +69,9 @@ def best_scoring(policy: Any, step: Columns) -> dict[str, Tensor]:
     return {"action": policy.distribution(obs, scores).mode().to(policy.device)}
 
 
-def add_rewards(policy: Any, batch: Columns) -> dict[str, Tensor]:
+def add_rewards(policy: BuiltPolicy[BanditSettings], batch: Columns) -> dict[str, Tensor]:
     batch = policy.model.here(batch)
-    features, actions = policy.model.features(batch.obs), batch.action.long() - int(policy.action_space.start)
+    features, actions = policy.model.features(batch.obs), batch.action.long() - int(_arms(policy).start)
     chosen = torch.arange(len(actions), device=actions.device), actions
     error = policy.model.estimate(features)[0][chosen] - batch.reward
     policy.model.add(actions, features[chosen], batch.reward)

@@ -18,11 +18,12 @@ from engine.config.types import (
 from policies.core.settings import (
     Algorithms,
     DatasetLearnSettings,
-    DatasetPolicySettings,
     LearnSettings,
+    OfflineSettings,
+    OffPolicySettings,
     ReplayLearnSettings,
-    ReplayPolicySettings,
 )
+from policies.extensible import Extensible
 from policies.networks.settings import Activation, ValueModelSettings
 
 
@@ -49,13 +50,15 @@ class RandomActionSettings(Settings):
     epsilon: ScheduledFraction = 0.0
 
 
-class CriticCountSettings(Settings):
+class CriticCountSettings(Extensible):
+    newer_keys: ClassVar[tuple[str, ...]] = ("critics",)
+
     twin: bool = False
     critics: Count | None = None  # by default two if `twin`, and else one
 
     @property
     def critic_count(self) -> int:
-        return self.critics or 1 + self.twin
+        return self.built_in.critics or 1 + self.twin
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
@@ -68,7 +71,10 @@ class CriticCountSettings(Settings):
         return self
 
 
-class DDPGSettings(CriticCountSettings, ReplayPolicySettings):
+class DDPGSettings(CriticCountSettings, OffPolicySettings):
+    class Model(CriticModelSettings):
+        pass
+
     class Explore(RandomActionSettings):
         sigma: Scheduled = 0.1
         theta: Fraction = 0.15
@@ -134,7 +140,10 @@ class SoftSettings(CriticCountSettings):
         return self
 
 
-class SACSettings(SoftSettings, ReplayPolicySettings):
+class SACSettings(SoftSettings, OffPolicySettings):
+    class Model(CriticModelSettings):
+        pass
+
     class Learn(SoftLearnSettings, OnlineLearnSettings):
         pass
 
@@ -146,7 +155,10 @@ class SACSettings(SoftSettings, ReplayPolicySettings):
     learn: Learn = Learn()
 
 
-class CQLSettings(SoftSettings, DatasetPolicySettings):
+class CQLSettings(SoftSettings, OfflineSettings):
+    class Model(CriticModelSettings):
+        pass
+
     class Learn(SoftLearnSettings, DatasetLearnSettings):
         actor_learning_rate: Scheduled | None = 1e-4
         conservative_weight: Scheduled = 5.0

@@ -14,6 +14,7 @@ from engine.errors import ConfigError, TreadleError
 from policies.continuous import critics, ddpg
 from policies.continuous.codec import ActionCodec, HybridActions
 from policies.continuous.settings import TD3VAESettings
+from policies.core.built import BuiltPolicy
 from policies.core.hooks import Phase, reads_settings
 from policies.networks.bounded import ActionScale, Deterministic, action_size
 from policies.networks.critics import ActorAndCritics
@@ -21,7 +22,7 @@ from policies.networks.images import is_image
 from policies.networks.outputs import has_range
 
 
-def check_spaces(policy: Any) -> None:
+def check_spaces(policy: BuiltPolicy[TD3VAESettings]) -> None:
     name, leaves = type(policy).__name__, [leaf for _, leaf in leaf_spaces(policy.action_space)]
     boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box) and leaf.low.size and has_range(leaf).all()]
     if not boxes or len(boxes) != len(leaves) - 1 or not any(isinstance(leaf, spaces.Discrete) for leaf in leaves):
@@ -31,13 +32,16 @@ def check_spaces(policy: Any) -> None:
         )
     if any(is_image(leaf) for _, leaf in leaf_spaces(policy.observation_space)):
         raise ConfigError(f"{name}'s VAE predicts the change in each number observed, so it takes no images. Use ppo.")
-    policy.latent_space = spaces.Box(-1, 1, (policy.cfg.vae.embedding_size + policy.cfg.vae.latent_size,))
-    policy.action_scale = ActionScale(policy.latent_space).to(policy.device)
+    policy.action_scale = ActionScale(_latent_space(policy)).to(policy.device)
+
+
+def _latent_space(policy: BuiltPolicy[TD3VAESettings]) -> spaces.Box:
+    return spaces.Box(-1, 1, (policy.cfg.vae.embedding_size + policy.cfg.vae.latent_size,))
 
 
 @reads_settings(*critics.NETWORK_KEYS)
-def make_model(policy: Any) -> tuple[nn.Module, Any]:
-    latent_space, actions, cfg = policy.latent_space, HybridActions(policy.action_space), policy.cfg
+def make_model(policy: BuiltPolicy[TD3VAESettings]) -> tuple[nn.Module, Any]:
+    latent_space, actions, cfg = _latent_space(policy), HybridActions(policy.action_space), policy.cfg
 
     class Latent(Deterministic):
         def __init__(self, inputs: Tensor, space: Any) -> None:
@@ -52,18 +56,17 @@ def make_model(policy: Any) -> tuple[nn.Module, Any]:
     return model, Latent
 
 
-def add_codec(policy: Any) -> None:
+def add_codec(policy: BuiltPolicy[TD3VAESettings]) -> None:
     """It lives in the model, so that it is saved and sent with its weights."""
-    critics.check_critics(policy)
     policy.model.codec = ActionCodec(policy.observation_space, policy.action_space, policy.cfg.vae).to(policy.device)
 
 
-def phases(policy: Any) -> list[Phase]:
+def phases(policy: BuiltPolicy[TD3VAESettings]) -> list[Phase]:
     codec = set(policy.model.codec.parameters())
     return [replace(each, parameters=[p for p in each.parameters if p not in codec]) for each in ddpg.phases(policy)]
 
 
-def act(policy: Any, step: Columns) -> dict[str, Tensor]:
+def act(policy: BuiltPolicy[TD3VAESettings], step: Columns) -> dict[str, Tensor]:
     """A random action is even over the real ones, whatever the decoder makes of them: the VAE learns from those."""
     sampled, codec = ddpg.act(policy, step), policy.model.codec
     choice, parameters = codec.decode(step.obs, sampled["action"])
@@ -74,7 +77,7 @@ def act(policy: Any, step: Columns) -> dict[str, Tensor]:
     return {**sampled, "latent": sampled["action"], "action": codec.actions.join(choice, parameters)}
 
 
-def latent_as_action(policy: Any, batch: Columns) -> dict[str, Tensor]:
+def latent_as_action(policy: BuiltPolicy[TD3VAESettings], batch: Columns) -> dict[str, Tensor]:
     if "fresh_latent" not in batch:
         raise TreadleError(
             f"{type(policy).__name__}'s latent actions mean nothing until its VAE is trained. "

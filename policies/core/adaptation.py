@@ -1,7 +1,9 @@
 """Adapting weights to one task by gradient steps, and learning through those steps (Finn 2017)."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,14 +13,19 @@ from engine.errors import TreadleError
 from policies.core.hooks import Hook, Loss
 from policies.networks.functional import with_weights
 
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
+
 Params = Mapping[str, Tensor]
 
 
-def trainable(policy: Any) -> dict[str, Tensor]:
+def trainable(policy: BuiltPolicy) -> dict[str, Tensor]:
     return {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
 
 
-def inner_step(policy: Any, params: Params, rows: Columns, differentiable: bool) -> tuple[dict[str, Tensor], Loss]:
+def inner_step(
+    policy: BuiltPolicy, params: Params, rows: Columns, differentiable: bool
+) -> tuple[dict[str, Tensor], Loss]:
     """New weights, one step of plain SGD down `inner_loss_fn` from `params`, and that loss."""
     loss = _loss_at(policy, params, policy.hooks.inner_loss_fn, rows)
     gradients = torch.autograd.grad(loss.value, list(params.values()), create_graph=differentiable, allow_unused=True)
@@ -34,7 +41,7 @@ def after_adapting(outer_loss_fn: Hook) -> Hook:
     those of the inner loss begin with `inner_`. They keep their gradients, so that a loss can penalise one.
     """
 
-    def loss_fn(policy: Any, batch: Columns) -> Loss:
+    def loss_fn(policy: BuiltPolicy, batch: Columns) -> Loss:
         values, stats = [], dict[str, list[Tensor]]()
         for *earlier, last in rounds_by_task(batch):
             params, found = trainable(policy), list[tuple[str, Tensor]]()
@@ -61,7 +68,7 @@ def rounds_by_task(batch: Columns) -> list[list[Tensor]]:
     return [[rows[batch.adaptation[rows] == step] for step in batch.adaptation[rows].unique()] for rows in tasks]
 
 
-def _loss_at(policy: Any, params: Params, loss_fn: Hook, rows: Columns) -> Loss:
+def _loss_at(policy: BuiltPolicy, params: Params, loss_fn: Hook, rows: Columns) -> Loss:
     loss = with_weights(policy.model, params, loss_fn, policy, rows)
     loss = loss if isinstance(loss, Loss) else Loss(loss)
     if not isinstance(loss.value, Tensor) or loss.value.ndim or not loss.value.requires_grad:

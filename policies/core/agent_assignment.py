@@ -1,7 +1,9 @@
 """A policy's place among several agents, and its view of what the others did."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +12,9 @@ from engine.data.batch import to_tensors
 from engine.data.columns import Columns, map_columns, select
 from engine.envs.multi_agent import AgentSpaces
 from engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
 
 _JOINED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "valid")
 
@@ -26,16 +31,17 @@ class AgentAssignment(NamedTuple):
         return {name: spaces for name, spaces in self.spaces.items() if self.agents != (name,)}
 
 
-def check_has_company(policy: Any) -> None:
-    """For a policy that reads the other agents' rows."""
+def seat_of(policy: BuiltPolicy) -> AgentAssignment:
+    """For a policy that reads the other agents' rows. It is an error if there are none."""
     name, seat = type(policy).__name__, policy.seat
     if seat is None or not seat.others:
         raise ConfigError(f"{name} needs several agents. Set env.type=pettingzoo, and env.id to such an environment.")
     if seat.turn_based:
         raise ConfigError(f"{name} needs agents that act at once, and these take turns. Use a parallel_env, or ppo.")
+    return seat
 
 
-def models_others(policy: Any) -> bool:
+def models_others(policy: BuiltPolicy) -> bool:
     return hasattr(policy.cfg, "influence")
 
 
@@ -63,7 +69,7 @@ class OtherAgents(Mapping[str, Columns]):
         self._time, self._stream = time, stream
         self._names = [] if own.turn_based else list(own.others)
 
-    def rows(self, index: slice, device: torch.device) -> "OtherAgents":
+    def rows(self, index: slice, device: torch.device) -> OtherAgents:
         return OtherAgents(self._fragments, self._seats, self._own, self._time[index], self._stream[index], device)
 
     def __iter__(self) -> Iterator[str]:

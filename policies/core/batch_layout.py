@@ -1,12 +1,17 @@
 """Refusing a batch that is not laid out as the policy trains on it, and naming the stage that is missing."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from engine.data.columns import Columns, row_count
 from engine.errors import TreadleError
 
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
 
-def check_layout(policy: Any, batch: Columns) -> None:
+
+def check_layout(policy: BuiltPolicy, batch: Columns) -> None:
     if policy.takes_sequences:
         _check_sequences(policy, batch)
     elif "reward" in batch and batch["reward"].ndim > 1:
@@ -21,7 +26,7 @@ def check_layout(policy: Any, batch: Columns) -> None:
         )
 
 
-def _check_sequences(policy: Any, batch: Columns) -> None:
+def _check_sequences(policy: BuiltPolicy, batch: Columns) -> None:
     nstep, steps, shape = policy.cfg.nstep, policy.sequence_steps, list(batch["reward"].shape)
     if shape[1:] != [steps]:
         raise TreadleError(

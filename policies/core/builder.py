@@ -1,12 +1,24 @@
 """`build_policy`: a policy class from a few functions."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack, overload
 
 from engine.errors import ConfigError
-from policies.core.built import BuiltPolicy
+from policies.core.built import Arguments, BuiltPolicy, S
 from policies.core.contract import Recipe, Stages
 from policies.core.settings import BY_DATA, PolicySettings, TrainsOn
+
+
+@overload
+def build_policy(
+    name: str, *, settings: type[S], **arguments: Unpack[Arguments[BuiltPolicy[S]]]
+) -> type[BuiltPolicy[S]]: ...
+
+
+@overload
+def build_policy(
+    name: str, *, settings: None = None, **arguments: Unpack[Arguments[BuiltPolicy]]
+) -> type[BuiltPolicy]: ...
 
 
 def build_policy(
@@ -23,7 +35,7 @@ def build_policy(
     compile: bool = False,
     **hooks: Any,
 ) -> type[BuiltPolicy]:
-    """Make a policy class. A `loss_fn(policy, batch)` is enough; `policies.core.hooks.Hooks` lists the other functions.
+    """Make a policy class. A `loss_fn(policy, batch)` is enough; the manual lists the other hooks.
 
     Args:
         name: The class's name, used in messages and checkpoints.

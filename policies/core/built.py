@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from engine.devices import choose_device
 from engine.envs.masks import has_mask
 from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError, did_you_mean
-from engine.runner.task import task
 from engine.seeding import seeded_weights
 from policies.core import defaults as default_hooks
 from policies.core.adaptation import Params, inner_step, trainable
@@ -29,35 +28,59 @@ from policies.core.agent_assignment import AgentAssignment, OtherAgents
 from policies.core.batch_layout import check_layout
 from policies.core.coefficients import Coefficients
 from policies.core.contract import Gradients, Policy, Recipe, Stages
-from policies.core.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, Hooks
+from policies.core.hooks import HOOK_NAMES, TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, HookArguments, Hooks, P
 from policies.core.model_choice import choose_model, size_lazy_layers
 from policies.core.normalizer import Normalizer, shares_trunk
+from policies.core.runtime import Runtime
 from policies.core.settings import OnPolicySettings, PolicySettings, TrainsOn, with_defaults
 from policies.core.targets import Target
-from policies.core.unused import check_learning_settings
+from policies.core.unused import check_learning_settings, hooks_read
 from policies.execution.actor import Actor
 from policies.execution.compile_plan import CompilePlan
 from policies.execution.updater import Updater
+from policies.extensible import is_own_key
+from policies.networks.bounded import ActionScale
 from policies.networks.distributions import ActionDistribution
 from policies.networks.flattening import single_precision
 from policies.networks.masks import mask_of
+from policies.networks.run_config import offering
+
+S_co = TypeVar("S_co", bound=PolicySettings, covariant=True)
+S = TypeVar("S", bound=PolicySettings)
 
 
-class BuiltPolicy(Policy):
+class Arguments(HookArguments[P], total=False):
+    """The keywords of `build_policy` and `with_updates`, but for `settings`, for type checkers."""
+
+    trains_on: TrainsOn | None
+    defaults: Mapping[str, Any] | None
+    batch_multiple: int
+    tolerates_lag: bool
+    needs_order: bool
+    recipe: Recipe | None
+    stages: Stages | None
+    compile: bool
+
+
+class BuiltPolicy(Policy, Generic[S_co]):
     """Runs its class's hooks. They see `model`, `target`, `cfg`, `coefs`, `rng`, `device` and the two spaces.
+
+    In `BuiltPolicy[PPOSettings]`, `cfg` has that type. In a bare `BuiltPolicy` it may have any key.
 
     Args:
         cfg: The `policy` group of a config.
         model: Your own network, in place of the one that `policy.model.type` or `make_model` gives.
-        seed, device, compile: By default the current task's `seed`, `run.device` and `run.compile`. Passing
-            `compile=True` also lets your `model` or encoder be traced.
+        seed, device, compile: By default the runtime's. Passing `compile=True` also lets your `model` or encoder be
+            traced.
         seat: Its place among several agents, which a `PolicyGroup` gives.
+        runtime: What it knows of its run; by default that of the current task.
     """
 
     hooks: ClassVar[Hooks] = default_hooks.HOOKS
     settings: ClassVar[type[PolicySettings]] = OnPolicySettings
     batch_multiple: ClassVar[int] = 1
     untraceable: ClassVar[frozenset[str]] = frozenset()  # hooks that were given without compile=True
+    action_scale: ActionScale  # once `scale_actions` has run
 
     def __init__(
         self,
@@ -70,26 +93,32 @@ class BuiltPolicy(Policy):
         device: str | None = None,
         compile: bool | None = None,
         seat: AgentAssignment | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         if not (isinstance(observation_space, Space) and isinstance(action_space, Space)):
             raise ConfigError(f"{type(self).__name__} takes (envs.observation_space, envs.action_space, cfg.policy).")
-        self._cfg = self.settings.check(cfg, "policy")
+        self._cfg: Any = self.settings.check(cfg, "policy")
+        runtime = runtime or Runtime.current()
+        self.runtime = runtime if compile is None else replace(runtime, compile=compile)
         self.observation_space, self.action_space, self.seat = observation_space, action_space, seat
-        self.device = choose_device(device or task.settings.run.device)
-        self.rng = task.rng("policy") if seed is None else np.random.default_rng(seed)
+        self.device = choose_device(device or runtime.device)
+        self.rng = runtime.new_rng() if seed is None else np.random.default_rng(seed)
         self.coefs = Coefficients(dict(self.cfg.learn), self.device)
         self.env_step = 0
         self.targets: list[Target] = []
         self._lock = threading.RLock()
-        self._took_defaults = seed is None and task.cfg is None
+        self._has_own_seed = seed is not None
         self._masked = has_mask(observation_space)
         sequence, nstep = getattr(self.cfg, "sequence", None), getattr(self.cfg, "nstep", 1)
         self.takes_sequences = sequence is not None
         self.sequence_steps = 0 if sequence is None else sequence.burn_in + sequence.length + nstep - 1
         self.adapts = self.hooks.inner_loss_fn is not None
         self.adapts_to_tasks = self.adapts and hasattr(getattr(self.cfg, "collect", None), "tasks")
+        self.postprocesses = self.hooks.postprocess_fn is not None
+        self.stops_at_target_kl = not (is_own_key(self.cfg.learn, "target_kl") or hooks_read(self.hooks, "target_kl"))
         self._set_up_normalizer(shares_trunk=False)
-        with seeded_weights(task.settings.seed if seed is None else seed, f"policy {seat.name}" if seat else "policy"):
+        owner = f"policy {seat.name}" if seat else "policy"
+        with seeded_weights(runtime.seed if seed is None else seed, owner), offering(runtime.cfg):
             self._run("validate_spaces")
             self._run("before_init")
             self._set_up_model(model)
@@ -98,11 +127,25 @@ class BuiltPolicy(Policy):
             self._run("before_loss_init")
             own = {"model": model is not None or self.cfg.model.type, "encoder": self.cfg.model.has_own_encoder}
             unconsented = set() if compile or self.cfg.model.compile else {name for name in own if own[name]}
-            self.compile_plan = CompilePlan(self, compile, self.untraceable | unconsented)
-            self._updater = Updater(self)
-            self._actor = Actor(self)
+            if self.device.type == "cpu":
+                runtime.add_threads_for(self.model)
+            self.compile_plan: CompilePlan = CompilePlan(self, self.untraceable | unconsented)
+            self._updater: Updater = Updater(self)
+            self._actor: Actor = Actor(self)
             self._run("after_init")
         check_learning_settings(self)
+
+    @overload
+    @classmethod
+    def with_updates(
+        cls, name: str | None = None, *, settings: type[S], **arguments: Unpack[Arguments["BuiltPolicy[S]"]]
+    ) -> type["BuiltPolicy[S]"]: ...
+
+    @overload
+    @classmethod
+    def with_updates(
+        cls, name: str | None = None, *, settings: None = None, **arguments: Unpack[Arguments["BuiltPolicy[S_co]"]]
+    ) -> type["BuiltPolicy[S_co]"]: ...
 
     @classmethod
     def with_updates(
@@ -122,16 +165,15 @@ class BuiltPolicy(Policy):
     ) -> type["BuiltPolicy"]:
         """A policy like this one, but for the given arguments of `build_policy`."""
         name = name or cls.__name__
-        known = [hook.name for hook in fields(Hooks)]
         for hook, function in hooks.items():
-            if hook not in known:
-                raise ConfigError(f"{name}: there is no hook '{hook}'.{did_you_mean(hook, known)}")
+            if hook not in HOOK_NAMES:
+                raise ConfigError(f"{name}: there is no hook '{hook}'.{did_you_mean(hook, HOOK_NAMES)}")
             if function is not None and not callable(function):
                 raise ConfigError(f"{name}: {hook} should be a function (got {function!r}).")
         traced = {hook for hook in hooks.keys() & (TRACED_IN_ACTING | TRACED_IN_UPDATE) if hooks[hook] is not None}
         settings = settings or cls.settings
         members = {
-            "hooks": replace(cls.hooks, **hooks),
+            "hooks": Hooks(**{**vars(cls.hooks), **hooks}),
             "trains_on": trains_on or cls.trains_on,
             "settings": with_defaults(settings, defaults) if defaults else settings,
             "batch_multiple": batch_multiple or cls.batch_multiple,
@@ -145,7 +187,7 @@ class BuiltPolicy(Policy):
         return type(name, (cls,), members)
 
     @cached_property
-    def cfg(self) -> Any:
+    def cfg(self) -> S_co:
         """The checked settings. It is cached so that `noting_cfg` can tell whether a hook asks for them."""
         return self._cfg
 
@@ -178,7 +220,12 @@ class BuiltPolicy(Policy):
 
     def add_target(self, network: nn.Module | None = None) -> nn.Module:
         """A copy of `network` (by default the model) that follows it as `policy.learn.target_*` says."""
-        learn = self.cfg.learn
+        learn = self._cfg.learn
+        if not hasattr(learn, "target_tau"):
+            raise ConfigError(
+                f"{type(self).__name__}'s settings do not say how a target network moves. Give policy.learn the keys "
+                "target_tau, target_period and target_period_unit, or build on OffPolicySettings."
+            )
         online = self.model if network is None else network
         self.targets.append(Target(online, learn.target_tau, learn.target_period, learn.target_period_unit))
         return self.targets[-1].network
@@ -263,7 +310,7 @@ class BuiltPolicy(Policy):
         return map_columns(lambda *parts: torch.cat(parts), *fragments)
 
     def prepare(self) -> None:
-        if self._took_defaults and task.cfg is not None:
+        if not self._has_own_seed and self.runtime.is_stale():
             raise ConfigError(
                 f"{type(self).__name__} was built before the task started, so seed, run.device and run.compile "
                 "did not reach it. Build it inside `with task.start(cfg):`, or pass it seed=."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium import Space
 from torch import Tensor
 
 from policies.core.agent_assignment import AgentAssignment
@@ -27,6 +28,11 @@ class Policy(ABC):
     tolerates_lag: ClassVar[bool] = False  # it may train on fresh data from weights some updates old
     recipe: ClassVar[Recipe | None] = None  # the pipeline that trains it; by default the usual one for `trains_on`
     stages: ClassVar[Stages] = {}  # what it adds to that, as a config's `stages` does
+    observation_space: Space
+    action_space: Space
+    cfg: Any = None  # its checked settings, the config's group `policy`, if it has any
+    postprocesses: bool = False  # its loss needs columns that `postprocess_trajectory` adds
+    stops_at_target_kl: bool = True  # false if `policy.learn.target_kl` is a setting of its own, and ends no epochs
     needs_order: bool = False  # its loss runs along time, so a batch's rows must stay in order, each stream `cut`
     takes_sequences: bool = False  # its batches are [sequences, steps] from replay, as `policy.sequence` lays out
     adapts: bool = False  # it has `adapt`

@@ -1,7 +1,9 @@
 """The hooks that a policy has until it is given others, and small ones that several algorithms share."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +18,13 @@ from policies.networks.encoders import encoder_and_sizes
 from policies.networks.joint import factors_of
 from policies.networks.models import PolicyNetwork
 
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
+
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def any_array_actions(policy: Any) -> None:
+def any_array_actions(policy: BuiltPolicy) -> None:
     space = policy.action_space
     for factor in factors_of(space):
         if not factor.components:
@@ -32,21 +37,22 @@ def any_array_actions(policy: Any) -> None:
 
 
 @reads_settings(*LAYER_KEYS)
-def policy_network(policy: Any) -> nn.Module:
+def policy_network(policy: BuiltPolicy) -> nn.Module:
     encoder, sizes = encoder_and_sizes(policy.input_space, policy.cfg.model, policy.action_space)
     return PolicyNetwork(encoder, sizes, policy.action_space, policy.cfg.model)
 
 
-def one_phase(policy: Any) -> list[Phase]:
+def one_phase(policy: BuiltPolicy) -> list[Phase]:
     loss_fn = policy.hooks.loss_fn
     return [] if loss_fn is None else [Phase("model", loss_fn, policy.model.parameters())]
 
 
-def add_target(policy: Any) -> None:
+def add_target(policy: BuiltPolicy) -> None:
     policy.add_target()
 
 
-def sample_action(policy: Any, step: Columns) -> dict[str, Any]:
+def sample_action(policy: BuiltPolicy, step: Columns) -> dict[str, Any]:
+    """The usual `action_sampler_fn`: the `distribution`, and as `action` a sample while exploring, or else the mode."""
     outputs = policy.model(step.obs, step.model_noise) if "model_noise" in step else None
     return draw_action(policy.distribution(step.obs, outputs), step)
 
@@ -60,11 +66,11 @@ def global_norm(gradients: Sequence[Tensor | None]) -> Tensor:
     return torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None])
 
 
-def gradient_norm(policy: Any, gradients: Sequence[Tensor | None]) -> dict[str, Tensor]:
+def gradient_norm(policy: BuiltPolicy, gradients: Sequence[Tensor | None]) -> dict[str, Tensor]:
     return {"grad_norm": global_norm(gradients)}
 
 
-def clip_gradients(policy: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+def clip_gradients(policy: BuiltPolicy, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     if policy.cfg.learn.grad_clip is None:
         return gradients
     scale = (policy.coefs.grad_clip / (global_norm(gradients) + 1e-6)).clamp(max=1)

@@ -9,6 +9,7 @@ from engine.config.parts import Part
 from engine.config.suggestions import group_in
 from engine.config.types import Count, Fraction, Natural, Positive, Scheduled, Settings
 from policies.execution.settings import OptimizerSettings
+from policies.extensible import Extensible, means_another_thing
 from policies.networks.settings import ModelSettings
 
 TrainsOn = Literal["fragments", "episodes", "replay", "dataset"]
@@ -34,7 +35,9 @@ class CollectSettings(Settings):
     episodes: Count | None = None
 
 
-class LearnSettings(Settings):
+class LearnSettings(Extensible):
+    newer_keys: ClassVar[tuple[str, ...]] = ("optimizer",)
+
     learning_rate: Scheduled = 3e-3
     adam_epsilon: Positive = 1e-8
     grad_clip: Positive | None = None
@@ -42,7 +45,7 @@ class LearnSettings(Settings):
 
     @model_validator(mode="after")
     def _optimizer_reads_its_settings(self) -> Self:
-        optimizer, usual = self.optimizer, type(self).model_fields.get("adam_epsilon")
+        optimizer, usual = self.built_in.optimizer, type(self).model_fields.get("adam_epsilon")
         optimizer.refuse_unread()
         if usual is None or self.adam_epsilon == usual.default:
             return self
@@ -59,7 +62,15 @@ class OnPolicyLearnSettings(LearnSettings):
     epochs: Count = 1
 
 
-class PolicySettings(Settings):
+class PolicySettings(Extensible):
+    """The group `policy`. Each group in it has a class of the same name to subclass, such as `Model` and `Learn`."""
+
+    class Model(ModelSettings):
+        pass
+
+    class Learn(LearnSettings):
+        pass
+
     fixed_on_resume = ("policy.*",)
     free_on_resume: ClassVar[tuple[str, ...]] = (
         "policy.learn.*",
@@ -87,7 +98,7 @@ class PolicySettings(Settings):
 
     @model_validator(mode="after")
     def _batch_norm_can_work(self) -> Self:
-        if self.refuses_batch_norm and self.model.norm == "batch":
+        if self.refuses_batch_norm and self.model.built_in.norm == "batch":
             raise ValueError(f"model.norm=batch cannot work here, since {self.refuses_batch_norm}. Use layer")
         return self
 
@@ -108,6 +119,12 @@ class PolicySettings(Settings):
 
 
 class OnPolicySettings(PolicySettings):
+    class Collect(CollectSettings):
+        pass
+
+    class Learn(OnPolicyLearnSettings):
+        pass
+
     trains_on: ClassVar[TrainsOn] = "fragments"
 
     collect: CollectSettings = CollectSettings()
@@ -129,9 +146,12 @@ class ReplayLearnSettings(LearnSettings):
     target_tau: Fraction = 1.0
 
 
-class ReplayPolicySettings(PolicySettings):
+class OffPolicySettings(PolicySettings):
     class Collect(CollectSettings):
         steps_per_env: Count = 4
+
+    class Learn(ReplayLearnSettings):
+        pass
 
     trains_on: ClassVar[TrainsOn] = "replay"
 
@@ -166,7 +186,10 @@ class DatasetLearnSettings(LearnSettings):
     target_tau: Fraction = 1.0
 
 
-class DatasetPolicySettings(DatasetSettings):
+class OfflineSettings(DatasetSettings):
+    class Learn(DatasetLearnSettings):
+        pass
+
     nstep: Count = 1
     learn: DatasetLearnSettings = DatasetLearnSettings()
 
@@ -175,8 +198,8 @@ Algorithms = dict[str, tuple[str, type[PolicySettings]]]  # by policy.type: the 
 BY_DATA: dict[TrainsOn, type[PolicySettings]] = {
     "fragments": OnPolicySettings,
     "episodes": OnPolicySettings,
-    "replay": ReplayPolicySettings,
-    "dataset": DatasetPolicySettings,
+    "replay": OffPolicySettings,
+    "dataset": OfflineSettings,
 }
 
 
@@ -184,7 +207,7 @@ def with_defaults(settings: Any, defaults: Mapping[str, Any], may_be_scheduled: 
     """A settings class with other defaults. A new key takes its type from its default."""
     fields: dict[str, Any] = {}
     for name, default in defaults.items():
-        known = settings.model_fields.get(name)
+        known = None if means_another_thing(settings, name, default) else settings.model_fields.get(name)
         if isinstance(default, Mapping) and not (known and group_in(known.annotation) is Part):
             base = type(known.default) if known and isinstance(known.default, Settings) else Settings
             inner = with_defaults(base, default, may_be_scheduled=name in ("learn", "explore"))

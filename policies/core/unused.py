@@ -1,13 +1,22 @@
 """Refusing settings that were changed, but that this policy would never read."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Collection
 from functools import reduce
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
+from engine.compiler.user_code import is_users, names_in
 from engine.errors import ConfigError
+from policies.core.hooks import Hooks
 from policies.execution.optimizers import Optimizer
 from policies.execution.settings import OptimizerSettings
+from policies.extensible import declarers, is_own_key
+
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
 
 # What shapes a built-in network.
 LAYER_KEYS = ("model.encoder", "model.hidden_sizes", "model.activation", "model.norm", "model.init")
@@ -16,7 +25,7 @@ _HEAD_KEYS = ("model.critic_hidden_sizes", "model.initial_std", "dueling", "dist
 NETWORK_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, *_HEAD_KEYS)
 
 
-def refuse_changed(policy: Any, keys: Collection[str], because: str) -> None:
+def refuse_unused(policy: BuiltPolicy, keys: Collection[str], because: str) -> None:
     """Raise an error that names those of these keys under `policy` that are not at their defaults."""
     if changed := _changed(policy.cfg, keys):
         names = " and ".join(f"policy.{key}" for key in changed)
@@ -24,18 +33,37 @@ def refuse_changed(policy: Any, keys: Collection[str], because: str) -> None:
         raise ConfigError(f"{names} would have no effect: {type(policy).__name__} {because}. Set {defaults}.")
 
 
-def check_learning_settings(policy: Any) -> None:
+def check_learning_settings(policy: BuiltPolicy) -> None:
     """For a policy that is fully built."""
+    _name_own_keys(policy)
     if not policy.targets:
         target_keys = ["learn.target_period", "learn.target_period_unit", "learn.target_tau"]
-        refuse_changed(policy, target_keys, "has no target network")
+        refuse_unused(policy, target_keys, "has no target network")
     if not policy.needs_order:
-        refuse_changed(policy, ["learn.sequence_length"], "has no memory (policy.model.memory)")
+        refuse_unused(policy, ["learn.sequence_length"], "has no memory (policy.model.memory)")
     if not any(isinstance(optimizer, Optimizer) for optimizer in policy.optimizers.values()):
         keys = ["learn.adam_epsilon", *(f"learn.optimizer.{name}" for name in OptimizerSettings.model_fields)]
-        refuse_changed(policy, keys, "does not use Treadle's Adam, or another of its optimisers")
+        refuse_unused(policy, keys, "does not use Treadle's Adam, or another of its optimisers")
     if policy.hooks.gradients_fn is None or not policy.optimizers:
-        refuse_changed(policy, ["learn.grad_clip"], "clips no gradients")
+        refuse_unused(policy, ["learn.grad_clip"], "clips no gradients")
+
+
+def hooks_read(hooks: Hooks, name: str) -> bool:
+    """Whether a hook that a user wrote mentions this name."""
+    functions = [getattr(hook, "func", hook) for hook in vars(hooks).values()]
+    own = [each for each in functions if isinstance(each, FunctionType) and is_users(each.__module__)]
+    return any(name in names_in(each.__code__) for each in own)
+
+
+def _name_own_keys(policy: BuiltPolicy) -> None:
+    """A misspelt default looks just the same, and would otherwise pass in silence."""
+    for path, group in {"": policy.cfg, "model.": policy.cfg.model, "learn.": policy.cfg.learn}.items():
+        for name in declarers(type(group)):
+            if is_own_key(group, name):
+                policy.compile_plan.warn(
+                    f"gives policy.{path}{name} a value that Treadle's setting of that name cannot have, so only its "
+                    "own hooks read it. If that is meant, give the key another name to end this warning"
+                )
 
 
 def _changed(cfg: Any, keys: Collection[str]) -> dict[str, Any]:
@@ -43,11 +71,15 @@ def _changed(cfg: Any, keys: Collection[str]) -> dict[str, Any]:
     defaults = {}
     for key in keys:
         *path, name = key.split(".")
-        group = reduce(lambda outer, inner: getattr(outer, inner, None), path, cfg)
+        group: Any = reduce(_group_in, path, cfg)
         field = getattr(type(group), "model_fields", {}).get(name)
-        if field is not None and getattr(group, name) != field.default:
+        if field is not None and getattr(group, name) != field.default and not is_own_key(group, name):
             defaults[key] = field.default
     return defaults
+
+
+def _group_in(outer: Any, name: str) -> Any:
+    return None if outer is None or is_own_key(outer, name) else getattr(outer, name, None)
 
 
 def _as_yaml(value: Any) -> str:

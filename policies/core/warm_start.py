@@ -11,6 +11,7 @@ from engine.datasets.spaces import are_alike
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
 from engine.notices import log
+from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 
 Network = dict[str, str]  # each weight's own name, by the name that it has in either layout
@@ -19,7 +20,7 @@ _MEANING: tuple[str, ...] = ("model.activation", "normalize.observations", "dist
 _MEANING += ("value_rescaling", "ridge")
 
 
-def take_weights(policy: Any, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
+def take_weights(policy: Policy, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
     """Load each network of a saved policy that fits as a whole. Half of one would compute nothing useful."""
     _check_same_meaning(policy, saved, saved_cfg, source)
     weights, theirs = _weights_of(policy), saved["weights"]
@@ -35,14 +36,14 @@ def take_weights(policy: Any, saved: Mapping[str, Any], saved_cfg: Mapping[str, 
     for name in taken:
         weights.update({key: theirs[offered[name][common]] for common, key in own[name].items()})
     policy.set_weights(weights)
-    for target in getattr(policy, "targets", ()):
+    for target in policy.targets if isinstance(policy, BuiltPolicy) else ():
         target.sync()
     groups = {"Starting fresh": own.keys() - taken, "Not used": offered.keys() - taken}
     rest = "".join(f" {label}: {', '.join(sorted(names))}." for label, names in groups.items() if names)
     log.warning(f"Taken from {source}: {', '.join(taken)}.{rest}")
 
 
-def _check_same_meaning(policy: Any, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
+def _check_same_meaning(policy: Policy, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
     """Weights of the right shape are no use if they would be given, or would give, something else."""
     for name in ("observation_space", "action_space"):
         own, theirs = getattr(policy, name), space_from_state(saved[name])

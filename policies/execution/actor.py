@@ -1,8 +1,10 @@
 """Choosing actions, with the policy's acting hooks written once and run eagerly or compiled."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,11 +22,14 @@ from policies.networks.functional import with_weights
 from policies.networks.masks import MaskCheck
 from policies.networks.noisy import draw_factors
 
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
+
 _MOST_FORMS = 8
 
 
 class Actor:
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: BuiltPolicy) -> None:
         self._policy = policy
         self._exploration = policy.exploration(0).keys()
         self._explored: tuple[dict[str, float], dict[str, np.ndarray]] = {}, {}  # the latest, as given and as arrays

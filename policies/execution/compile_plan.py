@@ -1,39 +1,36 @@
 """Deciding where a policy runs, and which of its parts are compiled."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING
 
 from engine.compiler.compilers import MismatchError, PythonStateError
 from engine.compiler.native.building import missing_compiler
 from engine.data.jit import load_numba
 from engine.devices import has_graphs
-from engine.environ import usable_cores
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
-from engine.runner.roles import Role
-from engine.runner.task import task
 from policies.core.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
+
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
 
 # Shorter runs would not win back the seconds that the first compilation takes.
 WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
 _WORTHWHILE_REPLAYS = 100  # a graph takes only a few eager calls to make
-_WEIGHTS_WORTH_THREADS = 1_000_000
-_MOST_THREADS = 8
 _NETWORKS = frozenset({"model", "encoder"})  # user's code that is no hook
 
 
 class CompilePlan:
     """`compiles` and `compiles_acting` say whether the update is compiled and whether acting is."""
 
-    def __init__(self, policy: Any, asked: bool | None, users_code: Collection[str]) -> None:
-        settings = task.settings
-        mode = settings.run.compile if asked is None else asked
-        steps = 0 if task.cfg is None else settings.run.env_steps
+    def __init__(self, policy: BuiltPolicy, users_code: Collection[str]) -> None:
+        runtime = policy.runtime
+        mode, steps = runtime.compile, runtime.env_steps
         self.required = mode is True
         self.mismatches: dict[str, str] = {}  # why the "update" or "acting" went back to eager torch
         self._notices = Notices()
@@ -41,18 +38,14 @@ class CompilePlan:
         self._why_eager: str | None = None
         self.device = policy.device
         on_cpu, self.uses_graphs = policy.device.type == "cpu", has_graphs(policy.device)
-        alone = task.cfg is not None and settings.run.processes == 1
-        large = sum(weight.numel() for weight in policy.model.parameters()) >= _WEIGHTS_WORTH_THREADS
-        if alone and large and on_cpu and settings.run.threads is None:
-            torch.set_num_threads(min(usable_cores(), _MOST_THREADS))  # the task puts it back
-        updates = steps * policy.cfg.updates_per_step(settings.env.num_envs)
+        updates = steps * policy.cfg.updates_per_step(runtime.num_envs)
         worthwhile = self.required or updates >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_UPDATES)
-        acting_calls = steps / settings.env.num_envs / max(settings.run.collectors, 1)
+        acting_calls = steps / runtime.num_envs / max(runtime.collectors, 1)
         acts_often = acting_calls >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_ACTING_CALLS)
         traceable = (TRACED_IN_ACTING | _NETWORKS).isdisjoint(users_code)
         can_compile = self.uses_graphs or (on_cpu and not missing_compiler())
         self.compiles_acting = bool(mode) and can_compile and traceable and (worthwhile or acts_often)
-        self.compiles = bool(mode) and task.has_role(Role.LEARNER)
+        self.compiles = bool(mode) and runtime.learns
         if not self.compiles:
             return
         if unconsented := sorted((TRACED_IN_UPDATE | _NETWORKS).intersection(users_code)):

@@ -1,7 +1,9 @@
 """One update shared among several learners, each of which has the whole batch and works on its own rows of it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,11 +14,14 @@ from engine.data.returns import trace_continues
 from engine.devices import widest_float
 from engine.distributed.learners import LearnerGroup
 
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
+
 
 class Share:
     """This learner's part in one update. Means over its rows count in proportion to their number."""
 
-    def __init__(self, policy: Any, learners: LearnerGroup, batch: Columns) -> None:
+    def __init__(self, policy: BuiltPolicy, learners: LearnerGroup, batch: Columns) -> None:
         self._policy, self._learners, self._count = policy, learners, row_count(batch)
         bounds = _bounds(policy, batch, learners.size)
         if bounds is None:
@@ -59,18 +64,18 @@ class Share:
         return [part.reshape(like.shape).to(like.dtype) for part, like in zip(parts, tensors, strict=True)]
 
 
-def follow_lead(policy: Any, learners: LearnerGroup) -> None:
+def follow_lead(policy: BuiltPolicy, learners: LearnerGroup) -> None:
     """Take the lead's weights. Learners part if a stage changes only the lead's, or their processors round apart."""
     for tensor in _state(policy):
         learners.copy_from_lead(tensor)
 
 
-def _state(policy: Any) -> list[Tensor]:
+def _state(policy: BuiltPolicy) -> list[Tensor]:
     networks = [policy.model, *(target.network for target in policy.targets)]
     return [*(tensor for network in networks for tensor in network.state_dict().values()), *policy.coefs.tensors()]
 
 
-def _bounds(policy: Any, batch: Columns, parts: int) -> list[int] | None:
+def _bounds(policy: BuiltPolicy, batch: Columns, parts: int) -> list[int] | None:
     """Where each learner's rows start, and the end. None if some learner would get none."""
     count = row_count(batch)
     allowed = np.arange(0, count + 1, policy.batch_multiple)

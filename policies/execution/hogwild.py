@@ -1,12 +1,11 @@
 """A model and its optimiser in shared memory, which processes update without a lock (Hogwild; Recht 2011)."""
 
-from typing import Any
-
 import torch
 
 from engine.compiler.foreach import foreach
 from engine.distributed.shared_memory import Memory, lay_out
-from policies.core.contract import Gradients
+from policies.core.built import BuiltPolicy
+from policies.core.contract import Gradients, Policy
 from policies.execution.optimizers import Optimizer
 
 
@@ -16,7 +15,8 @@ class SharedModel:
     Without an `offset`, this puts the policy's present state in `memory`. With one, it takes what is there.
     """
 
-    def __init__(self, policy: Any, memory: Memory, offset: int | None = None) -> None:
+    def __init__(self, policy: Policy, memory: Memory, offset: int | None = None) -> None:
+        assert isinstance(policy, BuiltPolicy)  # as `can_hold` has found
         self._policy = policy
         self._weights = [*policy.model.parameters(), *policy.model.buffers()]
         self._moments = [tensor for optimizer in policy.optimizers.values() for tensor in optimizer.tensors()]
@@ -34,11 +34,10 @@ class SharedModel:
         _point(self._moments, shared[len(self._weights) :])
 
     @staticmethod
-    def can_hold(policy: Any) -> bool:
-        optimizers = getattr(policy, "optimizers", {}).values()
-        return (
-            bool(optimizers) and all(isinstance(each, Optimizer) for each in optimizers) and policy.device.type == "cpu"
-        )
+    def can_hold(policy: Policy) -> bool:
+        if not (isinstance(policy, BuiltPolicy) and policy.optimizers and policy.device.type == "cpu"):
+            return False
+        return all(isinstance(each, Optimizer) for each in policy.optimizers.values())
 
     @torch.no_grad()
     def pull(self) -> None:

@@ -1,8 +1,10 @@
 """One update (losses, gradients, clipping, optimisers, targets), written once and run eagerly or compiled."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,19 +13,19 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.transfers import to_host
-from engine.distributed.peer import Peer
 from engine.errors import ConfigError, NonFiniteError, TreadleError
-from engine.runner.roles import Role
-from engine.runner.task import task
 from policies.core.contract import Gradients
 from policies.core.hooks import Hook, Loss, Phase
 from policies.execution.compiled_updates import CompiledUpdates
 from policies.execution.data_parallel import Share, follow_lead
 from policies.execution.optimizers import Optimizer, TorchOptimizer, make_optimizer
 
+if TYPE_CHECKING:
+    from policies.core.built import BuiltPolicy
+
 
 class Updater:
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: BuiltPolicy) -> None:
         self.count = 0
         self._policy, self._hooks, self._name = policy, policy.hooks, type(policy).__name__
         made = [] if self._hooks.update_fn else self._hooks.optimizer_fn(policy)
@@ -36,11 +38,9 @@ class Updater:
         self.optimizers = {phase.name: self._optimizer(phase) for phase in phases}
         if not phases or any(phase.optimizer for phase in phases):
             policy.compile_plan.stay_eager("only updates by Treadle's own optimisers are compiled")
-        self._learners = (
-            task.coordinator.learners if isinstance(task.coordinator, Peer) and task.has_role(Role.LEARNER) else None
-        )
+        self._learners = policy.runtime.learner_group
         self._in_step = False  # with the other learners
-        if self._learners is not None and task.settings.run.learners > 1:
+        if self._learners is not None and policy.runtime.learners > 1:
             if not phases:
                 raise ConfigError(f"{self._name} has no gradients for several learners to share. Set run.learners=1.")
             policy.compile_plan.stay_eager("several learners share its update")
@@ -248,7 +248,7 @@ class Updater:
         rate = getattr(self._policy.coefs, phase.learning_rate)
         if phase.optimizer is None:
             learn = self._policy.cfg.learn
-            return make_optimizer(parameters, rate, learn.optimizer, learn.adam_epsilon)
+            return make_optimizer(parameters, rate, learn.built_in.optimizer, learn.adam_epsilon)
         return TorchOptimizer(parameters, rate, phase.optimizer)
 
     def _due(self) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ def squared_error(value: Tensor, target: Tensor) -> Tensor:
     return (value - target.detach()).square()
 
 
-def value_error(value: Tensor, target: Tensor, old_value: Tensor, clip: Tensor | None) -> Tensor:
+def clipped_value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip: Tensor | None) -> Tensor:
     """Squared error. With a `clip`, nothing is gained by moving further than that from `old_value`."""
     check_rows(value=value, target=target, old_value=old_value)
     error = squared_error(value, target)

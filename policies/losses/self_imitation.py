@@ -6,7 +6,7 @@ from policies.losses.policy_gradient import reinforce
 from policies.losses.shapes import check_rows
 
 
-def self_imitation(log_prob: Tensor, value: Tensor, returns: Tensor, value_weight: float) -> tuple[Tensor, Tensor]:
+def self_imitation_loss(log_prob: Tensor, value: Tensor, returns: Tensor, value_weight: float) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its positive advantage. Any past return bounds the best value, so there is no ratio."""
     check_rows(value=value, returns=returns)
     advantage = (returns.detach() - value).relu()

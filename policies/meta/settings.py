@@ -43,6 +43,12 @@ class TaskCollectSettings(Settings):
 
 
 class MAMLSettings(MetaSettings):
+    class Collect(TaskCollectSettings):
+        pass
+
+    class Learn(MetaLearnSettings):
+        pass
+
     free_on_resume = ("policy.collect.tasks",)
 
     collect: TaskCollectSettings = TaskCollectSettings()

@@ -12,7 +12,8 @@ from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
 from engine.envs.multi_agent import AgentSpaces
 from engine.errors import ConfigError
-from policies.core.agent_assignment import check_has_company
+from policies.core.agent_assignment import seat_of
+from policies.core.built import BuiltPolicy
 from policies.core.defaults import policy_network
 from policies.core.hooks import Loss, across_episodes, reads_settings
 from policies.losses.policy_gradient import squared_error
@@ -30,27 +31,27 @@ from policies.on_policy.ppo import PPOPolicy, ppo_loss
 from policies.on_policy.prediction import Prediction, head_inputs, values_along
 
 
-def check_agents(policy: Any) -> None:
-    check_has_company(policy)
-    for name, other in policy.seat.others.items() if policy.cfg.normalize.observations else ():
+def check_agents(policy: BuiltPolicy[CA2CSettings | MAPPOSettings]) -> None:
+    seat = seat_of(policy)
+    for name, other in seat.others.items() if policy.cfg.normalize.observations else ():
         if other.observation_space != policy.observation_space:
             raise ConfigError(
-                f"policy.normalize.observations: {policy.seat.name}'s critic also sees {name}, whose observations "
+                f"policy.normalize.observations: {seat.name}'s critic also sees {name}, whose observations "
                 "are of another space, so its statistics do not fit them. Unset it."
             )
 
 
 @reads_settings(*ACTOR_CRITIC_KEYS)
-def actor_model(policy: Any) -> nn.Module:
+def actor_model(policy: BuiltPolicy[CA2CSettings | MAPPOSettings]) -> nn.Module:
     if policy.cfg.model.memory == "none":
         return with_initial_std(policy, policy_network(policy))
     return actor_critic_model(policy)
 
 
-def add_critic(policy: Any) -> None:
+def add_critic(policy: BuiltPolicy[CA2CSettings | MAPPOSettings]) -> None:
     if policy.recurrent:
         check_model(policy)
-    others = list(policy.seat.others.values())
+    others = list(seat_of(policy).others.values())
     if policy.cfg.normalize.observations:  # then all have one space
         others = [AgentSpaces(policy.input_space, each.action_space) for each in others]
     critic = CentralCritic(AgentSpaces(policy.input_space, policy.action_space), others, policy.cfg.model)
@@ -58,9 +59,11 @@ def add_critic(policy: Any) -> None:
 
 
 @across_episodes
-def add_advantages(policy: Any, batch: Columns, other_agent_batches: Mapping[str, Columns]) -> dict[str, Any]:
+def add_advantages(
+    policy: BuiltPolicy[CA2CSettings | MAPPOSettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
+) -> dict[str, Any]:
     now, then = Columns(), Columns()
-    for index, name in enumerate(policy.seat.others):
+    for index, name in enumerate(seat_of(policy).others):
         other = policy.normalized(other_agent_batches[name])
         # At a time limit, the value is that of going on, and so with those whom the same limit stopped.
         stays = other.valid & ~other.terminated & (~other.truncated | batch.truncated)
@@ -77,7 +80,9 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Mapping[str
     return columns
 
 
-def central_loss(actor_critic_loss: Callable[..., Loss], policy: Any, batch: Columns) -> Loss:
+def central_loss(
+    actor_critic_loss: Callable[..., Loss], policy: BuiltPolicy[CA2CSettings | MAPPOSettings], batch: Columns
+) -> Loss:
     """An algorithm's own loss, with the baseline as its value, plus the error of the value that bootstraps."""
     features = head_inputs(policy, batch, policy.model)[0]
     value, baseline = policy.model.central_critic(batch.obs, batch.others)

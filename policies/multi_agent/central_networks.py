@@ -31,7 +31,7 @@ class CentralCritic(nn.Module):
         self.encoders, self.actions = nn.ModuleList(encoders), nn.ModuleList(actions)
         sizes = settings.critic_sizes(settings.hidden_sizes or HIDDEN_SIZES)
         self.body = make_mlp([sum(each.size for each in encoders) + len(others), *sizes], settings, HIDDEN_GAIN)
-        (self.activation,) = activations_for(sizes[-1:], settings.activation, settings.norm)
+        (self.activation,) = activations_for(sizes[-1:], settings.activation, settings.built_in.norm)
         self.head = make_mlp([sizes[-1], 1], settings, CRITIC_GAIN)
         self.correction = make_mlp([sizes[-1] + sum(each.size for each in actions), sizes[-1], 1], settings, 0.01)
 

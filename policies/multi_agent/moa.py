@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from gymnasium import spaces
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.data.columns import Columns
 from engine.errors import ConfigError, WiringError
-from policies.core.agent_assignment import check_has_company
+from policies.core.agent_assignment import seat_of
 from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss, across_episodes
 from policies.multi_agent.other_agents import OtherAgentsModel
@@ -25,19 +25,25 @@ from policies.on_policy.actor_critic import record_behaviour
 from policies.on_policy.impala import IMPALAPolicy
 from policies.on_policy.ppo import PPOPolicy
 
+S = TypeVar("S", MOAA3CSettings, MOAPPOSettings, MOAIMPALASettings)
+MOA = BuiltPolicy[MOAA3CSettings | MOAPPOSettings | MOAIMPALASettings]
 
-def check_agents(policy: Any) -> None:
-    check_has_company(policy)
-    for name, (_, space) in policy.seat.spaces.items():
+
+def check_agents(policy: MOA) -> None:
+    for name, (_, space) in seat_of(policy).spaces.items():
         if not isinstance(space, spaces.Discrete):
             raise ConfigError(f"{type(policy).__name__} needs Discrete actions of every agent, and {name} has {space}.")
 
 
-def moa_inputs(policy: Any, obs: Any, action: Tensor, others: Tensor) -> Columns:
-    return Columns(obs=obs, own=action - int(policy.action_space.start), others=others)
+def _discrete(space: spaces.Space) -> spaces.Discrete:
+    return cast(spaces.Discrete, space)
 
 
-def moa_loss(policy: Any, batch: Columns) -> tuple[Tensor, Tensor]:
+def moa_inputs(policy: MOA, obs: Any, action: Tensor, others: Tensor) -> Columns:
+    return Columns(obs=obs, own=action - int(_discrete(policy.action_space).start), others=others)
+
+
+def moa_loss(policy: MOA, batch: Columns) -> tuple[Tensor, Tensor]:
     """The mean cross-entropy and accuracy over the others' next actions that were seen."""
     model, labels = policy.model.other_agents, batch.moa.next_actions
     inputs = moa_inputs(policy, batch.obs, batch.action, batch.moa.actions)
@@ -48,18 +54,21 @@ def moa_loss(policy: Any, batch: Columns) -> tuple[Tensor, Tensor]:
     return -(torch.cat(chosen, 1) * (labels >= 0)).sum() / count, guessed.sum() / count
 
 
-def with_moa(base: type[BuiltPolicy], name: str, settings: Any) -> type[BuiltPolicy]:
-    hooks: Any = base.hooks
+def with_moa(base: type[BuiltPolicy], name: str, settings: type[S]) -> type[BuiltPolicy[S]]:
+    hooks = base.hooks
 
-    def add_model(policy: Any) -> None:
+    def add_model(policy: MOA) -> None:
         hooks.before_loss_init(policy)
-        others = [int(each.action_space.n) for each in policy.seat.others.values()]
-        layers, sizes = policy.cfg.model, (int(policy.action_space.n), others, policy.cfg.influence.memory_size)
+        others = [int(_discrete(each.action_space).n) for each in seat_of(policy).others.values()]
+        layers, sizes = (
+            policy.cfg.model,
+            (int(_discrete(policy.action_space).n), others, policy.cfg.influence.memory_size),
+        )
         trunk = Trunk(*encoder_and_sizes(policy.input_space, layers, policy.action_space), layers)
-        policy.model.other_agents = OtherAgentsModel(trunk, *sizes, layers.init).to(policy.device)
+        policy.model.other_agents = OtherAgentsModel(trunk, *sizes, layers.built_in.init).to(policy.device)
 
     @across_episodes
-    def postprocess(policy: Any, batch: Columns, other_agent_batches: Mapping[str, Columns]) -> dict[str, Any]:
+    def postprocess(policy: MOA, batch: Columns, other_agent_batches: Mapping[str, Columns]) -> dict[str, Any]:
         if "influence_reward" not in batch:
             raise WiringError(
                 f"{name} got rows with no influence. Put influence_estimator(policies) after the collector."
@@ -67,7 +76,7 @@ def with_moa(base: type[BuiltPolicy], name: str, settings: Any) -> type[BuiltPol
         reward = batch.reward + batch.influence_reward
         return {"reward": reward, **hooks.postprocess_fn(policy, Columns(batch, reward=reward), other_agent_batches)}
 
-    def loss(policy: Any, batch: Columns) -> Loss:
+    def loss(policy: MOA, batch: Columns) -> Loss:
         own, (error, accuracy) = hooks.loss_fn(policy, batch), moa_loss(policy, batch)
         stats = {**own.stats, "moa_loss": error, "moa_accuracy": accuracy}
         return Loss(own.value + policy.coefs.moa_weight * error, stats)

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from engine.errors import ConfigError, WiringError
-from engine.runner.task import task
 from engine.seeding import seeded_weights
+from policies.core.built import BuiltPolicy
 from policies.core.defaults import policy_network
 from policies.core.hooks import reads_settings
 from policies.core.unused import LAYER_KEYS
@@ -14,19 +14,19 @@ from policies.multi_agent.settings import NetworkedPGSettings
 from policies.on_policy.pg import PGPolicy
 
 
-def check_seat(policy: Any) -> None:
+def check_seat(policy: BuiltPolicy[NetworkedPGSettings]) -> None:
     if policy.seat is None:
         raise ConfigError("NetworkedPGPolicy needs several agents. Set env.type=pettingzoo, and env.id to match.")
 
 
 @reads_settings(*LAYER_KEYS)
-def common_start(policy: Any) -> nn.Module:
+def common_start(policy: BuiltPolicy[NetworkedPGSettings]) -> nn.Module:
     """The mean of networks that began apart would be no network in particular, with its weights shrunk."""
-    with seeded_weights(task.settings.seed, "policy"):
+    with seeded_weights(policy.runtime.seed, "policy"):
         return policy_network(policy)
 
 
-def refuse_own_step(policy: Any, optimizer: Any, gradients: Any) -> None:
+def refuse_own_step(policy: BuiltPolicy[NetworkedPGSettings], optimizer: Any, gradients: Any) -> None:
     raise WiringError("NetworkedPGPolicy takes no step alone. Use gradient_worker(policy), and consensus_mixer.")
 
 

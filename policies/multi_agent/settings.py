@@ -22,17 +22,20 @@ class CentralModelSettings(ActorCriticModelSettings):
     @property
     def read_elsewhere(self) -> tuple[str, ...]:
         """By the critic."""
-        sizes = "hidden_sizes" if self.critic_hidden_sizes is None else "critic_hidden_sizes"
+        sizes = "hidden_sizes" if self.built_in.critic_hidden_sizes is None else "critic_hidden_sizes"
         return "encoder", sizes, "activation", "norm", "init"
 
     @model_validator(mode="after")
     def _critic_has_a_layer(self) -> Self:
-        if self.critic_hidden_sizes == ():
+        if self.built_in.critic_hidden_sizes == ():
             raise ValueError("critic_hidden_sizes is empty, but a central critic needs a hidden layer. Give it one")
         return self
 
 
 class CA2CSettings(A2CSettings):
+    class Model(CentralModelSettings):
+        pass
+
     class Learn(A2CSettings.Learn):
         learning_rate: Scheduled = 1e-4
 
@@ -45,6 +48,9 @@ class CA2CSettings(A2CSettings):
 
 
 class MAPPOSettings(PPOSettings):
+    class Model(CentralModelSettings):
+        pass
+
     needs_agents: ClassVar[bool] = True
     bonus_head: ClassVar[None] = None  # type: ignore[misc]  # not a setting: the critic has no such head
 

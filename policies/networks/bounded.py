@@ -31,7 +31,7 @@ class ActionScale(nn.Module):
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self.shape = no_action(space).shape
+        self.shape, self.size = no_action(space).shape, action_size(space)
         blocks = zip(*(centre_and_radius(box) for _, box in leaf_spaces(space)), strict=True)
         for name, parts in zip(("centre", "radius"), blocks, strict=True):
             self.register_buffer(name, torch.from_numpy(np.concatenate(parts)).float(), persistent=False)
@@ -93,9 +93,9 @@ class SquashedGaussian(_Bounded):
         return self._or_uniform(self._gaussian.sample(noise["normal"]).tanh(), noise, exploration.get("epsilon"))
 
     def sample_with_log_prob(self, normal: Tensor) -> tuple[Tensor, Tensor]:
-        """Gradients flow through both. The draws give the density exactly, even where the deviation is tiny."""
-        wide = self._gaussian.sample(normal)
-        return wide.tanh(), self._gaussian.log_prob_of_standard(normal) - _log_slope(wide)
+        """The draws give the density exactly, even where the deviation is tiny."""
+        wide, log_prob = self._gaussian.sample_with_log_prob(normal)
+        return wide.tanh(), log_prob - _log_slope(wide)
 
     def log_prob(self, action: Tensor) -> Tensor:
         wide = action.clamp(-_NEARLY_ONE, _NEARLY_ONE).atanh()

@@ -1,4 +1,4 @@
-"""An actor beside critics of its actions, for DDPG, TD3, SAC and CQL."""
+"""An actor beside critics of its actions."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from policies.networks.encoders import encoder_and_sizes
 from policies.networks.flattening import Encoder
 from policies.networks.layers import ACTOR_GAIN, CRITIC_GAIN
 from policies.networks.models import MLP, make_mlp
-from policies.networks.settings import Init, ValueModelSettings
+from policies.networks.settings import Init, ModelSettings, ValueModelSettings
 
 
 class ObservationNetwork(nn.Module):
@@ -41,7 +41,7 @@ class ActorAndCritics(nn.Module):
     """They share no weights. For a Discrete space, a critic maps observations to a value for each action."""
 
     def __init__(
-        self, observation_space: Space, action_space: Space, settings: ValueModelSettings, outputs: int, critics: int
+        self, observation_space: Space, action_space: Space, settings: ModelSettings, outputs: int, critics: int = 2
     ) -> None:
         super().__init__()
         encoder, sizes = encoder_and_sizes(observation_space, settings, action_space)
@@ -54,7 +54,7 @@ class ActorAndCritics(nn.Module):
 
 
 def make_critic(
-    observation_space: Space, action_space: Space, settings: ValueModelSettings
+    observation_space: Space, action_space: Space, settings: ModelSettings
 ) -> ObservationNetwork | ActionCritic:
     encoder, actor_sizes = encoder_and_sizes(observation_space, settings, action_space)
     hidden_sizes = settings.critic_sizes(actor_sizes)
@@ -62,7 +62,7 @@ def make_critic(
         sizes = [encoder.size, *hidden_sizes, int(action_space.n)]
         return ObservationNetwork(encoder, make_mlp(sizes, settings, CRITIC_GAIN, auto="uniform"))
     # With no layer between, the best action would be the same for every observation.
-    if settings.critic_hidden_sizes == ():
+    if isinstance(settings, ValueModelSettings) and settings.built_in.critic_hidden_sizes == ():
         raise ConfigError("policy.model.critic_hidden_sizes is empty, but a critic of actions needs a layer. Give one.")
     sizes = [encoder.size + action_size(action_space), *(hidden_sizes or [encoder.size]), 1]
     return ActionCritic(encoder, make_mlp(sizes, settings, CRITIC_GAIN, auto="uniform"))

@@ -39,6 +39,10 @@ class ActionDistribution:
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def sample_with_log_prob(self, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """The action for these standard normal draws, and its log density. Gradients flow through both."""
+        raise NotImplementedError
+
     def mode(self) -> Tensor:
         raise NotImplementedError
 
@@ -93,6 +97,10 @@ class Categorical(_OverDiscrete):
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
         return self._action((self.scores + noise).argmax(1))
 
+    def probs(self) -> Tensor:
+        """[B, actions]."""
+        return self.scores.softmax(1)
+
     def log_prob(self, action: Tensor) -> Tensor:
         return self.of_action(self.scores.log_softmax(1), action)
 
@@ -146,6 +154,9 @@ class Gaussian(ActionDistribution):
 
     def sample(self, noise: Tensor, **exploration: Tensor) -> Tensor:
         return (self.mean + self.log_std.exp() * noise).reshape(-1, *self.space.shape)
+
+    def sample_with_log_prob(self, normal: Tensor) -> tuple[Tensor, Tensor]:
+        return self.sample(normal), self.log_prob_of_standard(normal)
 
     def mode(self) -> Tensor:
         return self.mean.reshape(-1, *self.space.shape)

@@ -14,6 +14,7 @@ from engine.envs.masks import MASK
 from engine.envs.spaces import leaf_spaces
 from engine.errors import ConfigError
 from engine.notices import log
+from policies.extensible import is_own_key
 from policies.networks.flattening import Encoder
 from policies.networks.images import is_image, looks_like_image, shorter_side
 from policies.networks.own_encoder import KEY, OwnEncoder
@@ -43,9 +44,9 @@ def encoder_and_sizes(
     all_images = not settings.has_own_encoder and _FLAT not in _parts(space, settings).values()
     usual_sizes = () if all_images else HIDDEN_SIZES
     sizes = usual_sizes if settings.hidden_sizes is None else settings.hidden_sizes
-    has_layers = bool(sizes or getattr(settings, "critic_hidden_sizes", None))
+    has_layers = bool(sizes or settings.critic_sizes(()))
     for key in ("activation", "norm"):
-        changed = getattr(settings, key) != type(settings).model_fields[key].default
+        changed = getattr(settings, key) != type(settings).model_fields[key].default and not is_own_key(settings, key)
         if changed and not has_layers and key not in settings.read_elsewhere:
             raise ConfigError(
                 f"policy.model.{key} is that of the dense layers, and this network has none. "
@@ -61,7 +62,10 @@ def encoder_and_sizes(
 
 
 def make_encoder(space: Space, settings: ModelSettings, action_space: Space | None = None) -> Encoder:
-    """A user's takes the whole observation. Built-in convolutions take each array that they fit; the rest is flat."""
+    """The encoder that `policy.model` asks for: a module from observations in `space` to [B, encoder.size].
+
+    A user's takes the whole observation. Built-in convolutions take each array that they fit; the rest is flat.
+    """
     if settings.has_own_encoder:
         return OwnEncoder(settings.encoder_part, space, action_space)
     if not has_convolutions(space, settings):

@@ -19,10 +19,17 @@ from policies.networks.settings import Init, ModelSettings, Norm, ValueModelSett
 
 
 class MLP(nn.Module):
-    """With an `output_gain` the weights start orthogonal, the last layer's at that gain, and the biases at zero."""
+    """Dense layers from `sizes[0]` to `sizes[-1]` features. The norm and the activation follow all but the last.
+
+    With an `output_gain` the weights start orthogonal, the last layer's at that gain, and the biases at zero.
+    """
 
     def __init__(
-        self, sizes: Sequence[int], activation: str, output_gain: float | None = None, norm: Norm = "none"
+        self,
+        sizes: Sequence[int],
+        activation: str = "relu",
+        output_gain: float | None = None,
+        norm: Norm = "none",
     ) -> None:
         super().__init__()
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
@@ -40,8 +47,8 @@ class MLP(nn.Module):
 
 def make_mlp(sizes: Sequence[int], settings: ModelSettings, gain: float, auto: Init = "orthogonal") -> MLP:
     """As `policy.model` describes it. `auto` is what that `init` means here, and `gain` is an orthogonal output's."""
-    init = auto if settings.init == "auto" else settings.init
-    return MLP(sizes, settings.activation, gain if init == "orthogonal" else None, settings.norm)
+    init = auto if settings.built_in.init == "auto" else settings.built_in.init
+    return MLP(sizes, settings.activation, gain if init == "orthogonal" else None, settings.built_in.norm)
 
 
 class PolicyNetwork(nn.Module):

@@ -44,10 +44,10 @@ class NoisyMLP(nn.Module):
     def __init__(self, sizes: Sequence[int], settings: ModelSettings, scale: float) -> None:
         super().__init__()
         layers = [NoisyLinear(inputs, outputs, scale) for inputs, outputs in pairwise(sizes)]
-        if settings.init == "orthogonal":
+        if settings.built_in.init == "orthogonal":
             make_orthogonal(layers, CRITIC_GAIN)
         self.layers = nn.ModuleList(layers)
-        self.activations = activations_for(sizes[1:-1], settings.activation, settings.norm)
+        self.activations = activations_for(sizes[1:-1], settings.activation, settings.built_in.norm)
         self._bounds = np.cumsum([0, *map(sum, pairwise(sizes))]).tolist()  # of each layer's factors
         self.noise_size: int = self._bounds[-1]
 

@@ -15,6 +15,7 @@ from engine.errors import ConfigError, TreadleError
 from engine.seeding import global_generators_put_back
 from policies.networks.flattening import Encoder, single_precision
 from policies.networks.layers import evaluating
+from policies.networks.run_config import offered
 from policies.networks.settings import ENCODERS
 
 KEY = "policy.model.encoder"
@@ -35,7 +36,8 @@ class OwnEncoder(Encoder):
 
     def _built(self, part: Part, observation_space: Space, action_space: Space | None) -> nn.Module:
         try:
-            module = ENCODERS.build(part, KEY, observation_space=observation_space, action_space=action_space)
+            config = offered() if "cfg" in ENCODERS.keywords(ENCODERS.find(part.type, KEY), KEY).parameters else {}
+            module = ENCODERS.build(part, KEY, observation_space=observation_space, action_space=action_space, **config)
         except TreadleError:
             raise
         except Exception as error:

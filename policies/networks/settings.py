@@ -1,15 +1,16 @@
 """The settings of the built-in networks: the group `policy.model`."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from engine.config.documents import unsaveable
 from engine.config.imports import name_of
 from engine.config.parts import Kind, Part
-from engine.config.types import Count, Positive, Settings
+from engine.config.types import Count, Positive
 from engine.errors import ConfigError, did_you_mean
+from policies.extensible import Extensible, means_another_thing
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leaky_relu", "mish"]
 Norm = Literal["none", "layer", "batch"]
@@ -24,14 +25,16 @@ ENCODERS = Kind(
         "a3c": "policies.networks.images:A3CEncoder",
         "nature": "policies.networks.images:NatureEncoder",
     },
-    supplied=("observation_space", "action_space"),
+    supplied=("observation_space", "action_space", "cfg"),
     members=(("forward", "state_dict"),),
 )
 _OUR_ENCODERS = ("auto", *ENCODERS.built_in)
 
 
-class ModelSettings(Settings):
+class ModelSettings(Extensible):
     """The user's own network, or the built-in one: an encoder, dense layers, and then the heads."""
+
+    newer_keys: ClassVar[tuple[str, ...]] = ("norm", "init")
 
     type: str | None = None
     kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
@@ -54,6 +57,9 @@ class ModelSettings(Settings):
     def read_elsewhere(self) -> tuple[str, ...]:
         """The keys that shape another network too, and so never lack an effect."""
         return ()
+
+    def critic_sizes(self, actor_sizes: Sequence[int]) -> Sequence[int]:
+        return actor_sizes
 
     @classmethod
     def check(cls, given: object, path: str = "") -> Self:
@@ -99,7 +105,8 @@ class ModelSettings(Settings):
     @field_validator("norm", mode="before")
     @classmethod
     def _null_is_no_norm(cls, value: object) -> object:
-        return "none" if value is None else value
+        is_own = value is None and means_another_thing(cls, "norm", cls.model_fields["norm"].default)
+        return "none" if value is None and not is_own else value
 
     @model_validator(mode="after")
     def _own_code_is_named(self) -> Self:
@@ -116,10 +123,13 @@ class ModelSettings(Settings):
 class ValueModelSettings(ModelSettings):
     """For an actor beside a critic. Once the critic has sizes of its own, `hidden_sizes` are the actor's alone."""
 
+    newer_keys: ClassVar[tuple[str, ...]] = ("critic_hidden_sizes",)
+
     critic_hidden_sizes: tuple[Count, ...] | None = None
 
     def critic_sizes(self, actor_sizes: Sequence[int]) -> Sequence[int]:
-        return actor_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+        sizes = self.built_in.critic_hidden_sizes
+        return actor_sizes if sizes is None else sizes
 
 
 class MemoryModelSettings(ModelSettings):
@@ -137,7 +147,7 @@ class MemoryModelSettings(ModelSettings):
     def _fits_the_memory(self) -> Self:
         if self.memory == "none" and self.memory_size != type(self).model_fields["memory_size"].default:
             raise ValueError("memory_size has no effect unless policy.model.memory is lstm or gru")
-        if self.memory != "none" and self.norm == "batch":
+        if self.memory != "none" and self.built_in.norm == "batch":
             raise ValueError("norm=batch would show a memory the steps that come later. Use norm=layer")
         return self
 
@@ -148,7 +158,7 @@ class ActorCriticModelSettings(MemoryModelSettings, ValueModelSettings):
     @model_validator(mode="after")
     def _critic_has_layers_of_its_own(self) -> Self:
         is_shared = self.memory != "none" and "critic_hidden_sizes" not in self.read_elsewhere
-        if is_shared and self.critic_hidden_sizes is not None:
+        if is_shared and self.built_in.critic_hidden_sizes is not None:
             raise ValueError(
                 "critic_hidden_sizes has no effect beside a memory, where actor and critic share every dense layer. "
                 "Unset it"

@@ -28,10 +28,10 @@ def make_actor_critic(
     if settings.memory != "none":
         trunk = Trunk(encoder, sizes, settings)
         memory = CELLS[settings.memory](trunk.size, settings.memory_size)
-        return RecurrentActorCritic(trunk, memory, Heads(memory.size, action_space, settings.init, bonus))
-    if has_convolutions(observation_space, settings) and settings.critic_hidden_sizes is None:
+        return RecurrentActorCritic(trunk, memory, Heads(memory.size, action_space, settings.built_in.init, bonus))
+    if has_convolutions(observation_space, settings) and settings.built_in.critic_hidden_sizes is None:
         trunk = Trunk(encoder, sizes, settings)
-        return SharedActorCritic(trunk, Heads(trunk.size, action_space, settings.init, bonus))
+        return SharedActorCritic(trunk, Heads(trunk.size, action_space, settings.built_in.init, bonus))
     kind = SharedEncoderActorCritic if list(encoder.parameters()) else ActorCritic
     return kind(encoder, sizes, action_space, settings, bonus)
 
@@ -49,10 +49,10 @@ class Trunk(nn.Module):
         super().__init__()
         sizes = [encoder.size, *hidden_sizes]
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
-        if settings.init == "orthogonal":
+        if settings.built_in.init == "orthogonal":
             make_orthogonal(layers)
         self.encoder, self.size, self.layers = encoder, sizes[-1], nn.ModuleList(layers)
-        self.activations = activations_for(hidden_sizes, settings.activation, settings.norm)
+        self.activations = activations_for(hidden_sizes, settings.activation, settings.built_in.norm)
 
     def forward(self, obs: Any) -> Tensor:
         features = self.encoder(obs)

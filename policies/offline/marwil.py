@@ -1,12 +1,11 @@
 """Behaviour cloning, and MARWIL (Wang 2018), which clones an action the more, the better it did."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from engine.data.columns import Columns
 from policies.core.builder import build_policy
+from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss
 from policies.losses.policy_gradient import reinforce, squared_error
 from policies.offline.settings import BCSettings, MARWILSettings
@@ -14,12 +13,12 @@ from policies.on_policy.actor_critic import actor_critic_model, check_model
 from policies.on_policy.prediction import predict_rows
 
 
-def bc_loss(policy: Any, batch: Columns) -> Loss:
+def bc_loss(policy: BuiltPolicy[BCSettings], batch: Columns) -> Loss:
     distribution = policy.distribution(batch.obs)
     return Loss(-distribution.log_prob(batch.action).mean(), {"entropy": distribution.entropy().mean()})
 
 
-def add_imitation_weights(policy: Any, batch: Columns) -> dict[str, Tensor]:
+def add_imitation_weights(policy: BuiltPolicy[MARWILSettings], batch: Columns) -> dict[str, Tensor]:
     """The batch's reward, discount and next_obs span the rest of the episode, so only a time limit bootstraps."""
     coefs = policy.coefs
     returns = batch.reward + batch.discount * policy.model.value(batch.next_obs)
@@ -30,7 +29,7 @@ def add_imitation_weights(policy: Any, batch: Columns) -> dict[str, Tensor]:
     return {"returns": returns, "imitation_weight": torch.minimum(exponent.exp(), coefs.weight_cap)}
 
 
-def marwil_loss(policy: Any, batch: Columns) -> Loss:
+def marwil_loss(policy: BuiltPolicy[MARWILSettings], batch: Columns) -> Loss:
     current = predict_rows(policy, batch)
     policy_loss = reinforce(current.distribution.log_prob(batch.action), batch.imitation_weight).mean()
     value_loss = squared_error(current.value, batch.returns).mean()

@@ -1,10 +1,12 @@
 """The advantage actor-critic (Mnih 2016), with every environment stepped by the same weights."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
 from policies.core.builder import build_policy
+from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import reinforce
 from policies.on_policy.actor_critic import (
@@ -18,7 +20,9 @@ from policies.on_policy.settings import A2CSettings
 
 
 @across_episodes
-def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dict[str, Any]:
+def add_advantages(
+    policy: BuiltPolicy[A2CSettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
+) -> dict[str, Any]:
     critic = predict_rows(policy, batch)
     advantage, value_target = gae(
         batch.reward, batch.discount, trace_continues(batch), critic.value, critic.next_value(), policy.cfg.gae_lambda
@@ -26,7 +30,7 @@ def add_advantages(policy: Any, batch: Columns, other_agent_batches: Any) -> dic
     return {"advantage": advantage, "value_target": value_target}
 
 
-def a2c_loss(policy: Any, batch: Columns, predicted: Prediction | None = None) -> Loss:
+def a2c_loss(policy: BuiltPolicy[A2CSettings], batch: Columns, predicted: Prediction | None = None) -> Loss:
     current = predicted or predict_rows(policy, batch)
     policy_losses = reinforce(current.distribution.log_prob(batch.action), batch.advantage)
     return actor_critic_loss(policy, current, policy_losses, batch.value_target)

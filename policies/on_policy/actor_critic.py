@@ -12,7 +12,7 @@ from policies.core.built import BuiltPolicy
 from policies.core.coefficients import adapt_kl_weight
 from policies.core.defaults import draw_action, sample_action
 from policies.core.hooks import Loss, reads_settings
-from policies.core.unused import LAYER_KEYS, MEMORY_KEYS, refuse_changed
+from policies.core.unused import LAYER_KEYS, MEMORY_KEYS, refuse_unused
 from policies.losses.policy_gradient import squared_error
 from policies.networks.distributions import ActionDistribution
 from policies.networks.outputs import ActionOutputs
@@ -23,20 +23,20 @@ ACTOR_CRITIC_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "mo
 
 
 @reads_settings(*ACTOR_CRITIC_KEYS)
-def actor_critic_model(policy: Any, bonus: bool = False) -> nn.Module:
+def actor_critic_model(policy: BuiltPolicy, bonus: bool = False) -> nn.Module:
     return with_initial_std(policy, make_actor_critic(policy.input_space, policy.action_space, policy.cfg.model, bonus))
 
 
-def with_initial_std(policy: Any, model: nn.Module) -> nn.Module:
+def with_initial_std(policy: BuiltPolicy, model: nn.Module) -> nn.Module:
     (outputs,) = (module for module in model.modules() if isinstance(module, ActionOutputs))
     if outputs.log_std is None:
-        refuse_changed(policy, ["model.initial_std"], "has no continuous action here")
+        refuse_unused(policy, ["model.initial_std"], "has no continuous action here")
     else:
         outputs.log_std.data += math.log(getattr(policy.cfg.model, "initial_std", 1))
     return model
 
 
-def check_model(policy: Any) -> None:
+def check_model(policy: BuiltPolicy) -> None:
     for method in (
         ["encode(obs)", "remember(encoded, state)", "value(features)"] if policy.recurrent else ["value(obs)"]
     ):
@@ -49,7 +49,7 @@ def require_method(policy: BuiltPolicy, method: str) -> None:
         raise ConfigError(f"{type(policy).__name__}'s {kind} needs a method {method}. Add it.")
 
 
-def sample_with_memory(policy: Any, step: Columns) -> dict[str, Any]:
+def sample_with_memory(policy: BuiltPolicy, step: Columns) -> dict[str, Any]:
     if not policy.recurrent:
         return sample_action(policy, step)
     features, state = policy.model.remember(policy.model.encode(step.obs), step.state)
@@ -57,27 +57,27 @@ def sample_with_memory(policy: Any, step: Columns) -> dict[str, Any]:
     return {**draw_action(distribution, step), "state": state}
 
 
-def record_behaviour(policy: Any, step: Columns, sampled: Columns) -> dict[str, Tensor]:
+def record_behaviour(policy: BuiltPolicy, step: Columns, sampled: Columns) -> dict[str, Tensor]:
     return {"behaviour": sampled.distribution.inputs}
 
 
-def behaviour_of(policy: Any, batch: Columns) -> ActionDistribution:
+def behaviour_of(policy: BuiltPolicy, batch: Columns) -> ActionDistribution:
     """The distribution that each row's action was drawn from."""
     return policy.distribution(batch.obs, batch.behaviour)
 
 
-def actor_critic_loss(policy: Any, current: Prediction, policy_losses: Tensor, value_target: Tensor) -> Loss:
+def actor_critic_loss(policy: BuiltPolicy, current: Prediction, policy_losses: Tensor, value_target: Tensor) -> Loss:
     """The mean of the policy's loss for each row, with the critic's loss and the entropy bonus."""
     policy_loss, value_loss = policy_losses.mean(), squared_error(current.value, value_target).mean()
     return combined_loss(policy, policy_loss, value_loss, current.distribution.entropy().mean())
 
 
-def combined_loss(policy: Any, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor) -> Loss:
+def combined_loss(policy: BuiltPolicy, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor) -> Loss:
     loss = policy_loss + policy.coefs.value_weight * value_loss - policy.coefs.entropy_weight * entropy
     return Loss(loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy})
 
 
-def with_kl_penalty(policy: Any, loss: Loss, divergences: Tensor) -> Loss:
+def with_kl_penalty(policy: BuiltPolicy, loss: Loss, divergences: Tensor) -> Loss:
     """Report the mean of the rows' KL divergences, and penalise it if `learn.kl_weight` is set."""
     kl = divergences.mean()
     if policy.cfg.learn.kl_weight is None:
@@ -86,6 +86,6 @@ def with_kl_penalty(policy: Any, loss: Loss, divergences: Tensor) -> Loss:
     return Loss(loss.value + weight * kl, {**loss.stats, "kl": kl, "kl_weight": weight})
 
 
-def adapt_kl(policy: Any, stats: Mapping[str, float]) -> None:
+def adapt_kl(policy: BuiltPolicy, stats: Mapping[str, float]) -> None:
     if policy.cfg.learn.kl_target is not None:
         adapt_kl_weight(policy.coefs.kl_weight, stats["kl"], policy.cfg.learn.kl_target)

@@ -1,10 +1,9 @@
 """Asynchronous PPO (Luo 2020, as IMPACT): IMPALA with a clipped surrogate, held near a target policy."""
 
-from typing import Any
-
 import torch
 
 from engine.data.columns import Columns
+from policies.core.built import BuiltPolicy
 from policies.core.defaults import add_target
 from policies.core.hooks import Loss
 from policies.losses.policy_gradient import clipped_surrogate, target_ratio
@@ -14,7 +13,7 @@ from policies.on_policy.prediction import predict_rows
 from policies.on_policy.settings import APPOSettings
 
 
-def appo_loss(policy: Any, batch: Columns) -> Loss:
+def appo_loss(policy: BuiltPolicy[APPOSettings], batch: Columns) -> Loss:
     current = predict_rows(policy, batch)
     with torch.no_grad():
         target = predict_rows(policy, batch, policy.target).distribution

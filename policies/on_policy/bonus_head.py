@@ -16,14 +16,15 @@ from policies.core.hooks import Hook, Loss, across_episodes, reads_settings
 from policies.losses.policy_gradient import squared_error
 from policies.on_policy.actor_critic import ACTOR_CRITIC_KEYS, actor_critic_model, check_model, require_method
 from policies.on_policy.prediction import head_inputs, predict_rows
+from policies.on_policy.settings import PPOSettings
 
 
 @reads_settings(*ACTOR_CRITIC_KEYS)
-def make_model(policy: BuiltPolicy) -> nn.Module:
+def make_model(policy: BuiltPolicy[PPOSettings]) -> nn.Module:
     return actor_critic_model(policy, bonus=policy.cfg.bonus_head is not None)
 
 
-def check_heads(policy: BuiltPolicy) -> None:
+def check_heads(policy: BuiltPolicy[PPOSettings]) -> None:
     check_model(policy)
     if policy.cfg.bonus_head:
         require_method(policy, f"bonus_value({'features' if policy.recurrent else 'obs'})")
@@ -33,7 +34,9 @@ def with_bonus_advantage(add_advantages: Hook) -> Hook:
     """The first critic sees the reward without the bonus, and the advantage is a weighted sum of the two."""
 
     @across_episodes
-    def postprocess(policy: BuiltPolicy, batch: Columns, other_agent_batches: Mapping[str, Columns]) -> dict[str, Any]:
+    def postprocess(
+        policy: BuiltPolicy[PPOSettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
+    ) -> dict[str, Any]:
         if not (head := policy.cfg.bonus_head):
             return add_advantages(policy, batch, other_agent_batches)
         if "bonus" not in batch:
@@ -42,7 +45,7 @@ def with_bonus_advantage(add_advantages: Hook) -> Hook:
             )
         bonus, inputs = batch.get("bonus", torch.zeros_like(batch.reward)), head_inputs(policy, batch, policy.model)
         columns = add_advantages(policy, Columns(batch, reward=batch.reward - bonus), other_agent_batches, inputs)
-        bonus_advantage, target = _bonus_gae(policy, batch, bonus, *inputs)
+        bonus_advantage, target = _bonus_gae(policy, batch, bonus, head.discount_factor, *inputs)
         advantage = head.env_weight * columns["advantage"] + head.bonus_weight * bonus_advantage
         return {**columns, "advantage": advantage, "bonus_value_target": target}
 
@@ -50,7 +53,7 @@ def with_bonus_advantage(add_advantages: Hook) -> Hook:
 
 
 def with_bonus_value_loss(actor_critic_loss: Hook) -> Hook:
-    def loss_fn(policy: BuiltPolicy, batch: Columns) -> Loss:
+    def loss_fn(policy: BuiltPolicy[PPOSettings], batch: Columns) -> Loss:
         predicted = predict_rows(policy, batch)
         loss = actor_critic_loss(policy, batch, predicted)
         if not policy.cfg.bonus_head:
@@ -62,9 +65,11 @@ def with_bonus_value_loss(actor_critic_loss: Hook) -> Hook:
     return loss_fn
 
 
-def _bonus_gae(policy: BuiltPolicy, batch: Columns, bonus: Tensor, now: Any, then: Any) -> tuple[Any, Any]:
+def _bonus_gae(
+    policy: BuiltPolicy[PPOSettings], batch: Columns, bonus: Tensor, gamma: float, now: Any, then: Any
+) -> tuple[Any, Any]:
     """Novelty does not end with the episode: these sums run on into the next one."""
     value = policy.model.bonus_value(now)
     next_value = torch.where(batch.cut, policy.model.bonus_value(then), value.roll(-1))
-    discount = torch.full_like(value, policy.cfg.bonus_head.discount_factor)
+    discount = torch.full_like(value, gamma)
     return gae(bonus, discount, ~batch.cut, value, next_value, policy.cfg.gae_lambda)

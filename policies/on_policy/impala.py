@@ -1,12 +1,13 @@
 """IMPALA (Espeholt 2018): an actor-critic that corrects, with V-trace, for actors whose weights are out of date."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from engine.data.columns import Columns
 from engine.data.returns import trace_ends
 from policies.core.builder import build_policy
+from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss, across_episodes
 from policies.losses.policy_gradient import reinforce
 from policies.losses.vtrace import vtrace
@@ -23,11 +24,15 @@ from policies.on_policy.settings import IMPALASettings
 
 
 @across_episodes
-def add_behaviour_log_prob(policy: Any, batch: Columns, other_agent_batches: Any) -> dict[str, Tensor]:
+def add_behaviour_log_prob(
+    policy: BuiltPolicy[IMPALASettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
+) -> dict[str, Tensor]:
     return {"log_prob": behaviour_of(policy, batch).log_prob(batch.action)}
 
 
-def corrected_returns(policy: Any, batch: Columns, critic: Prediction, log_prob: Tensor) -> tuple[Tensor, Tensor]:
+def corrected_returns(
+    policy: BuiltPolicy[IMPALASettings], batch: Columns, critic: Prediction, log_prob: Tensor
+) -> tuple[Tensor, Tensor]:
     """Advantages and value targets for the policy that gives the batch's actions this `log_prob`."""
     ratio = (log_prob - batch.log_prob).exp()
     settings = dict(policy.cfg.vtrace)
@@ -36,7 +41,7 @@ def corrected_returns(policy: Any, batch: Columns, critic: Prediction, log_prob:
     )
 
 
-def impala_loss(policy: Any, batch: Columns) -> Loss:
+def impala_loss(policy: BuiltPolicy[IMPALASettings], batch: Columns) -> Loss:
     current = predict_rows(policy, batch)
     log_prob = current.distribution.log_prob(batch.action)
     advantage, value_target = corrected_returns(policy, batch, current, log_prob)

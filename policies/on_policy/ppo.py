@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman 2017)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -7,8 +8,9 @@ from torch import Tensor
 from engine.data.columns import Columns
 from engine.data.returns import gae, trace_continues
 from policies.core.builder import build_policy
+from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss, across_episodes
-from policies.losses.policy_gradient import clipped_surrogate, standardize, value_error
+from policies.losses.policy_gradient import clipped_surrogate, clipped_value_loss, standardize
 from policies.on_policy import bonus_head
 from policies.on_policy.actor_critic import (
     adapt_kl,
@@ -24,7 +26,10 @@ from policies.on_policy.settings import PPOSettings
 
 @across_episodes
 def add_advantages(
-    policy: Any, batch: Columns, other_agent_batches: Any, inputs: tuple[Any, Any] | None = None
+    policy: BuiltPolicy[PPOSettings],
+    batch: Columns,
+    other_agent_batches: Mapping[str, Columns],
+    inputs: tuple[Any, Any] | None = None,
 ) -> dict[str, Any]:
     now, then = inputs or head_inputs(policy, batch, policy.model)
     continues, value_clip = trace_continues(batch), policy.cfg.learn.value_clip
@@ -36,11 +41,11 @@ def add_advantages(
     return {"log_prob": log_prob, "value": value, "value_target": target, "advantage": advantage}
 
 
-def standardize_advantages(policy: Any, batch: Columns) -> dict[str, Tensor]:
+def standardize_advantages(policy: BuiltPolicy[PPOSettings], batch: Columns) -> dict[str, Tensor]:
     return {"advantage": standardize(batch.advantage)} if policy.cfg.learn.standardize_advantages else {}
 
 
-def ppo_loss(policy: Any, batch: Columns, predicted: Prediction | None = None) -> Loss:
+def ppo_loss(policy: BuiltPolicy[PPOSettings], batch: Columns, predicted: Prediction | None = None) -> Loss:
     learn, coefs = policy.cfg.learn, policy.coefs
     predicted = predicted or predict_rows(policy, batch)
     current = predicted.distribution
@@ -49,7 +54,7 @@ def ppo_loss(policy: Any, batch: Columns, predicted: Prediction | None = None) -
     policy_loss = clipped_surrogate(ratio, batch.advantage, clip_range).mean()
 
     value_clip = None if learn.value_clip is None else coefs.value_clip
-    value_loss = value_error(predicted.value, batch.value_target, batch.value, value_clip).mean()
+    value_loss = clipped_value_loss(predicted.value, batch.value_target, batch.value, value_clip).mean()
 
     loss = combined_loss(policy, policy_loss, value_loss, current.entropy().mean())
     return with_kl_penalty(policy, loss, behaviour_of(policy, batch).kl(current))

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns, map_columns
 from engine.errors import TreadleError
+from policies.core.built import BuiltPolicy
 from policies.networks.distributions import ActionDistribution
 from policies.networks.unroll import unroll
 
@@ -21,7 +22,7 @@ class Prediction(NamedTuple):
     features: Any  # what the heads read, for one that the model has beside these
 
 
-def head_inputs(policy: Any, batch: Columns, model: Any) -> tuple[Any, Any]:
+def head_inputs(policy: BuiltPolicy, batch: Columns, model: Any) -> tuple[Any, Any]:
     """What `forward` and `value` read for each row's `obs` and `next_obs`. Without a memory, just those."""
     return unroll(model, batch) if policy.recurrent else (batch.obs, batch.next_obs)
 
@@ -37,7 +38,7 @@ def values_along(value_of: Callable[[Any], Tensor], now: Any, then: Any, continu
     return values[: len(continues)], values[following]
 
 
-def predict_rows(policy: Any, batch: Columns, model: Any = None) -> Prediction:
+def predict_rows(policy: BuiltPolicy, batch: Columns, model: Any = None) -> Prediction:
     """Run the policy's model, or another such as its target, on every row. A recurrent one is unrolled."""
     model = policy.model if model is None else model
     now, then = head_inputs(policy, batch, model)

@@ -53,10 +53,15 @@ class PGSettings(OnPolicySettings):
 
 
 class PPOSettings(OnPolicySettings):
+    class Model(ActorCriticModelSettings):
+        pass
+
     class Collect(CollectSettings):
         steps_per_env: Count = 2048
 
     class Learn(KLPenaltySettings, OnPolicyLearnSettings):
+        newer_keys: ClassVar[tuple[str, ...]] = ("target_kl",)
+
         learning_rate: Scheduled = 3e-4
         adam_epsilon: Positive = 1e-5
         grad_clip: Positive | None = 0.5
@@ -90,6 +95,9 @@ class ActorCriticLearnSettings(LearnSettings):
 
 
 class A2CSettings(OnPolicySettings):
+    class Model(ActorCriticModelSettings):
+        pass
+
     class Collect(CollectSettings):
         steps_per_env: Count = 20
 
@@ -104,6 +112,12 @@ class A2CSettings(OnPolicySettings):
 
 
 class A3CSettings(PolicySettings):
+    class Model(ActorCriticModelSettings):
+        pass
+
+    class Collect(A2CSettings.Collect):
+        pass
+
     class Learn(ActorCriticLearnSettings):
         batch_size: ClassVar[None] = None  # not a setting: each rollout gives one gradient
 
@@ -123,6 +137,9 @@ class A3CSettings(PolicySettings):
 
 
 class IMPALASettings(OnPolicySettings):
+    class Model(ActorCriticModelSettings):
+        pass
+
     free_on_resume = ("policy.vtrace.*",)
 
     class Collect(CollectSettings):

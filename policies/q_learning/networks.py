@@ -48,7 +48,7 @@ class RecurrentQNetwork(Recurrent):
     def __init__(self, trunk: Trunk, action_space: Space, settings: MemoryModelSettings, dueling: bool) -> None:
         super().__init__(trunk, CELLS[settings.memory](trunk.size, settings.memory_size))
         self.dueling = dueling
-        size, gain = settings.memory_size, CRITIC_GAIN if settings.init == "orthogonal" else None
+        size, gain = settings.memory_size, CRITIC_GAIN if settings.built_in.init == "orthogonal" else None
         self.head = MLP([size, size, spaces.flatdim(action_space) + dueling], "relu", gain)
 
     def forward(self, features: Tensor) -> Tensor:

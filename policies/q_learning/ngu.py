@@ -64,7 +64,7 @@ class FamilyNetwork(RecurrentQNetwork):
 
 
 @reads_settings(*LAYER_KEYS, *MEMORY_KEYS, "dueling")
-def family_network(policy: BuiltPolicy) -> FamilyNetwork:
+def family_network(policy: BuiltPolicy[NGUSettings]) -> FamilyNetwork:
     return FamilyNetwork(policy.input_space, policy.action_space, policy.cfg)
 
 
@@ -74,11 +74,11 @@ class _WithMemberDraw(EpsilonGreedy):
         return rng.random((3, rows), np.float32)
 
 
-def as_member(policy: Any, obs: Any, member: Tensor) -> Columns:
+def as_member(policy: BuiltPolicy[NGUSettings], obs: Any, member: Tensor) -> Columns:
     return Columns({MASK: obs[MASK]} if has_mask(policy.observation_space) else {}, seen=obs, member=member)
 
 
-def act(policy: Any, step: Columns) -> dict[str, Any]:
+def act(policy: BuiltPolicy[NGUSettings], step: Columns) -> dict[str, Any]:
     kept = step.state["member"]
     fresh = (step.noise[2] * policy.cfg.family.size).long() if step.explore else kept * 0
     member = torch.where(kept == _UNCHOSEN, fresh, kept)
@@ -87,20 +87,20 @@ def act(policy: Any, step: Columns) -> dict[str, Any]:
     return {**draw_action(policy.distribution(step.obs, policy.model(features)), step), "state": state}
 
 
-def record_member(policy: Any, step: Columns, sampled: Columns) -> dict[str, Tensor]:
+def record_member(policy: BuiltPolicy[NGUSettings], step: Columns, sampled: Columns) -> dict[str, Tensor]:
     member, model = sampled.state["member"], policy.model
     gamma, bonus_scale = (table.index_select(0, member) for table in (model.gammas, model.bonus_weights))
     return {"member": member, "gamma": gamma, "bonus_scale": bonus_scale}
 
 
-def condition(policy: Any, batch: Columns) -> dict[str, Any]:
+def condition(policy: BuiltPolicy[NGUSettings], batch: Columns) -> dict[str, Any]:
     if "bonus" not in batch:
         policy.compile_plan.warn("has no reward model, so all its members are greedy. Set reward_model.type=ngu")
     seen = {name: as_member(policy, batch[name], batch.member) for name in ("obs", "next_obs")}
     return {**seen, **weigh_steps(policy, batch)}
 
 
-def check_model(policy: Any) -> None:
+def check_model(policy: BuiltPolicy[NGUSettings]) -> None:
     if not isinstance(policy.model, FamilyNetwork):
         raise ConfigError("NGUPolicy tells its built-in network which member it is. For your own network, use r2d2.")
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
-from policies.core.settings import Algorithms, ReplayLearnSettings, ReplayPolicySettings
+from policies.core.settings import Algorithms, OffPolicySettings, ReplayLearnSettings
 from policies.networks.settings import Activation, MemoryModelSettings, ModelSettings
 
 _FALLING_EPSILON = ((0, 1.0), (10_000, 0.02))
 
 
-class SimpleQSettings(ReplayPolicySettings):
+class SimpleQSettings(OffPolicySettings):
     class Model(ModelSettings):
         activation: Activation = "relu"
 

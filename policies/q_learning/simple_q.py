@@ -1,6 +1,6 @@
 """Q-learning with replay and a target network (Mnih 2015)."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium import spaces
@@ -10,6 +10,7 @@ from engine.data.columns import Columns
 from engine.envs.spaces import parts_of
 from engine.errors import ConfigError
 from policies.core.builder import build_policy
+from policies.core.built import BuiltPolicy
 from policies.core.defaults import add_target
 from policies.core.hooks import Loss, reads_settings
 from policies.core.unused import LAYER_KEYS
@@ -20,7 +21,7 @@ from policies.networks.models import QNetwork
 from policies.q_learning.settings import SimpleQSettings
 
 
-def discrete_actions(policy: Any) -> None:
+def discrete_actions(policy: BuiltPolicy[SimpleQSettings]) -> None:
     space = policy.action_space
     if not isinstance(space, spaces.Discrete):
         parts_of(space)  # which refuses a space that no algorithm takes
@@ -31,23 +32,31 @@ def discrete_actions(policy: Any) -> None:
 
 
 @reads_settings(*LAYER_KEYS)
-def q_network(policy: Any) -> nn.Module:
+def q_network(policy: BuiltPolicy[SimpleQSettings]) -> nn.Module:
     return QNetwork(policy.input_space, policy.action_space, policy.cfg.model, dueling=False)
 
 
-def q_values(policy: Any, network: nn.Module, obs: Any, noise: Tensor | None = None) -> EpsilonGreedy:
+def q_values(
+    policy: BuiltPolicy[SimpleQSettings], network: nn.Module, obs: Any, noise: Tensor | None = None
+) -> EpsilonGreedy:
     """The Q-values of the model or its target, within the mask. `noise` is for a network with noisy layers."""
-    return policy.distribution(obs, network(obs) if noise is None else network(obs, noise))
+    return q_table(policy, obs, network(obs) if noise is None else network(obs, noise))
 
 
-def q_loss(policy: Any, batch: Columns, next_value: Tensor, noise: Tensor | None = None) -> Loss:
+def q_table(policy: BuiltPolicy[SimpleQSettings], obs: Any, values: Tensor) -> EpsilonGreedy:
+    return cast(EpsilonGreedy, policy.distribution(obs, values))
+
+
+def q_loss(
+    policy: BuiltPolicy[SimpleQSettings], batch: Columns, next_value: Tensor, noise: Tensor | None = None
+) -> Loss:
     """Fit Q(obs, action) to the reward and the discounted `next_value`."""
     q = q_values(policy, policy.model, batch.obs, noise).value(batch.action)
     error = td_error(q, batch.reward, batch.discount, next_value)
     return Loss(weighted_mean(huber(error), batch), {"q": q.mean(), "next_value": next_value.mean()}, priorities=error)
 
 
-def simple_q_loss(policy: Any, batch: Columns) -> Loss:
+def simple_q_loss(policy: BuiltPolicy[SimpleQSettings], batch: Columns) -> Loss:
     with torch.no_grad():
         next_value = q_values(policy, policy.target, batch.next_obs).best_value()
     return q_loss(policy, batch, next_value)

@@ -227,9 +227,6 @@ def imports_of(path):
     return nodes, plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
 
 
-NOT_YET_EXPORTED = {"policies.core.built", "policies.losses.self_imitation"}
-
-
 @pytest.mark.parametrize(
     ("module", "helpers"),
     [
@@ -242,7 +239,7 @@ def test_the_enhancers_are_written_with_public_names(module, helpers):
     nodes, imported = imports_of(ROOT / "middleware" / f"{module.replace('.', '/')}.py")
     own = {f"middleware.{module.partition('.')[0]}.{helper}" for helper in helpers.split()}
     inner = {name for name in imported if name.startswith(("engine.", "middleware.", "policies.", "treadle"))}
-    assert inner - own - NOT_YET_EXPORTED == set()
+    assert inner - own == set()
     assert [node for node in nodes if isinstance(node, ast.keyword) and node.arg == "wire"] == []
     private = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]]
     assert {ast.unparse(node.value) for node in private} == {"self"}

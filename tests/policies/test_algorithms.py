@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from engine import ConfigError, TreadleError
 from policies import DQNPolicy, PGPolicy, PPOPolicy, SimpleQPolicy
-from policies.losses.policy_gradient import clipped_surrogate, value_error
+from policies.losses.policy_gradient import clipped_surrogate, clipped_value_loss
 from policies.losses.temporal_difference import td_error
 from tests.helpers import episode, joined, listed
 from tests.policies.batches import THREE, VECTOR, random_batch
@@ -130,8 +130,8 @@ def test_the_surrogate_clips_only_gains():
 
 def test_value_clipping():
     value, target, old = torch.tensor([[3.0, 3], [4, 0], [1, 1]])
-    assert value_error(value, target, old, None).tolist() == [1, 9]
-    assert value_error(value, target, old, torch.tensor(1.0)).tolist() == [4, 9]
+    assert clipped_value_loss(value, target, old, None).tolist() == [1, 9]
+    assert clipped_value_loss(value, target, old, torch.tensor(1.0)).tolist() == [4, 9]
 
 
 def test_every_term_of_the_ppo_loss():

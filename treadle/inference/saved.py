@@ -1,5 +1,6 @@
 """Opening a run folder."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -30,6 +31,7 @@ from middleware.collect.evaluator import check_fits, evaluate, share_statistics
 from policies.bandits.ridge import RidgeModels
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup, saved_policies, saved_spaces
+from policies.core.runtime import Runtime
 from treadle.config.load import in_steps, is_offline, policy_class
 from treadle.inference.adapting import AdaptingAgent
 from treadle.inference.agent import Agent, Agents
@@ -167,7 +169,7 @@ def _agent(
 
         def member(observation_space: Any, action_space: Any, settings: Any, seat: Any) -> Any:
             own = policy.get(seat.name) if isinstance(policy, Mapping) else policy
-            loaded = _policy(folder, settings, states[seat.name], own, model=deepcopy(model), seat=seat)
+            loaded = _policy(folder, cfg, settings, states[seat.name], own, model=deepcopy(model), seat=seat)
             loaded.rng = np.random.default_rng(list(states).index(seat.name))  # or all would draw the same actions
             return loaded
 
@@ -175,7 +177,7 @@ def _agent(
         return Agents(
             PolicyGroup(agents, {**timed, "agents": {**(timed["agents"] or {}), "mapping": state["teams"]}}, member)
         )
-    loaded = _policy(folder, timed["policy"], state, policy, model=model)
+    loaded = _policy(folder, cfg, timed["policy"], state, policy, model=model)
     frames = setting(cfg, "env.frame_stack", 1)
     if loaded.adapts:
         return AdaptingAgent(loaded, frames, has_mask(loaded.observation_space))
@@ -185,7 +187,9 @@ def _agent(
     return Bandit.from_policy(loaded)
 
 
-def _policy(folder: Path, settings: Any, state: Mapping[str, Any], kind: Any, **options: Any) -> Any:
+def _policy(
+    folder: Path, cfg: Mapping[str, Any], settings: Any, state: Mapping[str, Any], kind: Any, **options: Any
+) -> Any:
     if kind is None:
         kind = policy_class({"policy": settings})
         if kind.__name__ != state["name"]:
@@ -194,6 +198,8 @@ def _policy(folder: Path, settings: Any, state: Mapping[str, Any], kind: Any, **
                 f"Open it from Python with treadle.load(run_dir, policy={state['name']})."
             )
     observation_space, action_space = (space_from_state(state[name]) for name in ("observation_space", "action_space"))
+    if "runtime" in inspect.signature(kind).parameters:  # a hand-written policy need not take one
+        options["runtime"] = Runtime(cfg=cfg)
     loaded = kind(observation_space, action_space, settings, seed=0, device="cpu", compile=False, **options)
     loaded.set_weights(state["weights"])
     loaded.env_step = state["env_step"]

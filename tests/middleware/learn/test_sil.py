@@ -9,7 +9,7 @@ import middleware as m
 from engine import ConfigError, WiringError, load_dataset
 from engine.checkpoint import weights_sha256
 from policies import A2CPolicy
-from policies.losses.self_imitation import self_imitation
+from policies.losses.self_imitation import self_imitation_loss
 from tests.helpers import Counter, config, counters, episode, fragment, joined, run
 from tests.policies.recipes import brief, briefly_trained
 from tests.recordings import played, saved
@@ -37,7 +37,7 @@ def stored(stage, name):
 
 def test_the_loss_by_hand():
     log_prob, value = torch.tensor([-1.0, -1.0], requires_grad=True), torch.tensor([1.0, 5.0], requires_grad=True)
-    losses, advantage = self_imitation(log_prob, value, torch.tensor([3.0, 3.0]), 0.01)
+    losses, advantage = self_imitation_loss(log_prob, value, torch.tensor([3.0, 3.0]), 0.01)
     losses.sum().backward()
     assert (losses.tolist(), advantage.tolist()) == (pytest.approx([2.02, 0]), [2, 0])
     assert (log_prob.grad.tolist(), value.grad.tolist()) == ([-2, 0], pytest.approx([-0.02, 0]))

@@ -23,9 +23,9 @@ PPO += ["policy.collect.steps_per_env=60", "policy.learn.batch_size=240", "polic
 PPO += ["policy.learn.learning_rate=2e-3", "policy.normalize.rewards=true"]
 
 
-def true_return(seed, arrays, model):
+def true_return(seed, arrays, model, *settings):
     """A model that replaces the reward hides it from the learner, as the contract's test shows."""
-    return train("ppo", seed, *PPO, env=Point, data=saved(arrays), reward_model=model).eval_return
+    return train("ppo", seed, *PPO, *settings, env=Point, data=saved(arrays), reward_model=model).eval_return
 
 
 def elsewhere(obs):
@@ -113,7 +113,7 @@ def test_drex_does_better_than_its_slow_demonstrator():
     def margin(teacher, seed):
         arrays = played(Point(), 20, lambda obs: 0.3 * teacher(obs), seed)
         slow = played(Point(), 100, lambda obs: 0.3 * expert(obs), seed)["rewards"].sum() / 100
-        return true_return(seed, {**arrays, "rewards": None}, "drex"), slow
+        return true_return(seed, {**arrays, "rewards": None}, "drex", "reward_model.episodes_per_level=200"), slow
 
     check(partial(margin, expert), lambda pair: pair[0] >= max(-8, pair[1]), ablation=partial(margin, elsewhere))
 

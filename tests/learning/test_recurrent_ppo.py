@@ -19,10 +19,12 @@ def cartpole_without_velocities():
 
 def blind_cartpole_return(memory, seed):
     settings = [
-        *("run.env_steps=160_000", "env.num_envs=16", "eval.episodes=20", "run.compile=false"),
+        *("run.env_steps=120_000", "env.num_envs=16", "eval.episodes=20", "run.compile=false"),
         *("policy.discount_factor=0.99", "policy.gae_lambda=0.9", "policy.collect.steps_per_env=64"),
         *("policy.learn.batch_size=512", "policy.learn.learning_rate=[[0, 2e-3], [100%, 0]]"),
         *("policy.normalize.observations=true", "policy.normalize.rewards=true"),
+        # Once every episode is whole, the advantages are noise. Standardised, that would walk the policy away again.
+        "policy.learn.standardize_advantages=false",
     ]
     if memory != "none":
         settings += [f"policy.model.memory={memory}", "policy.model.memory_size=32", "policy.model.hidden_sizes=[32]"]

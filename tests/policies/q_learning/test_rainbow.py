@@ -136,7 +136,7 @@ def test_each_pass_of_each_update_has_its_own_noise_and_trains_sigma(distributio
     ("setting", "epsilon"), [("seed=0", 0), ("policy.explore.epsilon=0.3", 0.3), ("policy.noisy=false", 1)]
 )
 def test_noise_takes_the_place_of_epsilon_unless_one_is_given(setting, epsilon):
-    assert DQNPolicy(VECTOR, THREE, treadle.load_config("rainbow", setting).policy).exploration(0) == {
+    assert DQNPolicy(VECTOR, THREE, treadle.load_config("dqn", "policy.noisy=true", setting).policy).exploration(0) == {
         "epsilon": epsilon
     }
 

@@ -4,15 +4,15 @@ Run: python examples/custom_loss.py. From this folder, `treadle train pg policy.
 """
 
 import treadle
-from engine import discounted_returns, trace_continues
-from policies import Loss, build_policy
+from engine import Columns, discounted_returns, trace_continues
+from policies import BuiltPolicy, Loss, build_policy
 
 
 def add_returns(policy, episode, other_agent_batches):
     return {"returns": discounted_returns(episode.reward, episode.discount, trace_continues(episode))}
 
 
-def penalised_loss(policy, batch):
+def penalised_loss(policy: BuiltPolicy, batch: Columns) -> Loss:
     distribution = policy.distribution(batch.obs)
     advantage = batch.returns - batch.returns.mean()
     policy_loss = -(distribution.log_prob(batch.action) * advantage).mean()

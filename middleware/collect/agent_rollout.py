@@ -23,10 +23,10 @@ from engine.envs.spaces import SpaceReader
 from engine.errors import ConfigError, TreadleError, WiringError, did_you_mean
 from engine.runner.task import task
 from middleware.collect.rollout import Episode, Rollout, initial_memory
-from policies.core.agent_assignment import models_others
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
+from policies.multi_agent.settings import models_others
 
 _VISIBLE = "visible_agents"
 Closed = tuple[np.ndarray, Columns]  # streams, and a row for each

@@ -15,10 +15,11 @@ from engine.runner.declaration import Middleware
 from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from policies.core.agent_assignment import OtherAgents, models_others
+from policies.core.agent_assignment import OtherAgents
 from policies.core.group import PolicyGroup
 from policies.losses.influence import influence
 from policies.multi_agent.moa import moa_inputs
+from policies.multi_agent.settings import models_others
 from policies.on_policy.actor_critic import behaviour_of
 
 UNSEEN = -1

@@ -17,6 +17,7 @@ class BanditSettings(PolicySettings):
         batch_size: ClassVar[None] = None
 
     trains_on: ClassVar[TrainsOn] = "fragments"
+    weights_assume: ClassVar[tuple[str, ...]] = ("ridge",)
     # Not settings: a bandit has no future and no network, and its sums would not follow moving statistics.
     discount_factor: ClassVar[float] = 0.0  # type: ignore[misc]
     model: ClassVar[Any] = PolicySettings.model_fields["model"].default  # type: ignore[misc]

@@ -41,10 +41,6 @@ def seat_of(policy: BuiltPolicy) -> AgentAssignment:
     return seat
 
 
-def models_others(policy: BuiltPolicy) -> bool:
-    return hasattr(policy.cfg, "influence")
-
-
 class OtherAgents(Mapping[str, Columns]):
     """By name, each other agent's rows from the same environment and step as a batch's own rows.
 

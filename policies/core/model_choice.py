@@ -39,6 +39,7 @@ def choose_model(policy: BuiltPolicy, given: nn.Module | None) -> tuple[nn.Modul
     settings, hooks = policy.cfg.model, policy.hooks
     _check_batch_norm(policy)
     keys = [key for key in NETWORK_KEYS if key.removeprefix("model.") not in settings.read_elsewhere]
+    keys += policy.cfg.head_keys
     if given is not None or settings.type is not None:
         refuse_unused(policy, keys, "has your own network, and not the built-in one")
         given = _configured_model(policy) if given is None else given

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -55,7 +54,7 @@ class Runtime:
             learns=learns,
             learners=run.learners,
             learner_group=coordinator.learners if isinstance(coordinator, Peer) and learns else None,
-            make_rng=partial(task.rng, "policy"),
+            make_rng=lambda: task.rng("policy"),  # a bound method would keep the task, and its replay, alive
             may_add_threads=has_config and run.processes == 1 and run.threads is None,
             precedes_task=not has_config,
         )

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import create_model, model_validator
 
+from engine.config.documents import merge
 from engine.config.parts import Part
 from engine.config.suggestions import group_in
 from engine.config.types import Count, Fraction, Natural, Positive, Scheduled, Settings
@@ -82,6 +83,8 @@ class PolicySettings(Extensible):
     trains_on: ClassVar[TrainsOn]
     needs_agents: ClassVar[bool] = False  # it is for multi-agent environments alone
     refuses_batch_norm: ClassVar[str | None] = None  # the reason
+    head_keys: ClassVar[tuple[str, ...]] = ()  # those outside `model` that shape its built-in network
+    weights_assume: ClassVar[tuple[str, ...]] = ()  # keys that change what weights mean, but not their shape
 
     type: str | None = None
     discount_factor: Fraction = 0.99
@@ -209,8 +212,9 @@ def with_defaults(settings: Any, defaults: Mapping[str, Any], may_be_scheduled: 
     for name, default in defaults.items():
         known = None if means_another_thing(settings, name, default) else settings.model_fields.get(name)
         if isinstance(default, Mapping) and not (known and group_in(known.annotation) is Part):
-            base = type(known.default) if known and isinstance(known.default, Settings) else Settings
-            inner = with_defaults(base, default, may_be_scheduled=name in ("learn", "explore"))
+            base = known.default if known and isinstance(known.default, Settings) else Settings()
+            changes = merge(base.model_dump(exclude_unset=True), default)
+            inner = with_defaults(type(base), changes, may_be_scheduled=name in ("learn", "explore"))
             fields[name] = (inner, inner.check({}, name))
         elif known:
             fields[name] = (known.rebuild_annotation(), getattr(settings.check({name: default}), name))

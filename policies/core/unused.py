@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
-from functools import reduce
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from engine.compiler.user_code import is_users, names_in
+from engine.config.types import Settings
 from engine.errors import ConfigError
 from policies.core.hooks import Hooks
 from policies.execution.optimizers import Optimizer
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 # What shapes a built-in network.
 LAYER_KEYS = ("model.encoder", "model.hidden_sizes", "model.activation", "model.norm", "model.init")
 MEMORY_KEYS = ("model.memory", "model.memory_size")
-_HEAD_KEYS = ("model.critic_hidden_sizes", "model.initial_std", "dueling", "distributional", "noisy")
-NETWORK_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, *_HEAD_KEYS)
+NETWORK_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "model.initial_std")
 
 
 def refuse_unused(policy: BuiltPolicy, keys: Collection[str], because: str) -> None:
-    """Raise an error that names those of these keys under `policy` that are not at their defaults."""
+    """Raise a ConfigError if any of these keys under `policy` is not at its default.
+
+    `because` follows the policy's name in the message, as in "has no target network".
+    """
     if changed := _changed(policy.cfg, keys):
         names = " and ".join(f"policy.{key}" for key in changed)
         defaults = " and ".join(f"policy.{key}={_as_yaml(default)}" for key, default in changed.items())
@@ -66,20 +68,21 @@ def _name_own_keys(policy: BuiltPolicy) -> None:
                 )
 
 
-def _changed(cfg: Any, keys: Collection[str]) -> dict[str, Any]:
+def _changed(cfg: Settings, keys: Collection[str]) -> dict[str, Any]:
     """The default of each key that this algorithm has, and that is set to something else."""
-    defaults = {}
-    for key in keys:
-        *path, name = key.split(".")
-        group: Any = reduce(_group_in, path, cfg)
-        field = getattr(type(group), "model_fields", {}).get(name)
-        if field is not None and getattr(group, name) != field.default and not is_own_key(group, name):
-            defaults[key] = field.default
-    return defaults
+    pairs = {key: _value_and_default(cfg, key) for key in keys}
+    return {key: default for key, (value, default) in pairs.items() if value != default}
 
 
-def _group_in(outer: Any, name: str) -> Any:
-    return None if outer is None or is_own_key(outer, name) else getattr(outer, name, None)
+def _value_and_default(cfg: Settings, key: str) -> tuple[Any, Any]:
+    value: Any = cfg
+    default = None
+    for name in key.split("."):
+        field = getattr(type(value), "model_fields", {}).get(name)
+        if field is None or is_own_key(value, name):
+            return None, None
+        value, default = getattr(value, name), getattr(default, name, field.default)
+    return value, default
 
 
 def _as_yaml(value: Any) -> str:

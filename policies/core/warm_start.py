@@ -16,8 +16,7 @@ from policies.core.contract import Policy
 
 Network = dict[str, str]  # each weight's own name, by the name that it has in either layout
 _STATISTICS = {"normalizer/obs": "observation statistics", "normalizer/returns": "reward statistics"}
-_MEANING: tuple[str, ...] = ("model.activation", "normalize.observations", "distributional.low", "distributional.high")
-_MEANING += ("value_rescaling", "ridge")
+_MEANING = ("model.activation", "normalize.observations")
 
 
 def take_weights(policy: Policy, saved: Mapping[str, Any], saved_cfg: Mapping[str, Any], source: str) -> None:
@@ -53,7 +52,7 @@ def _check_same_meaning(policy: Policy, saved: Mapping[str, Any], saved_cfg: Map
         if name == "action_space" and not is_saved_space(own, saved[name]):
             log.warning(f"{difference}. Its actions are stretched to the new bounds.")
     cfg = policy.cfg.model_dump()
-    for key in _MEANING:
+    for key in (*_MEANING, *policy.cfg.weights_assume):
         then, now = setting(saved_cfg, f"policy.{key}", None), setting(cfg, key, None)
         if None not in (then, now) and then != now:
             raise ConfigError(

@@ -1,6 +1,6 @@
 """The algorithms that need several agents: centralised critics, networked PG and social influence."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -16,6 +16,9 @@ from policies.core.settings import (
 from policies.execution.settings import OptimizerSettings
 from policies.networks.settings import ActorCriticModelSettings
 from policies.on_policy.settings import A2CSettings, A3CSettings, IMPALASettings, PPOSettings
+
+if TYPE_CHECKING:
+    from policies.core.contract import Policy
 
 
 class CentralModelSettings(ActorCriticModelSettings):
@@ -120,6 +123,10 @@ class _ModelsOthers(Settings):
         if vars(self)["collect"].steps_per_env < 2:
             raise ValueError("collect.steps_per_env should be 2 or more, to hold the actions that are predicted")
         return self
+
+
+def models_others(policy: "Policy") -> bool:
+    return hasattr(policy.cfg, "influence")
 
 
 class _LearnsOthers(Settings):

@@ -1,6 +1,6 @@
 """SimpleQ, DQN, R2D2 and NGU."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -38,6 +38,9 @@ class SupportSettings(Settings):
 
 
 class DQNSettings(SimpleQSettings):
+    head_keys: ClassVar[tuple[str, ...]] = ("dueling", "distributional", "noisy")
+    weights_assume: ClassVar[tuple[str, ...]] = ("distributional.low", "distributional.high")
+
     double: bool = True
     dueling: bool = True
     distributional: SupportSettings | None = None
@@ -79,6 +82,9 @@ class R2D2Settings(SimpleQSettings):
     class Learn(ReplayLearnSettings):
         learning_rate: Scheduled = 1e-4
         updates_per_step: Positive = 0.1
+
+    head_keys: ClassVar[tuple[str, ...]] = ("dueling",)
+    weights_assume: ClassVar[tuple[str, ...]] = ("value_rescaling",)
 
     discount_factor: Fraction = 0.997
     nstep: Count = 5

@@ -7,7 +7,7 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
-from engine import Task, task
+from engine import Task, WiringError, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_easydict, unsaveable
 from engine.config.trust import TrustPolicy, current_trust_policy
@@ -67,9 +67,14 @@ def run(
     role = partial(_run_role, settings, current_trust_policy())
     with global_generators_put_back(), roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
         policy = use_recipe(cfg, progress, sinks)
-        check_wiring(cfg, running)
-        running.run()
+        try:
+            running.run()
+        except WiringError:
+            check_wiring(cfg, running)  # which names the key, if that is where the run failed
+            raise
     ctx = running.ctx
+    if cfg.get("recipe") and not ctx.train_iter:
+        log.warning(f"Nothing was trained. Does the recipe {cfg.recipe.type} have a trainer?")
     final = {name: values[0] for name, values in ctx.metrics.items() if name.startswith("final/")}
     result = Result(
         env_steps=ctx.env_step,

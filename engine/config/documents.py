@@ -139,6 +139,7 @@ def _plain_key(key: Any) -> Any:
 
 def to_easydict(settings: Mapping[str, Any]) -> EasyDict:
     """Keyword arguments stay plain dicts: in an EasyDict, a key such as `items` would hide a method."""
+    settings = _with_safe_kwargs(settings)
     own = settings.get("eval", {}).get("env")
     if own is None:
         cfg = EasyDict({**settings, "env": {}})
@@ -147,6 +148,22 @@ def to_easydict(settings: Mapping[str, Any]) -> EasyDict:
         _fill(cfg.eval.env, own)
     _fill(cfg.env, {**settings["env"], "wrappers": settings["env"].get("wrappers", [])})
     return cfg
+
+
+class _Keywords(EasyDict):
+    """Keys that cannot be attributes. An EasyDict that holds these leaves them as they are."""
+
+    __init__, __setitem__ = dict.__init__, dict.__setitem__
+
+
+def _with_safe_kwargs(group: Mapping[str, Any]) -> dict[str, Any]:
+    safe = dict(group)
+    for key, value in safe.items():
+        if key == "kwargs" and isinstance(value, Mapping):
+            safe[key] = _Keywords(value) if any(hasattr(dict, str(name)) for name in value) else value
+        elif isinstance(value, Mapping):
+            safe[key] = _with_safe_kwargs(value)
+    return safe
 
 
 def _fill(group: EasyDict, settings: Mapping[str, Any]) -> None:

@@ -131,10 +131,11 @@ def import_module(module: str, setting: str) -> ModuleType:
     except TreadleError:
         raise
     except Exception as error:
-        raise ConfigError(f"{setting}: cannot import '{module}', {_where(error)}: {error!r}. Mend it.") from error
+        raise ConfigError(f"{setting}: cannot import '{module}', {where_raised(error)}: {error!r}. Mend it.") from error
 
 
-def _where(error: Exception) -> str:
+def where_raised(error: Exception) -> str:
+    """The innermost line that is the user's own."""
     if isinstance(error, SyntaxError):
         return f"at line {error.lineno} of {error.filename}"
     frames = traceback.extract_tb(error.__traceback__)

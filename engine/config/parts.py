@@ -1,7 +1,8 @@
 """Parts: what a config names, as `NAME` or `{type: NAME, kwargs: {...}}`. Built-in ones come this way too."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from importlib.metadata import EntryPoint, entry_points
@@ -103,6 +104,15 @@ class Kind:
         checked = keywords.checked(kwargs, offered, self.strict)
         return {**{name: supplied[name] for name in offered if name in keywords.parameters}, **checked}
 
+    @contextmanager
+    def explaining(self, function: Callable[..., object], kwargs: Mapping[str, object], key: str) -> Iterator[None]:
+        """Around a call with `kwargs` that were not checked strictly. If it fails, one of a wrong type is the cause."""
+        try:
+            yield
+        except (TypeError, AttributeError):
+            self.keywords(function, key).refuse_wrong_types(kwargs)
+            raise
+
     def build(self, part: Part, key: str, *positional: object, **supplied: object) -> Any:
         function = self.find(part.type, key)
         return function(*positional, **self.arguments(function, part.kwargs, key, supplied))
@@ -113,8 +123,9 @@ class Kind:
             raise ConfigError(f"{key}: several packages add the {self.noun} '{name}'. Write {' or '.join(entries)}.")
         if not entries:
             known = [*self.built_in, *self.installed()]
+            hint = did_you_mean(name, [":".join(name.rsplit(".", 1))] if "." in name else known)
             raise ConfigError(
-                f"{key}: unknown {self.noun} '{name}'.{did_you_mean(name, known)} "
+                f"{key}: unknown {self.noun} '{name}'.{hint} "
                 f"Use {', '.join([*known, ''])}{'or ' * bool(known)}module:Name for your own."
             )
         return entries.popitem()[1]

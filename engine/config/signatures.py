@@ -55,12 +55,19 @@ class Keywords:
                 )
         return {name: self._value(name, kwargs[name], strict) if name in own else kwargs[name] for name in kwargs}
 
+    def refuse_wrong_types(self, kwargs: Mapping[str, object]) -> None:
+        for name in kwargs.keys() & self.parameters.keys():
+            self._value(name, kwargs[name], strict=True)
+
     def _value(self, name: str, value: object, strict: bool) -> object:
         parameter = self.parameters[name]
         annotation = self._annotation(parameter)
-        if value is parameter.default or (value is None and (annotation is None or not strict)):
+        is_default = isinstance(parameter.default, int | float | str | None) and repr(value) == repr(parameter.default)
+        if is_default or (value is None and (annotation is None or not strict)):
             return value
-        kind = annotation or {int: float, float: float, bool: bool, str: str}.get(type(parameter.default), Any)
+        kind: Any = annotation or {int: int | float, float: float, bool: bool, str: str}.get(
+            type(parameter.default), Any
+        )
         if not strict:
             if kind in (int, float) and isinstance(value, str | list | Mapping):
                 raise self._wrong(name, "should be a number", value)
@@ -68,18 +75,22 @@ class Keywords:
         try:
             converted = TypeAdapter(kind).validate_python(value)
         except PydanticUserError:  # a class that YAML has no spelling for
+            if isinstance(value, str) and inspect.isclass(kind):
+                raise self._wrong(name, f"should be a {kind.__name__}, which text is not", value) from None
             return value
         except ValidationError as error:
-            raise self._wrong(name, error.errors()[0]["msg"].removeprefix("Value error, "), value) from None
+            raise self._wrong(name, error.errors()[-1]["msg"].removeprefix("Value error, "), value) from None
         if isinstance(value, bool) and not isinstance(converted, bool) and bool not in get_args(kind):
             raise self._wrong(name, "should be a number", value)
-        is_whole = annotation is None and type(parameter.default) is int and isinstance(value, int)
-        return value if is_whole else converted
+        return converted
 
     def _annotation(self, parameter: Parameter) -> Any:
         if parameter.annotation is Parameter.empty:
             return None
-        module = sys.modules.get(getattr(self._function, "__module__", ""))
+        written = (
+            self._function.__init__ if inspect.isclass(self._function) else self._function
+        )  # maybe in a base's module
+        module = sys.modules.get(getattr(written, "__module__", None) or self._function.__module__)
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
             return get_type_hints(holder, vars(module) if module else {}, include_extras=True)["it"]

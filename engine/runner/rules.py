@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from engine.config.schema import setting
 from engine.notices import log
 from engine.runner.fields import FRESH_FIELDS, Field
-from engine.runner.marks import Mark
+from engine.runner.marks import FRESH_DATA, Mark
 from engine.runner.placement import lead_roles
 
 if TYPE_CHECKING:
@@ -85,6 +85,8 @@ def how_to_precede(wiring: "Wiring", data: Data, mark: str) -> str:
     by = data.field.marks[mark]
     if mark == Mark.FOLDED and Mark.REPLAYED in data.field.marks and wiring.notes.get(STORED_FOLDED) == by:
         return f"Move {by} from before replay to after {wiring.slot.name}."
+    if data.name == "train_data" and wiring.fields["train_data"].writer == by and mark == Mark.POSTPROCESSED:
+        return f"Put it before {by}. There, a stage of yours reads and writes '{FRESH_DATA}'."
     return f"Put it before {by}."
 
 
@@ -201,6 +203,8 @@ def _train(wiring: "Wiring", data: Data) -> None:
     rewarder, traced = wiring.notes.get(Mark.REWARDED), batch.certain or Mark.REPLAYED in batch.marks
     if rewarder and traced and Mark.REWARDED not in batch.marks:
         fix = f"Put {rewarder} after {batch.writer}."
+        if Mark.REPLAYED in batch.marks:
+            fix = f"Put {rewarder} after {batch.marks[Mark.REPLAYED]}. There, a stage of yours works on train_data."
         if data.name == "gradients":
             fix = "Reward models run on the learner, so use postprocessor and trainer."
         wiring.refuse(f"gets ctx.{data.name} without the rewards of {rewarder}", fix, misplaced=rewarder)

@@ -13,7 +13,7 @@ from engine.errors import ConfigError
 from engine.runner.roles import Role
 from engine.runner.task import task
 from middleware.reward_models.combined import Combined
-from middleware.reward_models.settings import RewardModelSettings, models_in
+from middleware.reward_models.settings import REWARD_MODELS, RewardModelSettings, models_in
 from policies.core.contract import Policy
 
 
@@ -46,5 +46,6 @@ def _make(settings: RewardModelSettings, cfg: Mapping[str, Any], envs: Envs | Da
         supplied["dataset"] = envs if isinstance(envs, Dataset) else load()
     arguments = {name: supplied[name] for name in wanted} | kwargs
     if inspect.isclass(found):
-        return found(**arguments)
+        with REWARD_MODELS.explaining(found, kwargs, settings._path):
+            return found(**arguments)
     return update_wrapper(partial(found, **arguments), found) if inspect.isfunction(found) else found

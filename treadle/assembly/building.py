@@ -1,12 +1,15 @@
 """Building one recipe's stages, or one stage."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 
-from engine import ConfigError, task
+from engine import ConfigError, TreadleError, task
+from engine.config.imports import where_raised
 from engine.config.parts import Part
+from engine.data.memory import is_lack_of_memory
 from engine.runner.declaration import Middleware, Void, declaration_of
 from middleware.reward_models.settings import models_in
 from policies import Policy
@@ -15,6 +18,7 @@ from treadle.config.stages import RECIPES, STAGES, StageSettings, find_stage, is
 
 # What an algorithm's own code names needs no vetting, even in a stranger's run.
 _OWN_RECIPES, _OWN_STAGES = replace(RECIPES, members=None), replace(STAGES, members=None)
+_ENDING = {"interaction_evaluator", "metrics_logger", "progress_bar"}
 _USUAL_RECIPES = {"fragments": "on-policy", "episodes": "on-policy", "replay": "off-policy", "dataset": "offline"}
 
 
@@ -26,11 +30,15 @@ class AddedStage:
     is_configured: bool = False  # it is from `stages`, and not from an algorithm or a group such as `her`
     policies: frozenset[str] | None = None  # among several, those that it is for; None for all
 
+    def names_config(self) -> bool:
+        found = find_stage(self.settings.type, self.key)
+        return not takes_settings(found) or "cfg" in inspect.signature(found).parameters
+
     def build(self, supplies: Supplies) -> Middleware:
         kind = STAGES if self.is_configured else _OWN_STAGES
         found = find_stage(self.settings.type, self.key, kind)
         if not takes_settings(found):
-            return _named(found, self.name)
+            return _named(found if inspect.isfunction(found) or isinstance(found, Void) else _Named(found), self.name)
         if is_stage_itself(found):
             arguments = supplies.plus(ctx=...).arguments(kind, found, self.settings.kwargs, self.key)
             del arguments["ctx"]
@@ -38,7 +46,9 @@ class AddedStage:
         roles = getattr(getattr(found, "__stage_factory__", None), "roles", None)
         if roles and "dataset" in supplies and not any(map(task.has_role, roles)):
             supplies = supplies.plus(dataset=...)  # the factory is not run here, and the file may be on another machine
-        stage = found(**supplies.arguments(kind, found, self.settings.kwargs, self.key))
+        arguments = supplies.arguments(kind, found, self.settings.kwargs, self.key)
+        with _blaming(self.key) if self.is_configured else nullcontext():
+            stage = found(**arguments)
         if not callable(stage):
             raise ConfigError(f"{self.key}: {self.settings.type} gave {stage!r}. Have it return a function of ctx.")
         return _named(stage, self.name)
@@ -50,7 +60,9 @@ def recipe_stages(supplies: Supplies) -> list[Middleware]:
     kind, part = (RECIPES, given) if given else (_OWN_RECIPES, _default_recipe(supplies["policy"]))
     recipe = Part.check(part, "recipe")
     function = kind.find(recipe.type, "recipe")
-    returned = function(**supplies.arguments(kind, function, recipe.kwargs, "recipe"))
+    arguments = supplies.arguments(kind, function, recipe.kwargs, "recipe")
+    with _blaming("recipe") if given else nullcontext():
+        returned = function(**arguments)
     if not isinstance(returned, Iterable) or not (stages := list(returned)):
         raise ConfigError(
             f"recipe: {recipe.type} gave {returned!r}. Have it return a list of stages, and not use them."
@@ -58,6 +70,11 @@ def recipe_stages(supplies: Supplies) -> list[Middleware]:
     for stage in stages:
         if not callable(stage):
             raise ConfigError(f"recipe: {recipe.type} gave {stage!r} among its stages. Each is a function of ctx.")
+    if doubled := min(_declared_names(stages) & _ENDING, default=None):
+        raise ConfigError(
+            f"recipe: {recipe.type} has {doubled}, which Treadle adds itself. Take it out. To have your own, "
+            f"set stages.NAME.replace={doubled}."
+        )
     if models_in(supplies["cfg"]) and "reward_estimator" not in _declared_names(stages):
         raise ConfigError(
             f"reward_model would have no effect: the recipe {recipe.type} does not apply it. Give that recipe the "
@@ -71,6 +88,18 @@ def inner_stages(stage: Middleware) -> tuple[Middleware, ...] | None:
     declaration = declaration_of(stage)
     inner = declaration.arguments.get("stages") if declaration else None
     return inner if isinstance(inner, tuple) and all(map(callable, inner)) else None
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except TreadleError as error:
+        raise ConfigError(f"{key}: {error}") from error
+    except Exception as error:
+        if is_lack_of_memory(error):
+            raise
+        raise ConfigError(f"{key}: it cannot be built, {where_raised(error)}: {error!r}.") from error
 
 
 def _declared_names(stages: Iterable[Middleware]) -> set[str]:
@@ -92,20 +121,14 @@ def _named(stage: Middleware, name: str, /, **arguments: object) -> Middleware:
         del vars(stage)["__wrapped__"]  # or its signature would still ask for the arguments
         if declaration := declaration_of(stage):
             vars(stage)["__stage__"] = replace(declaration, arguments={**declaration.arguments, **arguments})
-    if isinstance(stage, Void) or (hasattr(stage, "__dict__") and not inspect.ismethod(stage)):
-        vars(stage)["__stage_name__"] = name
-        return stage
-    return _Named(stage, name)
+    elif inspect.ismethod(stage) or not hasattr(stage, "__dict__"):
+        stage = _Named(stage)
+    vars(stage)["__stage_name__"] = name
+    return stage
 
 
-class _Named:
-    """A stage that can hold no name, such as a method. It keeps the state and the events of its object."""
-
-    def __init__(self, stage: Middleware, name: str) -> None:
-        self._stage, self.__stage_name__ = stage, name
-
-    def __call__(self, ctx: object) -> object:
-        return self._stage(ctx)  # type: ignore[arg-type]
+class _Named(partial[object]):
+    """A name for a method, or for an object that may serve twice. It keeps the object's state and events."""
 
     def __getattr__(self, name: str) -> object:
-        return getattr(getattr(self._stage, "__self__", self._stage), name)
+        return getattr(getattr(self.func, "__self__", self.func), name)

@@ -14,6 +14,7 @@ from engine.envs.widths import widths_of
 from engine.notices import log
 from engine.runner.declaration import Middleware, name_of
 from engine.runner.stage import leaving_out
+from engine.seeding import global_generators_put_back
 from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker, warm_starter
 from policies import Policy, PolicyGroup
 from treadle.assembly.building import AddedStage, recipe_stages
@@ -74,6 +75,14 @@ def stages_for(whole: Supplies, ending: Callable[[], list[Middleware]] = list) -
         layout = Layout([*starting, *own], ending(), supplies)
     layout.add([*(each for each in implied if each.name not in layout.names()), *configured])
     return layout.stages()
+
+
+def wired(cfg: Config) -> Task:
+    """The pipeline, built and checked, and never run."""
+    with global_generators_put_back(), Task().start(cfg) as running:
+        use_recipe(cfg, progress=False)
+        check_wiring(cfg, running)
+    return running
 
 
 def check_wiring(cfg: Config, running: Task) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from engine import ConfigError
 from engine.errors import did_you_mean
+from engine.notices import log
 from engine.runner.declaration import Middleware, Void, declaration_of, name_of
 from treadle.assembly.building import AddedStage, inner_stages
 from treadle.assembly.supplies import Supplies
@@ -27,8 +28,7 @@ class Layout:
         self, stages: Iterable[Middleware], ending: Iterable[Middleware], supplies: Callable[[str | None], Supplies]
     ) -> None:
         self._nodes, self._supplies = [_node(stage, None) for stage in stages], supplies
-        own = {node.name for node in self._nodes}  # a recipe may bring its own evaluator, say
-        self._ending = [_node(stage, None) for stage in ending if name_of(stage) not in own]
+        self._ending = [_node(stage, None) for stage in ending]
 
     def names(self) -> list[str]:
         return [node.name for _, node in _walk([self._nodes, self._ending])]
@@ -65,6 +65,7 @@ class Layout:
         for siblings, anchor in self._anchors(added):
             index, node = siblings.index(anchor), self._new(added, anchor.policy, siblings, is_replaced)
             if added.settings.replace is not None:
+                _warn_of_idle_settings(added, anchor)
                 siblings[index] = node
             elif added.settings.before is not None:
                 siblings.insert(index, node)
@@ -115,6 +116,15 @@ class Layout:
         return ConfigError(
             f"{added.key}.{place}: the pipeline has no stage '{anchor}'.{did_you_mean(anchor, names)} "
             f"Its stages are {', '.join(names)}."
+        )
+
+
+def _warn_of_idle_settings(added: AddedStage, old: _Node) -> None:
+    """A stage that is handed `cfg` has settings there, which its replacement cannot read without it."""
+    declaration = declaration_of(old.stage)
+    if added.is_configured and declaration and "cfg" in declaration.arguments and not added.names_config():
+        log.warning(
+            f"{added.key} takes the place of {old.name} and does not name `cfg`, so that one's settings are idle."
         )
 
 

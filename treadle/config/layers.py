@@ -8,6 +8,8 @@ from engine.config.schema import setting
 from engine.errors import ConfigError, did_you_mean
 from treadle.config.stages import PLACES
 
+PARTS = ("recipe", "stages", "policy.model.encoder")
+
 
 def layered(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     base = dict(base)
@@ -16,11 +18,6 @@ def layered(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
         base.pop("reward_model", None)  # those settings were the other model's
     if setting(changes, "policy.collect.episodes", None):
         (setting(base, "policy.collect", None) or {}).pop("steps_per_env", None)  # episodes take its place
-    return with_changes(base, changes)
-
-
-def with_changes(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A merge that knows a part's two spellings."""
     merged = documents.merge(base, changes)
     stages = changes.get("stages")
     paths = [("recipe",), ("policy", "model", "encoder")]
@@ -45,9 +42,11 @@ def refuse_idle_removals(base: Mapping[str, Any], changes: Mapping[str, Any]) ->
 
 
 def _part(before: object, after: object) -> object:
-    """A name alone is another part in the same place, and a new place takes that of the old."""
+    """Another name alone is a new part in the same place, and a new place takes that of the old."""
     old = dict(before) if isinstance(before, Mapping) else {"type": before}
     place = {key: old.pop(key) for key in PLACES if old.get(key) is not None}
+    if after == old.get("type"):
+        return before
     if not isinstance(after, Mapping):
         return {"type": after, **place} if place else after
     is_moved = any(after.get(key) is not None for key in PLACES)

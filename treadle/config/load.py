@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import reduce
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -23,13 +22,13 @@ from engine.config.trust import TrustPolicy
 from engine.errors import ConfigError, did_you_mean
 from middleware.reward_models import settings as reward_models
 from policies.algorithms import BUILT_IN
-from policies.core.settings import PolicySettings
+from policies.core.settings import PolicySettings, is_schedule
 from treadle.config.agents import checked_with_agents, has_agents
 from treadle.config.algorithms import named_policy as named_policy
 from treadle.config.algorithms import policy_class as policy_class
 from treadle.config.algorithms import settings_of
 from treadle.config.enhancers import ENHANCERS, enhancer_groups
-from treadle.config.layers import layered, refuse_idle_removals, with_changes
+from treadle.config.layers import PARTS, layered, refuse_idle_removals
 from treadle.config.offline import offline_groups
 from treadle.config.presets import PRESETS, installed_preset, presets
 from treadle.config.stages import checked_parts, reads_data
@@ -53,10 +52,9 @@ def load_config(preset: str | PathLike[str], *assignments: str, **overrides: Any
     """
     path = _locate(preset, Path())
     name = path.stem if preset in presets() or Path(preset).expanduser() == path else str(preset)
-    files = _files(path, documents.read_yaml(path))
-    if not _is_of_a_run(path):
-        imports.search_beside(path, documents.texts_in(files))
-    return _resolved(files, name, assignments, overrides)
+    return _resolved(
+        _files(path, documents.read_yaml(path), beside=not _is_of_a_run(path)), name, assignments, overrides
+    )
 
 
 def changed(cfg: Config, changes: Mapping[str, Any]) -> Config:
@@ -71,12 +69,19 @@ def _groups_copied(group: Mapping[str, Any]) -> dict[str, Any]:
 def _resolved(
     files: Sequence[Mapping[str, Any]], name: str, assignments: Sequence[str], overrides: Mapping[str, Any]
 ) -> Config:
-    settings: dict[str, Any] = reduce(layered, files, {"run": {"name": name}})
+    settings: dict[str, Any] = {"run": {"name": name}}
+    for changes in files:
+        if settings.get("stages"):  # in the first file that has any, null only turns one off
+            refuse_idle_removals(settings, changes)
+        settings = layered(settings, changes)
     texts: dict[str, Any] = {}
     for assignment in assignments:
         changes = _named(documents.parse_overrides([assignment]))
-        refuse_idle_removals(with_changes(settings, texts), changes)
-        texts = with_changes(texts, changes)
+        if assignment.lstrip().startswith(PARTS):  # one at a time, since a name alone starts that part afresh
+            refuse_idle_removals(settings, changes)
+            settings = layered(settings, changes)
+        else:
+            texts = documents.merge(texts, changes)
     settings = layered(settings, texts)
     keywords = _named(documents.expand(_named(dict(overrides))))
     refuse_idle_removals(settings, keywords)
@@ -112,12 +117,24 @@ def config_to_train(
     with trust_policy.active():
         path, saved = config_file(run_dir), saved_config(run_dir)
         cfg = _resolved(_files(path, saved), path.stem, [*as_when_saved(saved), *assignments], overrides)
-        if gone := [name for name in saved.get("stages") or () if name not in cfg.get("stages", ())]:
-            raise ConfigError(f"stages.{gone[0]} cannot be taken out once a run has begun. Start a new run.")
+        _refuse_other_pipeline(saved, cfg)
         given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
         if setting(given, "run.cluster", None) is None:
             trust_policy.before_connecting(cfg.run.cluster)
         yield cfg
+
+
+def _refuse_other_pipeline(saved: Mapping[str, Any], cfg: Config) -> None:
+    """The checkpoint holds what both have against each other."""
+    before, now = (
+        {*(f"stages.{name}" for name in each.get("stages") or ()), *["recipe"] * bool(each.get("recipe"))}
+        for each in (saved, cfg)
+    )
+    if key := min(before ^ now, default=None):
+        change = "added" if key in now else "taken out"
+        raise ConfigError(
+            f"{key} cannot be {change} once a run has begun. Start a new one, with run.init_from to keep the weights."
+        )
 
 
 def repeating(preset: str | PathLike[str], trust: bool) -> AbstractContextManager[None]:
@@ -165,8 +182,8 @@ def _locate(preset: str | PathLike[str], folder: Path) -> Path:
     )
 
 
-def _files(path: Path, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The settings of a file and of those that it extends, the furthest first."""
+def _files(path: Path, settings: Mapping[str, Any], beside: bool = False) -> list[dict[str, Any]]:
+    """The settings of a file and of those that it extends, the furthest first. Each may name modules `beside` it."""
     chain, layers = [path], [dict(settings)]
     while (base := layers[-1].pop(_EXTENDS, None)) is not None:
         if not isinstance(base, str):
@@ -180,6 +197,9 @@ def _files(path: Path, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
         if len(chain) > _MOST_FILES:
             raise ConfigError(f"{path} extends a chain of over {_MOST_FILES} files, the limit for a config.")
         layers.append(documents.read_yaml(chain[-1]))
+    for file, layer in zip(chain, layers, strict=True):
+        if beside and not _is_of_a_run(file):
+            imports.search_beside(file, documents.texts_in(layer))
     return [_named(layer) for layer in reversed(layers)]
 
 
@@ -218,6 +238,7 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _checked_for_one(settings: Mapping[str, Any]) -> dict[str, Any]:
     engine = EngineSettings.of(settings)
     own = {name: in_steps(value, engine.run.env_steps) for name, value in settings.items() if name != "env"}
+    own |= {name: _schedules_in_steps(own[name], engine.run.env_steps) for name in ("recipe", "stages") if name in own}
     kind, (policy_settings, trains_on) = setting(own, "policy.type", None), settings_of(own)
     groups: dict[str, Any] = {"policy": group(own, "policy", policy_settings)}
     if policy_settings.needs_agents and not has_agents(settings):
@@ -289,12 +310,19 @@ def in_steps(value: Any, env_steps: int) -> Any:
     """Turn a schedule's `[50%, value]` into the step at that share of the run."""
     match value:
         case Mapping():
-            return {key: item if key == "kwargs" else in_steps(item, env_steps) for key, item in value.items()}
+            return {key: value[key] if key == "kwargs" else in_steps(value[key], env_steps) for key in value}
         case [str(share), level] if re.fullmatch(r"\d+(\.\d+)? ?%", share):
             return [documents.ShareOfRun(round(float(share[:-1]) * env_steps / 100), share), level]
         case [*items]:
             return [in_steps(item, env_steps) for item in items]
     return value
+
+
+def _schedules_in_steps(value: Any, env_steps: int) -> Any:
+    """Among a part's `kwargs`, only what has the shape of a schedule is one."""
+    if isinstance(value, Mapping):
+        return {key: _schedules_in_steps(value[key], env_steps) for key in value}
+    return in_steps(value, env_steps) if is_schedule(value) else value
 
 
 def _with_shares(checked: Any, given: Any) -> Any:

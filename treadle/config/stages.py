@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -70,6 +71,8 @@ class StageSettings(Part):
 
 
 def find_stage(name: str, key: str, kind: Kind = STAGES) -> Callable[..., Any]:
+    if ":" not in name and name not in kind.built_in and name not in kind.installed():
+        kind = replace(kind, built_in={each: kind.built_in[each] for each in built_in_stages()})  # for the message
     found = kind.find(name, f"{key}.type")
     if not callable(found) or (name in _EXPORTED and not hasattr(found, "__stage_factory__")):
         raise ConfigError(

@@ -7,8 +7,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from engine.errors import ConfigError, TreadleError
 from engine.files import write_whole
 from engine.notices import log
+from treadle.assembly.pipeline import wired
 from treadle.experiments.curves import curves
 from treadle.experiments.plots import draw
 from treadle.experiments.trials import check_is_same_run, open_folder, result_of, runs_belong_to
@@ -19,6 +21,8 @@ _SUMMARY_FILE, _PLOT_FILE = "comparison.json", "returns.png"
 
 def compare(variants: Sequence[Variant], out: Path | None) -> dict[str, Any]:
     """Runs that `out` already holds are kept, or resumed."""
+    for variant in variants:
+        _check_own_pipeline(variant)
     folder = open_folder(out, f"compare-{variants[0].configs[0].run.name}", "comparison", _SUMMARY_FILE)
     places = [
         [folder / f"{index}-{_slug(variant.label)}" / f"seed-{cfg.seed}" for cfg in variant.configs]
@@ -38,6 +42,15 @@ def compare(variants: Sequence[Variant], out: Path | None) -> dict[str, Any]:
     summary = {"variants": rows, "plot": str(folder / _PLOT_FILE), "folder": str(folder)}
     write_whole(folder / _SUMMARY_FILE, json.dumps(summary, indent=1).encode())
     return summary
+
+
+def _check_own_pipeline(variant: Variant) -> None:
+    cfg = variant.configs[0]
+    if cfg.get("stages") or cfg.get("recipe"):
+        try:
+            wired(cfg)
+        except TreadleError as error:
+            raise ConfigError(f"With {variant.label}: {error}") from None
 
 
 def _slug(label: str) -> str:

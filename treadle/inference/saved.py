@@ -164,6 +164,7 @@ def _agent(
     state = saved["parts"].get("policy")
     if state is None:
         raise TreadleError(f"{folder} holds no policy. Only a pipeline with a trainer or a collector saves one.")
+    cfg = {**cfg, "seed": setting(saved["config"] or {}, "seed", 0)}
     timed = in_steps({name: cfg.get(name) for name in ("policy", "agents")}, EngineSettings.of(cfg).run.env_steps)
     if states := saved_policies(state):
 
@@ -200,7 +201,9 @@ def _policy(
     observation_space, action_space = (space_from_state(state[name]) for name in ("observation_space", "action_space"))
     if "runtime" in inspect.signature(kind).parameters:  # a hand-written policy need not take one
         options["runtime"] = Runtime(cfg=cfg)
-    loaded = kind(observation_space, action_space, settings, seed=0, device="cpu", compile=False, **options)
+    # With the run's seed, a random tensor that the network never registered is drawn as it was in training.
+    loaded = kind(observation_space, action_space, settings, seed=cfg["seed"], device="cpu", compile=False, **options)
+    loaded.rng = np.random.default_rng(0)
     loaded.set_weights(state["weights"])
     loaded.env_step = state["env_step"]
     return loaded

@@ -1,9 +1,8 @@
 """`treadle check`: what holds for a config's parts, found in a few short runs."""
 
 import logging
-import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,16 +11,19 @@ from tempfile import TemporaryDirectory
 from engine import ConfigError, Task, TreadleError, WorkerError
 from engine.checkpoint import weights_sha256
 from engine.compiler.native.building import missing_compiler
-from engine.config.trust import is_installed
+from engine.config.imports import where_raised
 from engine.errors import did_you_mean
 from engine.notices import log
+from engine.seeding import derive_seed, global_generators_put_back, seed_globals
 from policies import PolicyGroup
 from treadle import training
-from treadle.config.load import config_to_train, is_offline
+from treadle.assembly.pipeline import wired
+from treadle.config.load import changed, config_to_train, is_offline
+from treadle.config.stages import PLACES
 from treadle.config.typed import Config
 from treadle.inference.saved import load
-from treadle.testing.own_state import own_stages
-from treadle.testing.short_runs import ShortRun, short_run, wired
+from treadle.testing.own_state import LAYERS, own_stages, unregistered
+from treadle.testing.short_runs import ShortRun, short_run
 from treadle.testing.shortening import shortened
 
 CHECKS = ("wiring", "training", "saving", "resume", "roles", "compile")
@@ -93,9 +95,7 @@ class _Trial:
         except (TreadleError, WorkerError) as error:
             return False, str(error)
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = next((each for each in reversed(frames) if not is_installed(each.filename)), frames[-1])
-            return False, f"{type(error).__name__} at line {frame.lineno} of {frame.filename}: {error}"
+            return False, f"{type(error).__name__} {where_raised(error)}: {error}"
 
     def training(self) -> Outcome:
         run = short_run(self._short, self._folder / "straight")
@@ -105,10 +105,36 @@ class _Trial:
         if idle := [slot.name for slot in own_stages(run.task.pipeline) if slot.active and not slot.calls]:
             return False, f"{_listed(idle)} was never called."
         self.straight = run
-        return True, f"{ctx.train_iter:,} updates in {ctx.env_step:,} steps, with smaller sizes than the config's."
+        detail = f"{ctx.train_iter:,} updates in {ctx.env_step:,} steps, with smaller sizes than the config's."
+        if idle := self._without_effect(run):
+            detail += f" Without {_listed(idle)}, the weights are the same. Does the loss read what it changes?"
+        return True, detail
+
+    def _without_effect(self, straight: ShortRun) -> list[str]:
+        """Among the config's stages that edit a batch."""
+        stages = self._short.get("stages", {})
+        edits = {slot.name for slot in own_stages(straight.task.pipeline) if {*slot.reads} & {*slot.writes}}
+        anchors = {each[place] for each in stages.values() for place in PLACES}
+        idle = []
+        for name in [name for name in stages if name in edits - anchors and stages[name].replace is None][:3]:
+            with suppress(TreadleError):  # another stage needs it
+                cfg = changed(self._short, {"stages": {name: None}})
+                idle += [name] * (
+                    _last(short_run(cfg, self._folder / f"without-{name}", max(straight.iterations))) == _last(straight)
+                )
+        return idle
 
     def saving(self, straight: ShortRun) -> Outcome:
-        if weights_sha256(load(self._folder / "straight", trust=True).policy.get_weights()) != _last(straight):
+        with global_generators_put_back():
+            seed_globals(derive_seed(self._cfg.seed, "another process"))
+            loaded = load(self._folder / "straight", trust=True).policy
+        now = unregistered(loaded)
+        for path, value in straight.unregistered.items():
+            if value == LAYERS:
+                return False, f"The layers in {path} are neither trained nor saved. Put them in an nn.ModuleList."
+            if value != now.get(path):
+                return False, f"{path} is not saved, and a loaded agent has another. Keep it with register_buffer."
+        if weights_sha256(loaded.get_weights()) != _last(straight):
             return False, "The agent that treadle.load gives has other weights than the run ended with."
         return True, "A checkpoint is written, and treadle.load gives its agent."
 
@@ -121,10 +147,10 @@ class _Trial:
                 "and keep no state in a module's variables or a class's."
             )
         after = short_run(self._short, self._folder / "stopped", end)
-        changed = _differences(after, straight) - _differences(before, straight)  # a clock differs in any two runs
-        if changed or _last(after) != _last(straight):
-            held = sorted(name for name in changed if not name.startswith("the logged"))
-            what = _listed([*["the weights"] * (_last(after) != _last(straight)), *(held or sorted(changed))[:3]])
+        differing = _differences(after, straight) - _differences(before, straight)  # a clock differs in any two runs
+        if differing or _last(after) != _last(straight):
+            held = sorted(name for name in differing if not name.startswith("the logged"))
+            what = _listed([*["the weights"] * (_last(after) != _last(straight)), *(held or sorted(differing))[:3]])
             return False, (
                 f"Stopping at iteration {stop} of {end} changes {what}. Put what a part remembers in its state_dict() "
                 "and load_state_dict(state). An environment must give the same steps for the same seed and actions."

@@ -14,7 +14,9 @@ import torch
 from engine.compiler.user_code import is_users
 from engine.runner.declaration import declaration_of
 from engine.runner.pipeline import Pipeline, Slot
+from policies import Policy, PolicyGroup
 
+LAYERS = "layers"
 _DEEPEST, _MOST_ITEMS = 5, 200
 
 
@@ -32,6 +34,28 @@ def own_state(pipeline: Pipeline) -> dict[str, object]:
                 if _is_own(each) and not any(each is known for known in things.values()):
                     things[getattr(each, "__name__", type(each).__name__)] = each
     return {path: value for name, thing in things.items() for path, value in _values(name, thing, _DEEPEST)}
+
+
+def unregistered(policy: Policy | PolicyGroup) -> dict[str, object]:
+    """The layers and arrays that a user's modules hold in plain attributes, which torch neither trains nor saves."""
+    found: dict[str, object] = {}
+    for member in policy.values() if isinstance(policy, PolicyGroup) else [policy]:
+        modules = list(member.model.modules()) if hasattr(member, "model") else []
+        for module in filter(_is_own, modules):
+            for name, value in vars(module).items():
+                items = (
+                    value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+                )
+                path = f"{type(module).__name__}.{name}"
+                if any(
+                    isinstance(each, torch.nn.Module) and each not in modules and [*each.parameters()] for each in items
+                ):
+                    found[path] = LAYERS
+                elif name not in vars(torch.nn.Identity()) and any(
+                    isinstance(each, np.ndarray | torch.Tensor) for each in items
+                ):
+                    found[path] = list(_values(path, value, 1))
+    return found
 
 
 def _is_own(thing: object) -> bool:

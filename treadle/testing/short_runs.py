@@ -10,9 +10,9 @@ from engine import Context, Middleware, Task, stage
 from engine.checkpoint import weights_sha256
 from engine.seeding import global_generators_put_back
 from policies import Policy, PolicyGroup
-from treadle.assembly.pipeline import check_wiring, use_recipe
+from treadle.assembly.pipeline import use_recipe
 from treadle.config.typed import Config
-from treadle.testing.own_state import own_state
+from treadle.testing.own_state import own_state, unregistered
 
 _ITERATIONS_THAT_TRAIN, _MOST_SECONDS = 8, 10.0
 
@@ -27,20 +27,13 @@ class Iteration(NamedTuple):
 class ShortRun:
     task: Task
     policy: Policy | PolicyGroup = field(init=False)
+    unregistered: dict[str, object] = field(init=False)  # as the network was built
     iterations: dict[int, Iteration] = field(default_factory=dict)  # counted from 1
 
     @property
     def trained(self) -> list[int]:
         """The iterations from the first update on."""
         return [number for number, each in self.iterations.items() if each.updates]
-
-
-def wired(cfg: Config) -> Task:
-    """The pipeline, built and checked, and never run."""
-    with global_generators_put_back(), Task().start(cfg) as running:
-        use_recipe(cfg, progress=False)
-        check_wiring(cfg, running)
-    return running
 
 
 def short_run(cfg: Config, folder: Path, iterations: int | None = None) -> ShortRun:
@@ -50,6 +43,7 @@ def short_run(cfg: Config, folder: Path, iterations: int | None = None) -> Short
         run = ShortRun(running)
         running.use(_recorder(run, stops=iterations is None))
         run.policy = use_recipe(cfg, progress=False)
+        run.unregistered = unregistered(run.policy)
         running.run(max_step=iterations)
     return run
 

@@ -12,7 +12,7 @@ from treadle.config.typed import Config
 _MOST = {
     "num_envs": 4,
     "steps_per_env": 32,
-    "episodes": 2,
+    "episodes": 4,
     "tasks": 2,
     "epochs": 2,
     "updates_per_step": 0.25,

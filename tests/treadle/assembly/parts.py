@@ -1,15 +1,17 @@
 """A user's parts."""
 
+import math
 from typing import Literal
 
 import torch
 
-from engine import Role, replace_columns, stage
+from engine import Role, Scheduled, replace_columns, stage, value_at
 from middleware import (
     ContextExchanger,
     ModelExchanger,
     StepCollector,
     data_pusher,
+    metrics_logger,
     postprocessor,
     replay_sampler,
     trainer,
@@ -69,6 +71,18 @@ def wants_replay(policy, buffer_):
 
 def needs_a_size(size):
     return report
+
+
+def odd(items: int = 1, until: int = math.inf, rate: Scheduled = 1.0, dtype: torch.dtype = torch.float32):
+    return lambda ctx: ctx.log("rate", items * value_at(rate, ctx.env_step))
+
+
+def refuses():
+    raise ValueError("no")
+
+
+def logging_itself(cfg, policy, envs):
+    return [*pipeline(cfg, policy, envs), metrics_logger(cfg)]
 
 
 def gives_nothing():

@@ -16,6 +16,7 @@ from tests.resume.stopping import assert_stops_change_nothing, small
 from tests.roles.parts import rows_of
 from tests.treadle.assembly import parts
 from treadle.assembly.pipeline import check_wiring, use_recipe
+from treadle.experiments.comparing import compare
 from treadle.experiments.search_space import search_space
 from treadle.experiments.variants import variants_of
 from treadle.inference.saved import evaluate_run
@@ -101,6 +102,8 @@ def test_overrides_move_a_stage_and_fill_in_a_bare_name():
     assert (cfg.stages.jitter.before, cfg.stages.jitter.after) == (None, "replay_sampler")
     cfg = treadle.load_config("dqn", JITTER, "stages.jitter.kwargs.scale=3", f"stages.jitter={MINE}:report")
     assert (cfg.stages.jitter.before, cfg.stages.jitter.kwargs) == ("trainer", {"name": "steps"})
+    cfg = treadle.load_config("dqn", JITTER, "stages.jitter.kwargs.scale=3", f"stages.jitter={MINE}:jitter")
+    assert cfg.stages.jitter.kwargs == {"scale": 3}
     cfg = treadle.load_config("dqn", f"recipe={MINE}:replaying", "recipe.kwargs.loops=2")
     assert cfg.recipe == {"type": f"{MINE}:replaying", "kwargs": {"loops": 2}}
 
@@ -176,8 +179,13 @@ def test_with_several_agents_each_policy_gets_the_stage_and_the_recipe():
 
 def test_they_resume_exactly():
     assert_stops_change_nothing("dqn", *small("dqn"), JITTER, f"stages.count={MINE}:Counter")
-    for change in ("stages.jitter.kwargs.scale=1", "stages.jitter=null"):
-        with pytest.raises(ConfigError, match="stages.jitter.* once a run has begun"):
+    for change in (
+        "stages.jitter.kwargs.scale=1",
+        "stages.jitter=null",
+        f"stages.b={MINE}:report",
+        "recipe=off-policy",
+    ):
+        with pytest.raises(ConfigError, match=f"{change.partition('=')[0]} .* once a run has begun"):
             train(change, resume="stopped")
 
 
@@ -214,6 +222,10 @@ def test_compare_and_sweep_vary_their_settings():
         (["dqn", f"stages.a={MINE}:HANDED"], "stages.a.type: .* is no stage"),
         (["dqn", "stages.a=make_reward_model"], "stages.a.type: make_reward_model is no stage"),
         (["dqn", "stages.a=trainr"], "stages.a.type: unknown stage 'trainr'. Did you mean 'trainer'"),
+        (["dqn", "stages.a=mine.a"], "unknown stage 'mine.a'. Did you mean 'mine:a'"),
+        (["dqn", f"stages.a={MINE}:refuses"], r"stages.a: it cannot be built, at line \d+ of .*parts.py: ValueError"),
+        (["dqn", f"stages.a={MINE}:odd", "stages.a.kwargs.dtype=float64"], "stages.a.kwargs.dtype: should be a dtype"),
+        (["ppo", f"recipe={MINE}:logging_itself"], "has metrics_logger, which Treadle adds itself"),
         (["dqn", "stages.a=absent:a"], "stages.a.type: cannot import 'absent'"),
         (["dqn", "stages.a=broken:a"], r"stages.a.type: cannot import 'broken', at line 2 of .*broken.py: NameError"),
         (["dqn", "stages.a=unparsed:a"], r"stages.a.type: cannot import 'unparsed', at line 1 of .*unparsed.py"),
@@ -303,3 +315,45 @@ def test_the_built_in_recipes_import_public_names_only():
     for path in Path(treadle.__file__).with_name("recipes").glob("*.py"):
         modules = {node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)}
         assert modules <= {"engine", "middleware", "policies", "treadle", "treadle.recipes.common"}, path
+
+
+def test_odd_settings_last_through_a_resume_and_another_process(workers):
+    """A keyword that hides a dict's method, a default that its annotation would refuse, and a share of the run."""
+    own = f"stages.a={{type: '{MINE}:odd', kwargs: {{items: 2, rate: [[0, 0], [100%, 1]]}}}}"
+    result = train(*PPO, own, "run.log_every=1", "run.collectors=1")
+    assert rows_of(result.run_dir)[-1]["rate"] > 1.7  # the collector logs it too, a fragment earlier
+    assert "100%" in (Path(result.run_dir) / "config.yaml").read_text()
+    assert train("run.env_steps=200", resume=result.run_dir).env_steps == 200
+
+
+def test_files_extend_one_another_with_their_modules_and_no_misspelt_removal():
+    Path("base").mkdir()
+    Path("base/beside_it.py").write_text("def note(ctx, a=1): pass\ndef other(ctx, b=1): pass\n")
+    Path("base/run.yaml").write_text("extends: dqn\nstages:\n  note: {type: 'beside_it:note', kwargs: {a: 2}}\n")
+    Path("child.yaml").write_text("extends: base/run.yaml\n")
+    cfg = treadle.load_config("child.yaml", "stages.note=beside_it:other", "stages.note.kwargs.b=3")
+    assert cfg.stages.note.kwargs == {"b": 3}
+    Path("child.yaml").write_text("extends: base/run.yaml\nstages: {notte: null}\n")
+    with pytest.raises(ConfigError, match="stages.notte=null would have no effect"):
+        treadle.load_config("child.yaml")
+
+
+def test_settings_that_a_change_leaves_idle_are_pointed_out_once(said):
+    train(*DQN, "reward_model.type=rnd", stages={"a": placed("report", replace="reward_estimator")})
+    assert sum(said("stages.a takes the place of reward_estimator and does not name `cfg`")) == 1
+    train(
+        *DQN,
+        "policy.nstep=1",
+        recipe=lambda cfg, policy, envs, buffer_: [
+            *parts.replaying(cfg, policy, envs, buffer_, 0),
+            parts.replay_sampler(cfg, buffer_),
+            parts.trainer(cfg, policy),
+        ],
+    )
+    assert sum(said("the trainer is in no update_loop")) == 1
+
+
+def test_compare_checks_every_pipeline_before_its_first_run():
+    with pytest.raises(ConfigError, match="With stages.jitter.before=data_pusher: stages.jitter: jitter reads"):
+        compare(variants_of("dqn", [JITTER, "stages.jitter.before=trainer,data_pusher"], 1), Path("out"))
+    assert not Path("out").exists()

@@ -71,6 +71,25 @@ class Forgetful:
         self.seen += 1
 
 
+class Projection(torch.nn.Module):
+    def __init__(self, observation_space, source: str = "torch"):
+        super().__init__()
+        self.matrix = torch.randn(4, 3) if source == "torch" else torch.tensor(np.random.randn(4, 3)).float()
+
+    def forward(self, obs):
+        return obs @ self.matrix
+
+
+class Listed(Projection):
+    def __init__(self, observation_space):
+        super().__init__(observation_space)
+        self.layers = [torch.nn.Linear(3, 3)]
+
+
+def projecting(source):
+    return {"policy.model.encoder": {"type": Projection, "kwargs": {"source": source}}}
+
+
 def crashes(ctx):
     return {}["key"]
 
@@ -96,6 +115,8 @@ def test_sound_parts_hold(workers):
         ({"reward_model": Forgetful}, "resume +FAILS .* changes Forgetful.seen"),
         ({"stages": {"a": {"type": unseeded, "before": "trainer"}}}, "resume +FAILS +Two runs of one seed"),
         ({"stages": {"a": Unsaveable}}, "training +FAILS .*thing"),
+        (projecting("numpy"), "saving +FAILS +Projection.matrix is not saved"),
+        ({"policy.model.encoder": Listed}, "saving +FAILS +The layers in Listed.layers"),
         ({"stages": {"a": crashes}}, r"training +FAILS +KeyError at line \d+ of .*test_check.py"),
     ],
 )
@@ -107,6 +128,20 @@ def test_a_fault_is_found_and_named(overrides, message):
 def test_a_stage_that_fails_in_a_collector_is_found(workers):
     with pytest.raises(AssertionError, match="roles +FAILS"):
         check(*PG, stages={"a": assumes_one_process}, skip=["saving", "resume", "compile"])
+
+
+def test_an_unregistered_tensor_from_torchs_generator_is_the_same_in_the_loaded_agent():
+    assert check(*PG, seed=3, skip=["resume", *QUICK], **projecting("torch"))["saving"].holds
+
+
+def test_an_edit_that_no_loss_reads_is_pointed_out():
+    @stage(roles=[Role.LEARNER], reads=["train_data"], writes=["train_data"])
+    def too_late(ctx):
+        ctx.train_data = replace_columns(ctx.train_data, reward=2 * ctx.train_data.reward)
+
+    stages = {"late": {"type": too_late, "before": "trainer"}, "jitter": {"type": parts.jitter, "before": "trainer"}}
+    detail = check("ppo", stages=stages, skip=["saving", "resume", *QUICK])["training"].detail
+    assert "Without late, the weights are the same" in detail
 
 
 def test_a_mistake_is_raised_as_in_training():

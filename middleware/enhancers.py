@@ -13,6 +13,7 @@ from policies.core.settings import TrainsOn
 class EnhancerSettings(Settings):
     key: ClassVar[str]
     stages: ClassVar[Mapping[str, object]] = {}  # what the group adds to the recipe, as a config's `stages` does
+    read_by: ClassVar[tuple[str, str | None]]  # its stage, and a Mark by which a user's may stand in
     algorithms: ClassVar[tuple[str, ...]]  # the built-in ones that it works with. A user's must train on the same data
 
     def check_with(self, config: Mapping[str, Any], trains_on: TrainsOn) -> None:

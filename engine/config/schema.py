@@ -1,7 +1,7 @@
 """The settings that the engine itself reads. Policies and stages define their own groups."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
@@ -97,6 +97,8 @@ class PrioritySettings(PlaceSettings):
 
 
 class ReplaySettings(PrioritySettings):
+    takes_memory: ClassVar = {("replay.size",): "stored row"}
+
     size: Count = 50_000
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from engine.config.agent_settings import policy_settings
 from engine.config.schema import setting
+from engine.config.types import MEMORY
 from engine.data.memory import gigabytes, memory_limit
 from engine.errors import ConfigError
 
@@ -74,13 +75,14 @@ class _Sizes:
     def demands(self) -> Iterator[_Demand]:
         yield from self._processes()
         yield from self._collecting()
-        yield from self._stores()
         yield from self._batches()
-        for name in ("policy", "reward_model", "sil", "mbpo", "mb_mpo"):
+        yield from self._declared()
+        for name in self.cfg.keys() - {"env", "run", "eval", "agents", "stages"}:
             yield from self._within(name)
 
     def largest(self, key: str) -> int:
-        return max(self._numbers(key), default=0)
+        """A group that is set counts as one."""
+        return max(self._numbers(key), default=int(isinstance(setting(self.cfg, key, None), Mapping)))
 
     def shown(self, key: str) -> str:
         value = setting(self.cfg, key, None)
@@ -105,28 +107,35 @@ class _Sizes:
             yield self._times(self._row, steps, "env.num_envs", also="env.frame_stack")
             yield self._times(_OBJECT, "run.collectors", "run.queue")
             yield self._times(_OBJECT, steps)
-        yield self._times(self._row, "mbpo.rollouts")
-        yield self._times(self._row, "mb_mpo.rollouts", "mb_mpo.horizon")
 
-    def _stores(self) -> Iterator[_Demand]:
-        for key in ("replay.size", "sil.size", "mb_mpo.replay_size"):
-            yield self._times(_ROW + self._widths.stored_bytes, key)
+    def _declared(self) -> Iterator[_Demand]:
+        """By the groups of settings."""
+        stored, narrowest = _ROW + self._widths.stored_bytes, min(self._hidden("policy.model.hidden_sizes"), default=1)
+        sizes = {
+            "row": self._row,
+            "stored row": stored,
+            "trained row": self._trained_row,
+            "output": _WEIGHT * narrowest,
+        }
+        sizes |= {"number": _ROW, "byte": 1, "module": _MODULE}
+        for keys, unit in MEMORY.items():
+            yield self._times(sizes[unit], *keys, also="policy.model.hidden_sizes" if unit == "output" else None)
 
     def _batches(self) -> Iterator[_Demand]:
-        """A batch of fresh data is at most all of it. One that is drawn, or waited for, is as large as it says."""
+        """A batch of fresh data is at most all of it. One that is drawn is as large as it says."""
         batch = "policy.learn.batch_size"
-        is_drawn = self._has("replay") or not self._has("policy.collect")
-        units = max(sum(self._numbers(f"policy.model.{name}")) for name in ("hidden_sizes", "critic_hidden_sizes"))
-        row = self._row + _FLOAT * units
-        if is_drawn or self._has("policy.vtrace"):
-            yield self._times(row, batch, also="env.frame_stack")
+        if self._has("replay") or not self._has("policy.collect"):
+            yield self._times(self._trained_row, batch, also="env.frame_stack")
         for window in ("policy.nstep", "policy.sequence.length", "policy.sequence.burn_in"):
             yield self._times(self._row, batch, window)
-        for each in ("policy.distributional.atoms", "policy.learn.action_samples"):
-            yield self._times(_ROW, batch, each)
-        yield self._times(row, "policy.vae.batch_size")
-        yield self._times(1, batch, "her.info_bytes")
-        yield self._times(_MODULE, "policy.learn.inner_steps")
+
+    @property
+    def _trained_row(self) -> int:
+        units = max(sum(self._numbers(f"policy.model.{name}")) for name in ("hidden_sizes", "critic_hidden_sizes"))
+        return self._row + _FLOAT * units
+
+    def _hidden(self, key: str) -> list[int]:
+        return [_NARROWEST_DEFAULT] if setting(self.cfg, key, None) is None else self._numbers(key)
 
     def _within(self, path: str) -> Iterator[_Demand]:
         """Of the settings that mean the same in this group and in any group inside it."""
@@ -145,10 +154,9 @@ class _Sizes:
 
     def _network(self, path: str) -> Iterator[_Demand]:
         key, heads = f"{path}.hidden_sizes", [f"{path}.{name}" for name in _LAST_LAYERS]
-        hidden = [_NARROWEST_DEFAULT] if setting(self.cfg, key) is None else self._numbers(key)
+        hidden = self._hidden(key)
         copies = [each for name in _ENSEMBLES if self._has(each := f"{path}.{name}")]
         if path == "policy.model":
-            heads = ["policy.distributional.atoms", "policy.family.size"]
             yield from self._policy_layers(hidden)
         else:
             yield _Demand(_WEIGHT * _weights([1, *hidden, 1]) * prod(map(self._count, copies)), (key, *copies))

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
@@ -51,6 +51,11 @@ Scheduled = Annotated[Any, PlainValidator(partial(_schedule, high=math.inf))]
 ScheduledFraction = Annotated[Any, PlainValidator(partial(_schedule, high=1))]
 
 IS_FIXED: dict[str, bool] = {}  # by pattern, from every group of settings that has been imported
+MEMORY: dict[tuple[str, ...], "Unit"] = {}  # likewise
+
+# What takes memory: a transition as it is collected, in replay or in a network's layers; one output of the policy's
+# network; one number of a batch; a byte; a copy of a module.
+Unit = Literal["row", "stored row", "trained row", "output", "number", "byte", "module"]
 
 
 class Settings(BaseModel):
@@ -58,15 +63,18 @@ class Settings(BaseModel):
 
     `fixed_on_resume` lists the full keys that shape saved state, and so cannot change once a run has begun.
     `free_on_resume` lists those that can. A `*` stands for any text, and the longest pattern that fits a key decides.
+    `takes_memory` says what the product of some keys counts, so that a size which cannot fit is refused.
     """
 
     model_config = ConfigDict(extra="forbid", defer_build=True, protected_namespaces=())
 
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     free_on_resume: ClassVar[tuple[str, ...]] = ()
+    takes_memory: ClassVar[Mapping[tuple[str, ...], Unit]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        MEMORY.update(cls.takes_memory)
         IS_FIXED.update(dict.fromkeys(cls.fixed_on_resume, True), **dict.fromkeys(cls.free_on_resume, False))
 
     @classmethod

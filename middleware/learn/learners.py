@@ -22,19 +22,12 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring, note_of
 from middleware import flow
+from middleware.enhancers import EnhancerSettings
 from middleware.learn.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
 from middleware.learn.normalizing import needs_normalizer_updater
 from policies.core.built import BuiltPolicy, is_built_in
 from policies.core.contract import Policy
 from policies.core.model_choice import layers_with_modes
-
-_STAGE_OF_SETTING = {  # what shows that the setting takes effect, and the stage that usually sees to it
-    "her": (Mark.RELABELLED, "her_data_enhancer"),
-    "mbpo": (Mark.IMAGINED, "mbpo_data_enhancer"),
-    "mb_mpo": (Mark.IMAGINED, "imagined_task_sampler"),
-    "sil": (note_of("self_imitation_trainer"), "self_imitation_trainer"),
-    "policy.epsilon_ladder": (note_of("epsilon_ladder"), "epsilon_ladder"),
-}
 
 
 def unfit_to_postprocess(policy: Policy) -> Marks:
@@ -221,8 +214,9 @@ def _warn_of_idle_settings(wiring: Wiring, cfg: Mapping[str, Any]) -> None:
     ratio, batch = setting(cfg, "policy.learn.updates_per_step", 1), wiring.fields.get("train_data")
     if ratio != 1 and batch is not None and Mark.REPLAYED in batch.marks and rules.LOOPED not in batch.marks:
         log.warning("The config sets policy.learn.updates_per_step, but the trainer is in no update_loop.")
-    for name, (note, needed) in _STAGE_OF_SETTING.items():
-        if setting(cfg, name, None) and note not in wiring.notes:
+    readers = {each.key: each.read_by for each in EnhancerSettings.__subclasses__()}
+    for name, (needed, mark) in {**readers, "policy.epsilon_ladder": ("epsilon_ladder", None)}.items():
+        if setting(cfg, name, None) and (Mark[mark] if mark else note_of(needed)) not in wiring.notes:
             log.warning(f"The config sets `{name}`, but the pipeline has no {needed}.")
     if (setting(cfg, "reward_model.type", None) or "none") != "none" and Mark.REWARDED not in wiring.notes:
         log.warning("The config sets reward_model.type, but the pipeline has no reward_estimator.")

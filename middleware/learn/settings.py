@@ -12,7 +12,9 @@ from policies.core.settings import TrainsOn
 
 
 class SilSettings(EnhancerSettings):
+    takes_memory: ClassVar = {("sil.size",): "stored row"}
     key, algorithms = "sil", ("a2c", "ppo")
+    read_by = ("self_imitation_trainer", None)
     stages: ClassVar = {"self_imitation_trainer": {"type": "sil", "after": "trainer"}}
     fixed_on_resume = ("sil.size", "sil.alpha", "sil.preload")
 

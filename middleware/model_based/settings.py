@@ -37,7 +37,9 @@ class DynamicsSettings(Settings):
 
 
 class MbpoSettings(EnhancerSettings):
+    takes_memory: ClassVar = {("mbpo.rollouts",): "row"}
     key, algorithms = "mbpo", ("sac", "td3", "ddpg")
+    read_by = ("mbpo_data_enhancer", "IMAGINED")
     stages: ClassVar = {"mbpo_data_enhancer": {"type": "mbpo_data_enhancer", "replace": "replay_sampler"}}
     fixed_on_resume = (
         "mbpo.model.members",
@@ -73,7 +75,9 @@ class MbpoSettings(EnhancerSettings):
 
 
 class MbMpoSettings(EnhancerSettings):
+    takes_memory: ClassVar = {("mb_mpo.rollouts", "mb_mpo.horizon"): "row", ("mb_mpo.replay_size",): "stored row"}
     key, algorithms = "mb_mpo", ("mb-mpo",)
+    read_by = ("imagined_task_sampler", "IMAGINED")
     fixed_on_resume = (
         "mb_mpo.model.members",
         "mb_mpo.model.elites",

@@ -11,7 +11,8 @@ from policies.core.settings import TrainsOn
 
 
 class HerSettings(EnhancerSettings):
-    key = "her"
+    takes_memory: ClassVar = {("policy.learn.batch_size", "her.info_bytes"): "byte"}
+    key, read_by = "her", ("her_data_enhancer", "RELABELLED")
     stages: ClassVar = {"her_data_enhancer": {"type": "her", "replace": "replay_sampler"}}
     fixed_on_resume = ("her.info_bytes",)
 

@@ -101,6 +101,7 @@ class TD3Settings(DDPGSettings):
 
 
 class VAESettings(Settings):
+    takes_memory: ClassVar = {("policy.vae.batch_size",): "trained row"}
     free_on_resume = ("policy.vae.learning_rate", "policy.vae.*_weight")
 
     embedding_size: Count = 6
@@ -156,6 +157,8 @@ class SACSettings(SoftSettings, OffPolicySettings):
 
 
 class CQLSettings(SoftSettings, OfflineSettings):
+    takes_memory: ClassVar = {("policy.learn.batch_size", "policy.learn.action_samples"): "number"}
+
     class Model(CriticModelSettings):
         pass
 

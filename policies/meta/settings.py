@@ -10,6 +10,8 @@ from policies.on_policy.settings import KLPenaltySettings
 
 
 class MetaLearnSettings(KLPenaltySettings, LearnSettings):
+    takes_memory: ClassVar = {("policy.learn.inner_steps",): "module"}
+
     batch_size: ClassVar[None] = None  # not a setting: each update takes every task whole
 
     learning_rate: Scheduled = 1e-3

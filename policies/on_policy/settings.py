@@ -150,6 +150,8 @@ class IMPALASettings(OnPolicySettings):
         batch_size: Count = 500
 
     class VTrace(Settings):
+        takes_memory: ClassVar = {("policy.learn.batch_size", "policy.vtrace"): "trained row"}  # it waits for them all
+
         rho_clip: Positive = 1.0
         c_clip: Positive = 1.0
         trace_lambda: Fraction = 1.0

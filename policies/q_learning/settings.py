@@ -26,6 +26,11 @@ class SimpleQSettings(OffPolicySettings):
 class SupportSettings(Settings):
     """The returns that a distributional network gives probabilities for."""
 
+    takes_memory: ClassVar = {
+        ("policy.learn.batch_size", "policy.distributional.atoms"): "number",
+        ("policy.distributional.atoms",): "output",
+    }
+
     atoms: Annotated[Count, Field(ge=2)] = 51
     low: Number = -10.0
     high: Number = 10.0
@@ -98,6 +103,8 @@ class R2D2Settings(SimpleQSettings):
 class NGUSettings(R2D2Settings):
     class Family(Settings):
         """Its most curious member. The first has no bonus, and the policy's own discount factor."""
+
+        takes_memory: ClassVar = {("policy.family.size",): "output"}
 
         size: Annotated[Count, Field(ge=2)] = 32
         bonus_weight: Positive = 0.3

@@ -179,7 +179,9 @@ class _Trial:
             return False if "not the eager one" in str(error) else None, str(error)
         policies = run.policy.values() if isinstance(run.policy, PolicyGroup) else [run.policy]
         if not all(getattr(getattr(each, "compile_plan", None), "compiles", False) for each in policies):
-            return None, " ".join(each for each in self._said if "eager" in each) or "The update runs eagerly."
+            return None, " ".join(
+                each for each in dict.fromkeys(self._said) if "eager" in each
+            ) or "The update runs eagerly."
         return True, "The compiled update gives what the eager one does, from the same state."
 
 

@@ -62,6 +62,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/pytest --quiet -m learning tests/policies/test_building_blocks.py
 
 lint-workflows:
 	actionlint .github/workflows/*.yml

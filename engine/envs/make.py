@@ -98,7 +98,7 @@ class Envs:
     @property
     def tensor_backend(self) -> TensorBackend | None:
         """What steps them in tensors, if anything does. A vector environment shows that at its first reset."""
-        backend = self.example if isinstance(self.example, TensorCopies) else vars(self).get("_stepper")
+        backend = self.example if isinstance(self.example, TensorCopies) else vars(self).get("_backend")
         return backend if isinstance(backend, TensorBackend) else None
 
     @property
@@ -123,7 +123,7 @@ class Envs:
         """For each of those, the moments of all that the environments have seen."""
         if not self.normaliser_names:
             return []
-        backend = vars(self).get("_stepper")
+        backend = vars(self).get("_backend")
         each = backend.moments() if isinstance(backend, SubprocessStepper) else map(moments_in, self._chains)
         return [pooled(moments) for moments in zip(*each, strict=True)]
 
@@ -249,7 +249,7 @@ class Envs:
     def close(self) -> None:
         if self._numbers is not None:
             self._numbers.name_unseen()
-        backend = vars(self).pop("_stepper", None)
+        backend = vars(self).pop("_backend", None)
         with self._processes.closing() if self._processes else nullcontext():
             if backend is not None:
                 backend.close()

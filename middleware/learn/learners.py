@@ -201,7 +201,7 @@ def _wire_trainer(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
             f"gets one-step rows in ctx.train_data, though policy.nstep is {nstep}",
             f"Put nstep_reward_enhancer(cfg) before {batch.marks[Mark.POSTPROCESSED]}, or set policy.nstep=1.",
         )
-    if Mark.REPLAYED in batch.marks and getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
+    if Mark.REPLAYED in batch.marks and policy.postprocesses:
         wiring.refuse(
             f"gets ctx.train_data from replay, which never calls {name}'s postprocess_fn",
             "Do that work in the loss, or record the columns with extra_action_out_fn.",

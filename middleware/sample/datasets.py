@@ -84,7 +84,7 @@ def _wire(wiring: Wiring, arguments: Mapping[str, Any]) -> None:
     name = type(policy).__name__
     if policy.trains_on != "dataset":
         wiring.refuse(f"serves {name}, which trains on {policy.trains_on}", 'Use one built with trains_on="dataset".')
-    if getattr(getattr(policy, "hooks", None), "postprocess_fn", None):
+    if policy.postprocesses:
         wiring.refuse(f"never calls {name}'s postprocess_fn", "Do that work in prepare_batch_fn or in the loss.")
     wiring.notes[Mark.COLLECTED] = wiring.slot.name  # it counts its draws in ctx.env_step
     wiring.notes[rules.note_on(arguments["dataset"], Mark.STORED)] = wiring.slot.name  # no update_loop may repeat it

@@ -65,7 +65,7 @@ build_policy("H", settings=Mine, loss_fn=bare, after_init=lambda policy: policy.
 @pytest.mark.learning  # `make lint` runs it, with the cache that it has just filled
 def test_mypy_finds_a_misspelt_setting_and_a_hook_for_other_settings(tmp_path):
     (path := tmp_path / "mine.py").write_text(USERS_FILE)
-    options = ["--cache-dir", ROOT / ".mypy_cache", "--follow-imports=silent"]
+    options = ["--cache-dir", ROOT / ".mypy_cache"]
     done = subprocess.run([sys.executable, "-m", "mypy", *options, path], cwd=ROOT, capture_output=True, text=True)
     errors = [line for line in done.stdout.splitlines() if ": error:" in line]
     found = [(int(line.rpartition("mine.py:")[2].partition(":")[0]), line.rpartition("[")[2][:-1]) for line in errors]

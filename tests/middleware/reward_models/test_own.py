@@ -59,12 +59,17 @@ def test_a_parameter_with_a_value_of_its_own_keeps_it():
         ({"type": scaled, "kwargs": {"scale": "big"}}, "reward_model.kwargs.scale: should be a number"),
         (["rnd", {"type": Named, "kwargs": {"size": 2}}], "reward_model.Named.kwargs.size: Named takes no such"),
         ({"type": lambda: 0}, r"it is called with \(batch"),
-        ({"type": "absent_module:Model"}, "reward_model.type: cannot import 'absent_module'"),
     ],
 )
 def test_mistakes_show_as_the_config_loads(group, message):
     with pytest.raises(ConfigError, match=message):
         treadle.load_config("ppo", reward_model=group)
+
+
+def test_a_script_may_load_its_config_before_the_module_exists_but_not_train():
+    assert treadle.load_config("ppo", reward_model="absent_module:Model").reward_model.type == "absent_module:Model"
+    with pytest.raises(ConfigError, match="reward_model.type: cannot import 'absent_module'"):
+        treadle.train("ppo", reward_model="absent_module:Model")
 
 
 def test_a_packages_short_name_trains_and_the_run_opens_without_the_package(monkeypatch):

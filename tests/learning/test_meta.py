@@ -102,8 +102,9 @@ def test_mb_mpo_swings_up_pendulum_in_a_fifth_of_ppos_steps():
         return result.env_steps if logged(result, "eval/return")[-1] >= -300 else np.inf
 
     def both(seed):
-        thorough = "policy.learn.updates_per_step=0.15"
-        with_models = steps_to_reach("mb-mpo", seed, thorough, "eval.every=200", "run.env_steps=4000")
+        # Five episodes may never come near the top, and then no model knows what happens there.
+        thorough = "policy.learn.updates_per_step=0.15", "env.num_envs=40", "policy.collect.steps_per_env=5"
+        with_models = steps_to_reach("mb-mpo", seed, *thorough, "eval.every=200", "run.env_steps=4000")
         return with_models, steps_to_reach("ppo", seed, *ppo, "eval.every=1024", "run.env_steps=40_000")
 
     assert_mostly(both, lambda steps: 5 * steps[0] <= steps[1] < np.inf)

@@ -39,7 +39,7 @@ def test_the_manuals_code_runs(language, code, tmp_path, monkeypatch):
 def follow(*pages):
     """Write the files that the pages name, and run their code and commands."""
     text = "".join(PAGES[ROOT / f"docs/{page}.md"] for page in pages)
-    for name, language, code in re.findall(r"(?:`([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
+    for name, language, code in re.findall(r"(?:`(\w+\.\w+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name:
             Path(name).write_text(code)
         elif language == "python":

@@ -19,7 +19,7 @@ from engine import make_envs, task
 from engine.devices import choose_device, has_graphs
 from middleware import StepCollector
 from middleware.learn.learners import postprocessed
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 
 SEEDS = (0, 1, 2)
 UPDATE_TARGET, STEPS_TARGET = 6, 5e6

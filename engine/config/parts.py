@@ -8,7 +8,7 @@ from functools import reduce
 from importlib.metadata import EntryPoint, entry_points
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
 from engine.config import imports
 from engine.config.documents import unsaveable
@@ -18,13 +18,15 @@ from engine.config.types import Settings
 from engine.errors import ConfigError, did_you_mean
 
 
-def _saveable(kwargs: object) -> object:
-    if isinstance(kwargs, Mapping) and (names := unsaveable(kwargs)):
+def saveable(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if names := unsaveable(kwargs):
         raise ValueError(f"{names[0]} should be a plain value, for config.yaml. Pass objects inside your own function")
-    return {} if kwargs is None else kwargs
+    return kwargs
 
 
-Kwargs = Annotated[dict[str, Any], BeforeValidator(_saveable)]
+Kwargs = Annotated[
+    dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), AfterValidator(saveable)
+]
 
 
 class Part(Settings):

@@ -5,9 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from engine.config.documents import unsaveable
 from engine.config.imports import name_of
-from engine.config.parts import Kind, Part
+from engine.config.parts import Kind, Part, saveable
 from engine.config.types import Count, Positive
 from engine.errors import ConfigError, did_you_mean
 from policies.extensible import Extensible, means_another_thing
@@ -88,11 +87,7 @@ class ModelSettings(Extensible):
     @field_validator("kwargs")
     @classmethod
     def _can_be_saved(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
-        if names := list(unsaveable(kwargs)):
-            raise ValueError(
-                f"{names[0]} should be a plain value, for config.yaml. Pass objects inside your own function"
-            )
-        return kwargs
+        return saveable(kwargs)
 
     @field_validator("encoder", mode="before")
     @classmethod

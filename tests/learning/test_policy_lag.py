@@ -20,7 +20,7 @@ from policies.on_policy import impala
 from tests.learning.checks import check
 from tests.learning.tasks import Fork, Point
 from treadle import load_config
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 
 pytestmark = pytest.mark.learning
 

@@ -8,7 +8,7 @@ from engine import Task, make_agent_envs
 from engine.data.batch import to_arrays
 from middleware import StepCollector, for_policy
 from policies import PolicyGroup
-from treadle.config.load import named_policy
+from treadle.config.algorithms import named_policy
 
 PLAIN = ["env.type=pettingzoo", "env.num_envs=1", "run.collectors=0", "run.compile=false", "agents.mapping=separate"]
 

@@ -20,7 +20,7 @@ from tests.policies.core.test_settings import keys
 from tests.recordings import played, recorded_for, saved
 from tests.resume.stopping import assert_stops_change_nothing, resume, small
 from treadle.cli.commands import app
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 from treadle.inference.saved import evaluate_run
 from treadle.recipes.offline import offline
 

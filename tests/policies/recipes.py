@@ -10,7 +10,7 @@ from engine import Task, make_envs
 from policies.algorithms import BUILT_IN
 from tests.helpers import Counter, use_stages
 from treadle import load_config
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 
 # Offline algorithms, bandits, meta-learners, multi-agent methods and TD3-VAE have tests of their own.
 ALGORITHMS = [name for name, (_, settings) in BUILT_IN.items() if {"collect", "model"} <= settings.model_fields.keys()]

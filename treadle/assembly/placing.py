@@ -101,7 +101,7 @@ class Layout:
 
     def _absent(self, waiting: Sequence[AddedStage]) -> ConfigError:
         later = {each.name for each in waiting}
-        added = next((each for each in waiting if (each.settings.place or "  ")[1] not in later), waiting[0])
+        added = next((each for each in waiting if (each.settings.place or ("", ""))[1] not in later), waiting[0])
         place, anchor = added.settings.place or ("", "")
         names = list(dict.fromkeys(self.names()))
         if anchor in later:

@@ -24,8 +24,6 @@ from middleware.reward_models import settings as reward_models
 from policies.algorithms import BUILT_IN
 from policies.core.settings import PolicySettings, is_schedule
 from treadle.config.agents import checked_with_agents, has_agents
-from treadle.config.algorithms import named_policy as named_policy
-from treadle.config.algorithms import policy_class as policy_class
 from treadle.config.algorithms import settings_of
 from treadle.config.enhancers import ENHANCERS, enhancer_groups
 from treadle.config.layers import PARTS, layered, refuse_idle_removals

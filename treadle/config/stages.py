@@ -93,14 +93,18 @@ def is_stage_itself(found: Callable[..., Any]) -> bool:
         return False
     if hasattr(found, "__stage__") or not (inspect.isfunction(found) or isinstance(found, partial)):
         return True
-    return next(iter(inspect.signature(found).parameters), None) == "ctx"
+    return _begins_with_context(found)
 
 
 def takes_settings(found: Callable[..., Any]) -> bool:
     """False for a stage that is already built, as an object from Python may be."""
     if not is_stage_itself(found):
         return True
-    return inspect.isfunction(found) and next(iter(inspect.signature(found).parameters), None) == "ctx"
+    return inspect.isfunction(found) and _begins_with_context(found)
+
+
+def _begins_with_context(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) == "ctx"
 
 
 def stages_in(group: object, path: str = "stages") -> dict[str, StageSettings]:

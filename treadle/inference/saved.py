@@ -32,7 +32,8 @@ from policies.bandits.ridge import RidgeModels
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup, saved_policies, saved_spaces
 from policies.core.runtime import Runtime
-from treadle.config.load import in_steps, is_offline, policy_class
+from treadle.config.algorithms import policy_class
+from treadle.config.load import in_steps, is_offline
 from treadle.inference.adapting import AdaptingAgent
 from treadle.inference.agent import Agent, Agents
 from treadle.inference.bandit import Bandit

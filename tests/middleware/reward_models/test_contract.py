@@ -24,7 +24,7 @@ from tests.recordings import played, saved
 from tests.resume.stopping import assert_stops_change_nothing
 from tests.roles.parts import rows_of
 from treadle.cli.collecting import collect
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 
 MODELS = [name for name in BUILT_IN if name != "saved"]
 QUICK = {"updates": 2, "clone_updates": 2, "episodes_per_level": 2, "hidden_sizes": [8], "expert_rows": 12}

@@ -15,7 +15,7 @@ from tests.policies.batches import THREE, VECTOR
 from tests.policies.core.test_settings import CHANGES, keys
 from tests.policies.recipes import Strict
 from treadle import load_config
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 
 BRIEF = {
     "maml": {"policy.collect.tasks": 1, "policy.collect.episodes": 4},

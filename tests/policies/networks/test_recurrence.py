@@ -15,7 +15,7 @@ from middleware.collect.rollout import initial_memory
 from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
 from tests.helpers import Counter, Spy, config, counters, episode, joined, listed, run
 from tests.policies.batches import THREE, VECTOR, observations
-from treadle.config.load import policy_class
+from treadle.config.algorithms import policy_class
 from treadle.inference.saved import evaluate_run
 
 LSTM = {"model": {"memory": "lstm", "memory_size": 8}}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from engine.compiler.compilers import MismatchError, PythonStateError
 from engine.compiler.native.building import missing_compiler
@@ -23,6 +25,22 @@ WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
 _WORTHWHILE_REPLAYS = 100  # a graph takes only a few eager calls to make
 _NETWORKS = frozenset({"model", "encoder"})  # user's code that is no hook
+UPDATE, ACTING = "update", "acting"
+
+
+@dataclass
+class Sizes:
+    """The row counts that one function has been given."""
+
+    compiled: set[int] = field(default_factory=set)
+    last: int = 0  # of the latest eager call
+    streak: int = 0  # how many calls in a row have had it
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sizes": sorted(self.compiled), "last_size": self.last, "streak": self.streak}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.compiled, self.last, self.streak = set(state["sizes"]), state["last_size"], state["streak"]
 
 
 class CompilePlan:
@@ -32,7 +50,8 @@ class CompilePlan:
         runtime = policy.runtime
         mode, steps = runtime.compile, runtime.env_steps
         self.required = mode is True
-        self.mismatches: dict[str, str] = {}  # why the "update" or "acting" went back to eager torch
+        self.mismatches: dict[str, str] = {}  # by a function's name, why it went back to eager torch
+        self.sizes: defaultdict[str, Sizes] = defaultdict(Sizes)
         self._notices = Notices()
         self._name = type(policy).__name__
         self._why_eager: str | None = None
@@ -45,6 +64,7 @@ class CompilePlan:
         traceable = (TRACED_IN_ACTING | _NETWORKS).isdisjoint(users_code)
         can_compile = self.uses_graphs or (on_cpu and not missing_compiler())
         self.compiles_acting = bool(mode) and can_compile and traceable and (worthwhile or acts_often)
+        self._compiles_others = bool(mode) and can_compile and traceable and worthwhile
         self.compiles = bool(mode) and runtime.learns
         if not self.compiles:
             return
@@ -60,6 +80,12 @@ class CompilePlan:
         elif not worthwhile:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
 
+    def allows(self, name: str) -> bool:
+        """Whether the function of this name is compiled."""
+        if name == UPDATE:
+            return self.compiles
+        return self.compiles_acting if name == ACTING else self._compiles_others and name not in self.mismatches
+
     def stay_eager(self, reason: str) -> None:
         if self.compiles:
             self.compiles, self._why_eager = False, reason
@@ -70,9 +96,17 @@ class CompilePlan:
         self.compiles = False
         self.warn(f"runs eagerly: {reason}")
 
-    def recall(self, mismatches: Mapping[str, str]) -> None:
-        """What a saved run had gone back to running eagerly stays so, or it would round in another way."""
-        self.mismatches = dict(mismatches)
+    def state_dict(self) -> dict[str, Any]:
+        """Compiled and eager code round differently, so a resumed run must choose between them as this would."""
+        others = {name: each.state_dict() for name, each in self.sizes.items() if name != UPDATE and each.last}
+        extras = {"mismatches": dict(self.mismatches), "others": others}
+        return self.sizes[UPDATE].state_dict() | {key: value for key, value in extras.items() if value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = {UPDATE: state, **state.get("others", {})}
+        for name in {*saved, *self.sizes}:
+            self.sizes[name].load_state_dict(saved.get(name, Sizes().state_dict()))
+        self.mismatches = dict(state.get("mismatches", {}))
         self.compiles_acting &= "acting" not in self.mismatches
         if "update" in self.mismatches:
             self.stay_eager(f"before it was saved, {self.mismatches['update']}")
@@ -94,37 +128,32 @@ class CompilePlan:
         load_numba()
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Give up compiling if the work inside fails."""
+    def compiling(self, name: str = UPDATE) -> Iterator[None]:
+        """Run the function of this name eagerly from now on, if the work inside fails."""
         try:
             yield
-        except TreadleError:
-            raise
         except PythonStateError as error:
-            self.compiles, self.mismatches["update"] = False, str(error)
-            self.warn(f"runs eagerly: {error}")
+            self._go_eager(name, str(error))
         except MismatchError as error:
-            self.give_up(f"its compiled update is not the eager one: {error}")
-            self.mismatches["update"] = str(error)
+            self._stop_if_required(reason := f"its compiled {name} is not the eager one: {error}")
+            self._go_eager(name, reason)
         except Exception as error:
-            self.give_up(f"compiling failed with {type(error).__name__}: {in_one_line(error)}")
+            if name == UPDATE and isinstance(error, TreadleError):
+                raise
+            reason = f"compiling failed with {type(error).__name__}: {in_one_line(error)}"
+            if name == UPDATE:
+                self._stop_if_required(reason)
+            self._go_eager(name, reason)
 
-    @contextmanager
-    def compiling_acting(self) -> Iterator[None]:
-        """Act eagerly from now on if the work inside fails."""
-        try:
-            yield
-        except PythonStateError as error:
-            self.compiles_acting, self.mismatches["acting"] = False, str(error)
-            self.warn(f"acts through torch: {error}")
-        except MismatchError as error:
-            reason = f"its compiled acting is not the eager one: {error}"
-            self._stop_if_required(reason)
-            self.compiles_acting, self.mismatches["acting"] = False, str(error)
-            self.warn(f"acts through torch: {reason}")
-        except Exception as error:
-            self.compiles_acting = False
-            self.warn(f"acts through torch, which is slower: {in_one_line(error)}")
+    def compiling_acting(self) -> AbstractContextManager[None]:
+        return self.compiling(ACTING)
+
+    def _go_eager(self, name: str, reason: str) -> None:
+        self.mismatches[name] = reason
+        self.compiles &= name != UPDATE
+        self.compiles_acting &= name != ACTING
+        does = {UPDATE: "runs eagerly", ACTING: "acts through torch"}.get(name, f"runs its {name} eagerly")
+        self.warn(f"{does}: {reason}")
 
 
 def in_one_line(error: Exception) -> str:

@@ -16,12 +16,15 @@ from engine.data.transfers import to_host
 from engine.errors import ConfigError, NonFiniteError, TreadleError
 from policies.core.contract import Gradients
 from policies.core.hooks import Hook, Loss, Phase
-from policies.execution.compiled_updates import CompiledUpdates
+from policies.execution.compile_plan import UPDATE
+from policies.execution.compiled import compiled
 from policies.execution.data_parallel import Share, follow_lead
 from policies.execution.optimizers import Optimizer, TorchOptimizer, make_optimizer
 
 if TYPE_CHECKING:
     from policies.core.built import BuiltPolicy
+
+STEADY_UPDATES = 100  # in a row on one row count, after which it is compiled too
 
 
 class Updater:
@@ -46,7 +49,9 @@ class Updater:
             policy.compile_plan.stay_eager("several learners share its update")
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
         names, size = self._stat_names.__getitem__, policy.cfg.learn.batch_size
-        self._compiled = CompiledUpdates(self._update, names, policy.compile_plan, size)
+        self._compiled = compiled(
+            self._update, policy.compile_plan, UPDATE, rows=size, patience=STEADY_UPDATES, stat_names=names
+        )
 
     def update(self, batch: Columns) -> dict[str, Any]:
         if self._hooks.update_fn:
@@ -126,11 +131,11 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         optimizers = {name: each.state_dict() for name, each in self.optimizers.items()}
-        return {"count": self.count, "optimizers": optimizers, "compiled": self._compiled.state_dict()}
+        return {"count": self.count, "optimizers": optimizers, "compiled": self._policy.compile_plan.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count = state["count"]
-        self._compiled.load_state_dict(state["compiled"])
+        self._policy.compile_plan.load_state_dict(state["compiled"])
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
 
@@ -144,7 +149,7 @@ class Updater:
 
     def _started(self, due: tuple[str, ...], batch: Columns) -> Mapping[str, Tensor]:
         """The outputs of an update, which on a device may still be under way."""
-        function = self._compiled.find(due, batch) if due and self._policy.compile_plan.compiles else None
+        function = self._compiled.find(batch, due) if due else None
         # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
         torch.set_flush_denormal(True)
         try:

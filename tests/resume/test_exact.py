@@ -15,7 +15,7 @@ import treadle
 from engine import Context, ReplayBuffer, Role, TreadleError, checkpoint, make_envs, replace_columns, stage, task
 from engine.compiler.native.building import missing_compiler
 from policies import DQNPolicy
-from policies.execution import compiled_updates
+from policies.execution import compiled as compiling
 from tests.resume.stopping import assert_stops_change_nothing, ctrl_c_in, resume, small, train_with_stops
 from treadle.config.presets import presets
 from treadle.training import use_recipe
@@ -45,9 +45,9 @@ def test_other_state(settings):
 @pytest.mark.parametrize("preset", [pytest.param("ppo-cartpole", marks=pytest.mark.learning), "dqn"])
 def test_the_compiled_path(preset, monkeypatch):
     """PPO's batches are not of the configured size, so they are compiled only once they have proved steady."""
-    compiled, compile_function = [], compiled_updates.native_program
-    monkeypatch.setattr(compiled_updates, "native_program", lambda *a: compiled.append(1) or compile_function(*a))
-    monkeypatch.setattr(compiled_updates, "_STEADY_UPDATES", 5)
+    compiled, compile_function = [], compiling.native_program
+    monkeypatch.setattr(compiling, "native_program", lambda *a: compiled.append(1) or compile_function(*a))
+    monkeypatch.setattr("policies.execution.updater.STEADY_UPDATES", 5)
     monkeypatch.setattr("policies.execution.compile_plan.WORTHWHILE_UPDATES", 1)
     own = ["policy.learn.batch_size=256"] * (preset != "dqn")
     assert_stops_change_nothing(preset, *small(preset), "run.compile=auto", *own, stops=(2, 7))

@@ -29,7 +29,7 @@ from policies import (
     SimpleQPolicy,
     TD3Policy,
 )
-from policies.execution import compiled_updates
+from policies.execution import compiled as compiling
 from policies.q_learning.simple_q import simple_q_loss
 from tests.policies.batches import THREE, VECTOR, observations, random_batch
 from tests.policies.networks.test_encoders import Encoder
@@ -118,7 +118,7 @@ def compiled_calls(monkeypatch):
         assert [each for each in left if not re.search(r"convolution|\.elu|batch_norm", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)
 
-    monkeypatch.setattr(compiled_updates, "native_program", counting)
+    monkeypatch.setattr(compiling, "native_program", counting)
     return calls
 
 
@@ -219,7 +219,7 @@ def test_only_the_configured_or_a_steady_batch_size_is_compiled(sizes, compiled,
         seen.append(len(batch.reward))
         return lambda batch: update(to_tensors(batch))
 
-    monkeypatch.setattr(compiled_updates, "native_program", noting)
+    monkeypatch.setattr(compiling, "native_program", noting)
     with task.start({"seed": 0}):
         policy = DQNPolicy(VECTOR, THREE, {"learn": {"batch_size": 32}})
     batch = to_tensors(random_batch(policy))

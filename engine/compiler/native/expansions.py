@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.compiler.foreach import PREFIX, one_by_one
+from engine.compiler.native.convolutions import convolution, convolution_backward
 from engine.compiler.native.operations import LONGEST_FLOAT_SUM
 
 aten = torch.ops.aten
@@ -47,15 +48,21 @@ def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False, *,
     return x.square().sum(dims, keepdim).sqrt() if order == 2 and dtype is None else NotImplemented
 
 
-def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
-    """Those between convolutions stay with torch, as the convolutions do."""
-    return scale * torch.where(x > 0, x, alpha * ((x * input_scale).exp() - 1)) if x.ndim <= 2 else NotImplemented
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return scale * torch.where(x > 0, x, alpha * ((x * input_scale).exp() - 1))
 
 
 def _elu_backward(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Any:
-    if is_result or x.ndim > 2:
+    if is_result:
         return NotImplemented
     return grad * scale * torch.where(x > 0, 1, alpha * input_scale * (x * input_scale).exp())
+
+
+def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Any:
+    """A loop over images in two layouts would branch at each pixel. Flat, this joins no loop that reorders them."""
+    if x.ndim != 4 or grad.shape != x.shape or grad.stride() == x.stride():
+        return NotImplemented
+    return aten.threshold_backward(grad.reshape(-1), x.reshape(-1), threshold).view(x.shape)
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
@@ -84,13 +91,25 @@ def _mish_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * (gate + x * x.sigmoid() * (1 - gate * gate))
 
 
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    mean = x.mean(dims, True)
+    return mean, (x - mean).square().mean(dims, True)
+
+
+def _through_moments(slope: Tensor, standard: Tensor, dims: list[int]) -> Tensor:
+    """A gradient of standardised values, less what moving their mean and variance takes back."""
+    return slope - slope.mean(dims, True) - standard * (slope * standard).mean(dims, True)
+
+
 def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-    if weight is None or bias is None:
-        return NotImplemented
-    dims = list(range(x.ndim - len(shape), x.ndim))
-    centred = x - (mean := x.mean(dims, True))
-    scale = (centred.square().mean(dims, True) + eps).rsqrt()
-    return centred * scale * weight + bias, mean, scale
+    mean, variance = _moments(x := x.contiguous(), list(range(x.ndim - len(shape), x.ndim)))
+    scale = (variance + eps).rsqrt()
+    return _affine((x - mean) * scale, weight, bias), mean, scale
 
 
 def _layer_norm_backward(
@@ -104,11 +123,59 @@ def _layer_norm_backward(
     wanted: list[bool],
 ) -> Any:
     rows, dims = list(range(x.ndim - len(shape))), list(range(x.ndim - len(shape), x.ndim))
-    if weight is None or bias is None or not rows:
+    if not rows:
         return NotImplemented
-    standard, slope = (x - mean) * scale, grad * weight
-    of_x = scale * (slope - slope.mean(dims, True) - standard * (slope * standard).mean(dims, True))
-    grads = of_x, (grad * standard).sum(rows), grad.sum(rows)
+    standard = (x - mean) * scale
+    of_x = scale * _through_moments(_affine(grad, weight), standard, dims)
+    return _only(wanted, of_x, (grad * standard).sum(rows), grad.sum(rows))
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """That of images stays with torch."""
+    if x.ndim != 2 or not len(x):
+        return NotImplemented
+    mean, variance = (each[0] for each in _moments(x, [0])) if training else (running_mean, running_variance)
+    if mean is None or variance is None:
+        return NotImplemented
+    if training and running_mean is not None and running_variance is not None:
+        running_mean.lerp_(mean, momentum)
+        running_variance.lerp_(variance * len(x) / (len(x) - 1), momentum)
+    scale = (variance + eps).rsqrt()
+    saved = (mean, scale) if training else (x.new_empty(0), x.new_empty(0))
+    return _affine((x - mean) * scale, weight, bias), *saved
+
+
+def _batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    mean: Tensor,
+    scale: Tensor,
+    training: bool,
+    eps: float,
+    wanted: list[bool],
+) -> Any:
+    if x.ndim != 2 or not len(x):
+        return NotImplemented
+    if not training:
+        mean, scale = running_mean, (running_variance + eps).rsqrt()
+    standard = (x - mean) * scale
+    of_x = _affine(scale, weight) * (_through_moments(grad, standard, [0]) if training else grad)
+    return _only(wanted, of_x, (grad * standard).sum(0), grad.sum(0))
+
+
+def _only(wanted: list[bool], *grads: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True))
 
 
@@ -156,12 +223,17 @@ _EXPANSIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([aten.mean.default, aten.mean.dim], partial(_long_sum, torch.mean)),
     aten.elu.default: _elu,
     aten.elu_backward.default: _elu_backward,
+    aten.threshold_backward.default: _threshold_backward,
     aten.gelu.default: _gelu,
     aten.gelu_backward.default: _gelu_backward,
     aten.mish.default: lambda x: x * _mish_gate(x),
     aten.mish_backward.default: _mish_backward,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
+    aten.native_batch_norm.default: _batch_norm,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
     aten.argmax.default: _argmax,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
     aten.constant_pad_nd.default: _pad,

@@ -115,7 +115,7 @@ def compiled_calls(monkeypatch):
     def counting(function, example, *checking):
         compiled = native_program(function, example, *checking)
         left = map(str, compiled._program.left_to_torch)
-        assert [each for each in left if not re.search(r"convolution|\.elu|batch_norm", each)] == []
+        assert [each for each in left if not re.search("convolution", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)
 
     monkeypatch.setattr(compiling, "native_program", counting)

@@ -1,0 +1,102 @@
+"""Small convolutions as products of matrices. Torch's kernels take long to start, and win on large ones."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MOST_MULTIPLICATIONS = 2**23  # beyond about this, the patches leave the cache
+_FEWEST_FILTERS = 16  # the patches are as large for fewer
+
+
+class _Windows(NamedTuple):
+    """Where a kernel meets an image. Each field has a number for each of the image's sides."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    def padded(self, x: Tensor) -> Tensor:
+        widths = [width for width in reversed(self.padding) for _ in range(2)]
+        return (F.pad(x, widths) if any(widths) else x).contiguous()
+
+    def sides(self, x: Tensor) -> list[int]:
+        """Those of the result."""
+        return [
+            (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for side, kernel, stride, padding, dilation in zip(x.shape[2:], *self, strict=True)
+        ]
+
+    def over(self, padded: Tensor, sides: Sequence[int]) -> Tensor:
+        """A view, [channels, *kernel, batch, *sides]."""
+        batch, channel, *steps = padded.stride()
+        within, between = ([a * b for a, b in zip(steps, by, strict=True)] for by in (self.dilation, self.stride))
+        shape = [padded.shape[1], *self.kernel, len(padded), *sides]
+        return padded.as_strided(shape, [channel, *within, batch, *between])
+
+    def patches(self, x: Tensor) -> Tensor:
+        """A column for each pixel of the result. The pixels of a row stay together, and so fill the vector lanes."""
+        return self.over(self.padded(x), self.sides(x)).contiguous().view(x.shape[1] * math.prod(self.kernel), -1)
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> Any:
+    if (windows := _windows(x, weight, *how)) is None:
+        return NotImplemented
+    out = (weight.flatten(1) @ windows.patches(x)).view(len(weight), len(x), *windows.sides(x)).transpose(0, 1)
+    out = out if bias is None else out + bias.view(-1, *[1] * len(windows.kernel))
+    return out.contiguous(memory_format=_layout(x, weight))
+
+
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *how_and_wanted: Any) -> Any:
+    *how, (for_x, for_weight, for_bias) = how_and_wanted
+    if (windows := _windows(x, weight, *how)) is None:
+        return NotImplemented
+    rows = grad.transpose(0, 1).contiguous().flatten(1)
+    return (
+        _scattered(weight.flatten(1).t() @ rows, x, windows) if for_x else None,
+        (windows.patches(x) @ rows.t()).t().contiguous().view(weight.shape) if for_weight else None,
+        rows.sum(1) if for_bias else None,
+    )
+
+
+def _scattered(patches: Tensor, x: Tensor, windows: _Windows) -> Tensor:
+    """Each pixel of `x` gets the sum of its places in the patches."""
+    shape = [*x.shape[:2], *(side + 2 * width for side, width in zip(x.shape[2:], windows.padding, strict=True))]
+    total = x.new_zeros(shape)
+    places = windows.over(total, windows.sides(x))
+    for offset in product(*map(range, windows.kernel)):  # within one, no two places overlap
+        places[:, *offset].add_(patches.view(places.shape)[:, *offset])
+    for axis, width in enumerate(windows.padding, start=2):
+        total = total.narrow(axis, width, x.shape[axis])
+    return total
+
+
+def _windows(
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> _Windows | None:
+    """None for a convolution that is left to torch, which also names the fault in a wrong one."""
+    if transposed or groups != 1 or not x.ndim == weight.ndim in (3, 4) or x.shape[1] != weight.shape[1]:
+        return None
+    sides = x.ndim - 2
+    windows = _Windows(weight.shape[2:], *(each * (sides // len(each)) for each in (stride, padding, dilation)))
+    pixels = len(x) * math.prod(max(side, 0) for side in windows.sides(x))
+    work = pixels * math.prod(weight.shape[1:]) * max(len(weight), _FEWEST_FILTERS)
+    return windows if x.dtype is weight.dtype is torch.float32 and 0 < work <= _MOST_MULTIPLICATIONS else None
+
+
+def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:
+    """That of torch's result, which later views rely on."""
+    is_last = any(each.ndim == 4 and each.stride(1) < each.stride(3) for each in (x, weight))
+    return torch.channels_last if is_last else torch.contiguous_format

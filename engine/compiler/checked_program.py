@@ -31,11 +31,17 @@ class CheckedProgram:
     """A `Program` that gives way to eager torch if the two would differ. That is raised within `guard()`.
 
     A check starts both from the same state and keeps the compiled result, so when it falls changes nothing.
-    `stat_names` gives the meaning of each entry of an output called `stats`.
+    `stat_names` gives the meaning of each entry of an output called `stats`. With `retries`, a function that changes
+    Python state in its first call is recorded again in its second.
     """
 
     def __init__(
-        self, function: Function, example: Columns, guard: Guard, stat_names: Callable[[], Sequence[str]] = list
+        self,
+        function: Function,
+        example: Columns,
+        guard: Guard,
+        stat_names: Callable[[], Sequence[str]] = list,
+        retries: bool = True,
     ) -> None:
         self._function, self._guard, self._stat_names = function, guard, stat_names
         self._python = PythonState(function)
@@ -45,6 +51,8 @@ class CheckedProgram:
         try:
             self._program = Program(self._recorded, example)
         except PythonStateError:  # it may only be filling a cache, so it gets one eager call to do that in
+            if not retries:
+                raise
             self._tries_again = True
 
     def __call__(self, columns: Columns) -> Columns:

@@ -33,11 +33,15 @@ def next_check(calls: int) -> int:
 
 
 def native_program(
-    function: Function, example: Columns, guard: Guard, stat_names: Callable[[], Sequence[str]] = list
+    function: Function,
+    example: Columns,
+    guard: Guard,
+    stat_names: Callable[[], Sequence[str]] = list,
+    retries: bool = True,
 ) -> Function:
     from engine.compiler.checked_program import CheckedProgram
 
-    return CheckedProgram(function, example, guard, stat_names)
+    return CheckedProgram(function, example, guard, stat_names, retries)
 
 
 def cuda_graph(function: Function, example: Columns, device: torch.device, guard: Guard) -> Function:

@@ -63,7 +63,7 @@ class PythonState:
         self._lasting = lasting if self._functions else {}
         self._slots: dict[tuple[int, str], Slot] = {}
         self._guarded: list[Slot] = []
-        self._names: set[str] = set()
+        self._names = {"rng"}  # our own methods draw from it, for code that never names it
         self._roots: dict[int, tuple[str, Any]] = {}
         self._entered: set[CodeType] = set()
         self._line: str | None = None  # the latest to have run

@@ -32,7 +32,7 @@ def build_policy(
     needs_order: bool = False,
     recipe: Recipe | None = None,
     stages: Stages | None = None,
-    compile: bool = False,
+    compile: bool | None = None,
     **hooks: Any,
 ) -> type[BuiltPolicy]:
     """Make a policy class. A `loss_fn(policy, batch)` is enough; the manual lists the other hooks.
@@ -47,8 +47,8 @@ def build_policy(
         needs_order: The loss runs along time, so minibatches keep rows in order. A recurrent model implies it.
         recipe: The pipeline that trains it, by name or as a function; by default the usual one for `trains_on`.
         stages: Stages that it adds to that pipeline, in the form of a config's `stages`.
-        compile: Let the hooks be traced and compiled. Python values that they read are then frozen, so whatever
-            changes must come from the batch, from `policy.coefs` or from a tensor changed in place.
+        compile: By default the hooks are compiled if they can be, and otherwise run eagerly. False keeps them eager.
+            With True, hooks that cannot be compiled stop a run that has `run.compile=true`.
     """
     if trains_on not in (None, *BY_DATA):
         raise ConfigError(f"{name}: trains_on should be one of {', '.join(BY_DATA)} (got {trains_on!r}).")

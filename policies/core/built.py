@@ -37,7 +37,8 @@ from policies.core.targets import Target
 from policies.core.unused import check_learning_settings, hooks_read
 from policies.execution.actor import Actor
 from policies.execution.compile_plan import CompilePlan
-from policies.execution.updater import Updater
+from policies.execution.policy_plan import plan_for
+from policies.execution.policy_updater import PolicyUpdater
 from policies.extensible import is_own_key
 from policies.networks.bounded import ActionScale
 from policies.networks.distributions import ActionDistribution
@@ -59,7 +60,7 @@ class Arguments(HookArguments[P], total=False):
     needs_order: bool
     recipe: Recipe | None
     stages: Stages | None
-    compile: bool
+    compile: bool | None
 
 
 class BuiltPolicy(Policy, Generic[S_co]):
@@ -70,8 +71,8 @@ class BuiltPolicy(Policy, Generic[S_co]):
     Args:
         cfg: The `policy` group of a config.
         model: Your own network, in place of the one that `policy.model.type` or `make_model` gives.
-        seed, device, compile: By default the runtime's. Passing `compile=True` also lets your `model` or encoder be
-            traced.
+        seed, device, compile: By default the runtime's. With `compile=True`, a `model` or encoder of yours that
+            cannot be compiled is an error.
         seat: Its place among several agents, which a `PolicyGroup` gives.
         runtime: What it knows of its run; by default that of the current task.
     """
@@ -79,7 +80,7 @@ class BuiltPolicy(Policy, Generic[S_co]):
     hooks: ClassVar[Hooks] = default_hooks.HOOKS
     settings: ClassVar[type[PolicySettings]] = OnPolicySettings
     batch_multiple: ClassVar[int] = 1
-    untraceable: ClassVar[frozenset[str]] = frozenset()  # hooks that were given without compile=True
+    consent: ClassVar[Mapping[str, bool | None]] = {}  # the `compile` that each traced hook was given with
     action_scale: ActionScale  # once `scale_actions` has run
 
     def __init__(
@@ -126,11 +127,11 @@ class BuiltPolicy(Policy, Generic[S_co]):
                 self._set_up_normalizer(shares_trunk=True)
             self._run("before_loss_init")
             own = {"model": model is not None or self.cfg.model.type, "encoder": self.cfg.model.has_own_encoder}
-            unconsented = set() if compile or self.cfg.model.compile else {name for name in own if own[name]}
+            consent = {name: compile or self.cfg.model.compile for name in own if own[name]}
             if self.device.type == "cpu":
                 runtime.add_threads_for(self.model)
-            self.compile_plan: CompilePlan = CompilePlan(self, self.untraceable | unconsented)
-            self._updater: Updater = Updater(self)
+            self.compile_plan: CompilePlan = plan_for(self, {**self.consent, **consent})
+            self._updater: PolicyUpdater = PolicyUpdater(self)
             self._actor: Actor = Actor(self)
             self._run("after_init")
         check_learning_settings(self)
@@ -160,7 +161,7 @@ class BuiltPolicy(Policy, Generic[S_co]):
         needs_order: bool | None = None,
         recipe: Recipe | None = None,
         stages: Stages | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         **hooks: Any,
     ) -> type["BuiltPolicy"]:
         """A policy like this one, but for the given arguments of `build_policy`."""
@@ -181,7 +182,8 @@ class BuiltPolicy(Policy, Generic[S_co]):
             "needs_order": cls.needs_order if needs_order is None else needs_order,
             "recipe": recipe or cls.recipe,
             "stages": {**cls.stages, **(stages or {})},
-            "untraceable": (cls.untraceable - hooks.keys()) | (frozenset() if compile else traced),
+            "consent": {hook: given for hook, given in cls.consent.items() if hook not in hooks}
+            | dict.fromkeys(traced, compile),
             "__module__": cls.__module__,
         }
         return type(name, (cls,), members)

@@ -84,7 +84,7 @@ class Hooks(SimpleNamespace):
         super().__init__(**{**dict.fromkeys(HOOK_NAMES), **hooks})
 
 
-# Replacing one of these puts the user's code inside a trace, which needs the user's consent.
+# Replacing one of these puts the user's code inside a trace.
 TRACED_IN_ACTING = frozenset({"make_model", "action_distribution", "action_sampler_fn", "extra_action_out_fn"})
 TRACED_IN_UPDATE = frozenset(
     {

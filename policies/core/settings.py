@@ -74,6 +74,7 @@ class PolicySettings(Extensible):
 
     fixed_on_resume = ("policy.*",)
     free_on_resume: ClassVar[tuple[str, ...]] = (
+        "policy.model.compile",
         "policy.learn.*",
         "policy.explore.*",
         "policy.collect.steps_per_env",

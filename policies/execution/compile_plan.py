@@ -1,31 +1,38 @@
-"""Deciding where a policy runs, and which of its parts are compiled."""
-
-from __future__ import annotations
+"""Deciding which functions of a learner are compiled, and going back to eager torch where that fails."""
 
 import logging
+import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from engine.compiler.compilers import MismatchError, PythonStateError
 from engine.compiler.native.building import missing_compiler
+from engine.compiler.user_code import users_line, with_line
 from engine.data.jit import load_numba
 from engine.devices import has_graphs
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
-from policies.core.hooks import TRACED_IN_ACTING, TRACED_IN_UPDATE
-
-if TYPE_CHECKING:
-    from policies.core.built import BuiltPolicy
+from policies.core.runtime import Runtime
 
 # Shorter runs would not win back the seconds that the first compilation takes.
 WORTHWHILE_UPDATES = 2_000
 WORTHWHILE_ACTING_CALLS = 20_000
 _WORTHWHILE_REPLAYS = 100  # a graph takes only a few eager calls to make
-_NETWORKS = frozenset({"model", "encoder"})  # user's code that is no hook
+_SMALL_UPDATE = 1_000_000  # rows times weights, below which torch's cost for each call outweighs the arithmetic
+_MOST_WEIGHTS = 16_000  # beyond these the time goes to wide products, which torch does nearly as well
 UPDATE, ACTING = "update", "acting"
+
+
+def work_of(updates: float, rows: int, network: nn.Module) -> float:
+    """How many small updates would gain as much from compiling as these do."""
+    weights = min(sum(weight.numel() for weight in network.parameters()), _MOST_WEIGHTS)
+    return updates * max(1, rows * weights / _SMALL_UPDATE)
 
 
 @dataclass
@@ -44,40 +51,50 @@ class Sizes:
 
 
 class CompilePlan:
-    """`compiles` and `compiles_acting` say whether the update is compiled and whether acting is."""
+    """`compiles` and `compiles_acting` say whether the update is compiled and whether acting is.
 
-    def __init__(self, policy: BuiltPolicy, users_code: Collection[str]) -> None:
-        runtime = policy.runtime
-        mode, steps = runtime.compile, runtime.env_steps
-        self.required = mode is True
+    Args:
+        work: That of the run's updates, as `work_of` gives it.
+        on_trial: The functions hold code that nobody has said can be compiled, so a failure never stops the run.
+        acting_refused: Acting, and whatever else runs the network, holds code that must stay eager.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        runtime: Runtime,
+        device: torch.device,
+        *,
+        work: float,
+        acting_calls: float = 0,
+        on_trial: bool = False,
+        acting_refused: bool = False,
+    ) -> None:
+        mode = runtime.compile
+        self.asked, self.on_trial = mode is True, on_trial
+        self.required = self.asked and not on_trial  # a failure stops the run
         self.mismatches: dict[str, str] = {}  # by a function's name, why it went back to eager torch
         self.sizes: defaultdict[str, Sizes] = defaultdict(Sizes)
+        self.name, self.device, self.uses_graphs = name, device, has_graphs(device)
         self._notices = Notices()
-        self._name = type(policy).__name__
         self._why_eager: str | None = None
-        self.device = policy.device
-        on_cpu, self.uses_graphs = policy.device.type == "cpu", has_graphs(policy.device)
-        updates = steps * policy.cfg.updates_per_step(runtime.num_envs)
-        worthwhile = self.required or updates >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_UPDATES)
-        acting_calls = steps / runtime.num_envs / max(runtime.collectors, 1)
+        self._worthwhile = self.asked or work >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_UPDATES)
         acts_often = acting_calls >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_ACTING_CALLS)
-        traceable = (TRACED_IN_ACTING | _NETWORKS).isdisjoint(users_code)
-        can_compile = self.uses_graphs or (on_cpu and not missing_compiler())
-        self.compiles_acting = bool(mode) and can_compile and traceable and (worthwhile or acts_often)
-        self._compiles_others = bool(mode) and can_compile and traceable and worthwhile
+        can_compile = self.uses_graphs or (device.type == "cpu" and not missing_compiler())
+        allowed = bool(mode) and can_compile and not acting_refused
+        self.compiles_acting = allowed and (self._worthwhile or acts_often)
+        self._compiles_others = allowed and self._worthwhile
         self.compiles = bool(mode) and runtime.learns
+
+    def settle(self) -> None:
+        """Once the owner has given its own reasons to `stay_eager`, weigh those that hold for any update."""
         if not self.compiles:
             return
-        if unconsented := sorted((TRACED_IN_UPDATE | _NETWORKS).intersection(users_code)):
-            consent = "set policy.model.compile=true" if unconsented == ["encoder"] else "pass compile=True"
-            self.stay_eager(f"it has your own {' and '.join(unconsented)}; {consent} to let that be traced")
-        elif not (on_cpu or self.uses_graphs):
+        if self.device.type != "cpu" and not self.uses_graphs:
             self.stay_eager("updates are compiled only on a CPU or with CUDA")
-        elif policy.recurrent and not policy.takes_sequences:
-            self.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
-        elif on_cpu and (reason := missing_compiler()):
+        elif self.device.type == "cpu" and (reason := missing_compiler()):
             self.give_up(reason)
-        elif not worthwhile:
+        elif not self._worthwhile:
             self.stay_eager("the run is too short to repay compiling; run.compile=true compiles it anyway")
 
     def allows(self, name: str) -> bool:
@@ -113,14 +130,14 @@ class CompilePlan:
 
     def _stop_if_required(self, reason: str) -> None:
         if self.required:
-            raise ConfigError(f"Cannot compile {self._name}: {reason}. With run.compile=auto it runs eagerly.")
+            raise ConfigError(f"Cannot compile {self.name}: {reason}. With run.compile=auto it runs eagerly.")
 
     def warn(self, message: str) -> None:
-        self._notices.warn(f"{self._name} {message}.")
+        self._notices.warn(f"{self.name} {message}.")
 
     def say(self, message: str) -> None:
         """Something is eager by design. That is a warning only if compiling was asked for."""
-        self._notices.say(f"{self._name} {message}.", logging.WARNING if self.required else logging.INFO)
+        self._notices.say(f"{self.name} {message}.", logging.WARNING if self.asked else logging.INFO)
 
     def prepare(self) -> None:
         if self._why_eager is not None:
@@ -143,7 +160,7 @@ class CompilePlan:
             reason = f"compiling failed with {type(error).__name__}: {in_one_line(error)}"
             if name == UPDATE:
                 self._stop_if_required(reason)
-            self._go_eager(name, reason)
+            self._go_eager(name, _with_users_line(reason, error))
 
     def compiling_acting(self) -> AbstractContextManager[None]:
         return self.compiling(ACTING)
@@ -154,6 +171,11 @@ class CompilePlan:
         self.compiles_acting &= name != ACTING
         does = {UPDATE: "runs eagerly", ACTING: "acts through torch"}.get(name, f"runs its {name} eagerly")
         self.warn(f"{does}: {reason}")
+
+
+def _with_users_line(reason: str, error: Exception) -> str:
+    line = users_line(reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]))
+    return reason if line and line in reason else with_line(reason, line)
 
 
 def in_one_line(error: Exception) -> str:

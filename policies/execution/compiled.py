@@ -69,7 +69,7 @@ class Compiled:
         sizes = self._sizes
         varies = bool(sizes.compiled) or sizes.last not in (0, size)
         sizes.last, sizes.streak = size, sizes.streak + 1 if size == sizes.last else 1
-        is_steady = sizes.streak >= self._patience or (self._plan.required and not sizes.compiled)
+        is_steady = sizes.streak >= self._patience or (self._plan.asked and not sizes.compiled)
         if (is_steady or size == self._rows) and len(sizes.compiled) < _MOST_SIZES:
             sizes.compiled.add(size)
         if size in sizes.compiled and len(self._programs) < _MOST_FORMS:
@@ -82,9 +82,9 @@ class Compiled:
         function, guard = partial(self._function, *static), partial(self._plan.compiling, self._name)
         if self._plan.uses_graphs:
             return cuda_graph(function, example, self._plan.device, guard)
-        return native_program(
-            function, example, guard, partial(self._stat_names, *static) if self._stat_names else list
-        )
+        names = partial(self._stat_names, *static) if self._stat_names else list
+        # An eager first call would be repeated after a resume, and round in another way, so that takes consent.
+        return native_program(function, example, guard, names, not self._plan.on_trial)
 
 
 compiled = Compiled  # it reads as a function where one is wrapped

@@ -37,7 +37,7 @@ class ModelSettings(Extensible):
 
     type: str | None = None
     kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
-    compile: bool = False
+    compile: bool | None = None
     encoder: str | Part = "auto"  # a string only if it is built in and has no kwargs
     hidden_sizes: tuple[Count, ...] | None = None  # HIDDEN_SIZES, or no layer after convolutions alone
     activation: Activation = "tanh"

@@ -45,12 +45,11 @@ def test_its_weights_depend_on_the_seed_alone():
     assert [torch.equal(first.actor.weight, each.actor.weight) for each in (again, other)] == [True, False]
 
 
-@pytest.mark.parametrize("consent", [False, True])
-def test_it_is_traced_only_by_consent(consent):
+@pytest.mark.parametrize("consent", [False, None, True])
+def test_it_is_compiled_unless_that_is_refused(consent):
     with task.start({"seed": 0}):
-        assert (
-            DQNPolicy(VECTOR, THREE, {"model": {"type": Wide, "compile": consent}}).compile_plan.compiles_acting
-            == consent
+        assert DQNPolicy(VECTOR, THREE, {"model": {"type": Wide, "compile": consent}}).compile_plan.compiles_acting == (
+            consent is not False
         )
 
 

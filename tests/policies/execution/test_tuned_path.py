@@ -13,7 +13,7 @@ from engine import ConfigError, task
 from engine.compiler.compilers import native_program
 from engine.compiler.native.building import missing_compiler
 from engine.data.batch import to_tensors
-from engine.data.columns import select
+from engine.data.columns import Columns, select
 from policies import (
     A2CPolicy,
     APPOPolicy,
@@ -228,24 +228,64 @@ def test_only_the_configured_or_a_steady_batch_size_is_compiled(sizes, compiled,
     assert seen == compiled
 
 
-def test_a_users_loss_or_model_is_traced_only_by_consent(said, compiled_calls):
+def test_a_users_loss_and_model_are_compiled_until_a_value_that_they_read_changes(said, compiled_calls):
     factors = [1.0]
 
     def scaled(policy, batch):
         return Loss(simple_q_loss(policy, batch).value * factors[0])
 
     with task.start({"run": {"compile": True}}):
-        policy = DQNPolicy.with_updates(loss_fn=scaled)(VECTOR, THREE)
-        own_model = DQNPolicy(VECTOR, THREE, model=nn.Linear(3, 3))
+        policy = DQNPolicy.with_updates(loss_fn=scaled)(VECTOR, THREE, model=nn.Linear(3, 3))
     learn_twice(policy)
+    assert (compiled_calls, policy.compile_plan.compiles_acting, said("eagerly")) == ([1, 1], True, [])
     factors[0] = 0.0
-    assert (learn_twice(policy), compiled_calls) == ([0, 0], [])
-    assert said("own loss_fn; pass compile=True") == [True]
-    assert (
-        policy.compile_plan.compiles_acting,
-        own_model.compile_plan.compiles_acting,
-        own_model.compile_plan.compiles,
-    ) == (True, False, False)
+    assert (learn_twice(policy), said("runs eagerly: it reads `factors`")) == ([0, 0], [True])
+
+
+def test_compile_false_keeps_a_hook_eager_until_it_is_replaced(said, compiled_calls):
+    refusing = DQNPolicy.with_updates(loss_fn=simple_q_loss, compile=False).with_updates(stats_fn=lambda *_: {})
+    with task.start({"run": {"compile": True}}):
+        policy, other = refusing(VECTOR, THREE), refusing.with_updates(loss_fn=simple_q_loss)(VECTOR, THREE)
+    learn_twice(policy)
+    assert (compiled_calls, said("compile is false for your own loss_fn")) == ([], [True])
+    assert (policy.compile_plan.compiles_acting, other.compile_plan.compiles) == (True, True)
+
+
+def test_only_code_given_with_compile_true_can_stop_a_run(said):
+    def peeking(policy, batch):
+        return simple_q_loss(policy, batch).value * batch.weight.mean().item()
+
+    with task.start({"run": {"compile": True}}):
+        tried, insisted, eager = (
+            SimpleQPolicy.with_updates(loss_fn=peeking, compile=given)(VECTOR, THREE, seed=0)
+            for given in (None, True, False)
+        )
+    assert learn_twice(tried) == learn_twice(eager)
+    assert said(f"number (line {peeking.__code__.co_firstlineno + 1} of test_tuned_path.py).") == [True, False]
+    with pytest.raises(ConfigError, match="Cannot compile"):
+        learn_twice(insisted)
+
+
+def test_a_hook_that_fills_a_cache_stays_eager_by_default_so_that_a_resumed_run_rounds_alike(said):
+    cache = {}
+
+    def caching(policy, batch):
+        return simple_q_loss(policy, batch).value * cache.setdefault("factor", 2)
+
+    with task.start({"run": {"compile": True}}):
+        policy = SimpleQPolicy.with_updates(loss_fn=caching)(VECTOR, THREE)
+    learn_twice(policy)
+    assert (policy.compile_plan.compiles, said("it changes `cache`")) == (False, [True])
+
+
+@pytest.mark.parametrize(("rows", "compiles"), [(32, False), (8192, True)])
+def test_auto_compiles_a_few_large_updates_from_the_first(rows, compiles, monkeypatch):
+    seen = []
+    monkeypatch.setattr(compiling, "native_program", lambda update, *_: seen.append(1) or update)
+    with task.start({"run": {"env_steps": 50 * rows}, "env": {"num_envs": rows // 32}}):
+        policy = A2CPolicy(VECTOR, THREE, {"collect": {"steps_per_env": 32}})
+    policy._updater._compiled.find(Columns(obs=np.zeros((rows, 3))))
+    assert seen == [1] * compiles
 
 
 def test_a_loss_that_cannot_be_traced_falls_back_aloud_with_nothing_changed(said):

@@ -251,13 +251,13 @@ def test_it_is_refused_beside_a_whole_network():
         DQNPolicy(VECTOR, THREE, {"model": {"encoder": Encoder}}, model=nn.Linear(3, 3))
 
 
-@pytest.mark.parametrize("consent", [False, True])
-def test_it_is_traced_only_by_consent(consent, said):
+@pytest.mark.parametrize("consent", [False, None, True])
+def test_it_is_compiled_unless_that_is_refused(consent, said):
     with task.start({"seed": 0, "run": {"compile": True}}):
         plan = DQNPolicy(VECTOR, THREE, {"model": {"encoder": Encoder, "compile": consent}}).compile_plan
         plan.prepare()
-    assert (plan.compiles, plan.compiles_acting) == (consent, consent)
-    assert said("your own encoder; set policy.model.compile=true") == [True] * (not consent)
+    assert (plan.compiles, plan.compiles_acting) == (consent is not False,) * 2
+    assert said("compile is false for your own encoder") == [True] * (consent is False)
 
 
 def test_a_run_with_it_resumes_loads_evaluates_and_exports():

@@ -155,9 +155,9 @@ def test_a_mistake_is_raised_as_in_training():
 def test_it_says_whether_the_update_is_compiled():
     only = ["saving", "resume", "roles"]
     assert check("a2c", "policy.model.hidden_sizes=[4]", skip=only)["compile"].holds is True
-    own = PGPolicy.with_updates("Own", loss_fn=PGPolicy.hooks.loss_fn)
+    own = PGPolicy.with_updates("Own", loss_fn=PGPolicy.hooks.loss_fn, compile=False)
     finding = check(*PG, policy=own, skip=only)["compile"]
-    assert (finding.holds, "pass compile=True" in finding.detail) == (None, True)
+    assert (finding.holds, "compile is false" in finding.detail) == (None, True)
 
 
 def test_the_command_exits_with_1_for_a_fault():

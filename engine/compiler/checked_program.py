@@ -56,18 +56,37 @@ class CheckedProgram:
             self._tries_again = True
 
     def __call__(self, columns: Columns) -> Columns:
-        if self._program is not None and (change := self._python.changed_since()):
-            self._give_up(PythonStateError(change))
-        self._calls += 1
-        if self._tries_again and self._calls == 2:
-            with self._guard():
-                self._program = Program(self._recorded, columns)
+        self._count_call(lambda: columns)
         if self._program is None:
             return self._eager(columns)
         if self._calls < self._next_check:
             return self._program(columns)
         self._next_check = next_check(self._calls)
         return self._checked(self._program, columns)
+
+    @property
+    def is_outdated(self) -> bool:
+        return self._python.changed_since() is not None
+
+    def vetted(self, example: Callable[[], Columns]) -> Program | None:
+        """For a caller that runs the program itself, once: None if it may not. A check that is due leaves no trace."""
+        self._count_call(example)
+        if (program := self._program) is not None and (self._calls >= self._next_check or program.has_lost_weights):
+            self._next_check = next_check(self._calls)
+            program.follow_weights(columns := example())
+            before = _outcome(program, Columns())
+            self._checked(program, columns)
+            _restore(program, before)
+            self._python.undo()
+        return self._program
+
+    def _count_call(self, example: Callable[[], Columns]) -> None:
+        if self._program is not None and (change := self._python.changed_since()):
+            self._give_up(PythonStateError(change))
+        self._calls += 1
+        if self._tries_again and self._calls == 2:
+            with self._guard():
+                self._program = Program(self._recorded, example())
 
     def _recorded(self, columns: Columns) -> Any:
         """Recording changes no tensor, and what it changes in Python is put back."""

@@ -6,11 +6,14 @@ where a failure means running eagerly.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from engine.data.columns import Columns
+
+if TYPE_CHECKING:
+    from engine.compiler.scan import Scan
 
 Function = Callable[[Columns], Any]
 Guard = Callable[[], AbstractContextManager[None]]
@@ -42,6 +45,12 @@ def native_program(
     from engine.compiler.checked_program import CheckedProgram
 
     return CheckedProgram(function, example, guard, stat_names, retries)
+
+
+def native_scan(function: Function, columns: Columns, times: int, guard: Guard) -> "Scan":
+    from engine.compiler.scan import Scan
+
+    return Scan(function, columns, times, guard)
 
 
 def cuda_graph(function: Function, example: Columns, device: torch.device, guard: Guard) -> Function:

@@ -15,7 +15,6 @@ from engine.config.types import Scheduled, Settings
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns
 from engine.data.layouts import pad_episodes
-from engine.data.transfers import opened
 from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.errors import ConfigError
@@ -160,7 +159,7 @@ class StepCollector(_Collector):
         for name, values in collected.figures.items():
             ctx.metrics.setdefault(f"collect/{name}", []).extend(values)
         log_info(ctx, cast(Envs, self._envs))
-        return opened(collected.fragment)
+        return collected.fragment
 
 
 @stage(roles=[Role.COLLECTOR], writes=["episodes"], adds=collected_in)

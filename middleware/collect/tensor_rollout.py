@@ -11,17 +11,18 @@ from torch import Tensor
 
 from engine.compiler.compilers import cuda_graph
 from engine.data.batch import to_tensors
-from engine.data.columns import Columns, leaves, map_columns, select, stack
+from engine.data.columns import Columns, leaves, map_columns, select
 from engine.data.jit import kernel
-from engine.data.transfers import to_device, to_host
+from engine.data.transfers import opened, to_device, to_host
 from engine.envs.frames import stacked_tensor_step
 from engine.envs.make import Envs
 from engine.envs.tensor.backend import TensorBackend
+from engine.envs.tensor.copies import TensorCopies
 from engine.envs.tensor.spaces import where_rows
 from engine.envs.vector import Step
 from engine.errors import ConfigError
 from engine.notices import Notices, log
-from engine.runner.task import task
+from middleware.collect.native_steps import NativeSteps
 from middleware.collect.rollout import Rollout, Transition
 from policies.core.built import BuiltPolicy
 from policies.execution.actor import Actor
@@ -46,6 +47,7 @@ class TensorRollout(Rollout):
         super().__init__(policy, envs)
         self._gamma = gamma
         self._graphs: dict[int, Callable[[Columns], Any]] = {}  # by their steps
+        self._native: dict[int, NativeSteps] = {}  # likewise
         self._calls, self._may_capture = 0, True
         self._totals: tuple[np.ndarray, np.ndarray] | None = None  # in place of the lists, since the last `collect`
         self._notices = Notices()
@@ -63,28 +65,23 @@ class TensorRollout(Rollout):
         return backend is not None and backend.device == self._policy.device
 
     def collect(self, steps: int, exploration: Mapping[str, float]) -> Collected:
-        """The [steps, envs] columns that `fragment_of` would give, as tensors."""
-        backend, parts = self._backend, []
+        """The [steps, envs] columns that `fragment_of` would give: arrays on a CPU, and else tensors."""
+        backend = self._backend
         totals = self._totals = self._totals or (np.array(self.returns, float), np.array(self.lengths, np.int64))
         carried = Columns(env=backend.state, obs=self._envs.obs, memory=self._memory)
-        carried = to_device(carried, backend.device)
-        with self._policy.acting() as actor, backend.stepping(), torch.no_grad():
-            for start in range(0, steps, _MOST_STEPS):
-                count = min(steps - start, _MOST_STEPS)
-                given = Columns(carried=carried, exploration=actor.exploration_arrays(exploration))
-                given["draws"] = stack([actor.host_draws(self._envs.num_envs) for _ in range(count)])
-                made = self._run(actor, count, given)
-                carried = made["carried"]
-                parts.append(made["fragment"])
-                task.coordinator.stepped(count * self._envs.num_envs)
-        fragment = parts[0] if len(parts) == 1 else map_columns(lambda *columns: torch.cat(columns), *parts)
-        backend.state, self._envs.obs, self._memory = carried["env"], carried["obs"], carried["memory"]
-        seen = to_host({name: fragment[name] for name in _FOR_HOST if name in fragment})
-        if not (seen.sound.all() and np.isfinite(seen.reward).all()):
+        with self._policy.acting() as actor:
+            given = Columns(carried=carried, exploration=actor.exploration_arrays(exploration))
+            given["each"] = actor.host_draws(steps, self._envs.num_envs)
+            made = self._in_native_code(actor, steps, given) or self._in_torch(actor, steps, given)
+        carried, fragment = made["carried"], made["row"]
+        backend.state, self._envs.obs, self._memory = carried["env"], carried["obs"], carried.get("memory", {})
+        seen = to_host(Columns({name: fragment[name] for name in _FOR_HOST if name in fragment}))
+        if 0 in seen["sound"].tobytes():
             self._envs.check_from(totals[1].tolist())
             self._refuse(actor, to_host(fragment), to_host(carried["obs"]))
-        fragment = Columns({name: column for name, column in fragment.items() if name not in ("success", "sound")})
-        return Collected(fragment, int(np.count_nonzero(seen.valid)), self._episode_figures(seen, *totals))
+        for name in ("success", "sound"):
+            fragment.pop(name, None)
+        return Collected(fragment, int(np.count_nonzero(seen["valid"])), self._episode_figures(seen, *totals))
 
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
         self._come_to_host()
@@ -114,6 +111,29 @@ class TensorRollout(Rollout):
     def _first_memory(self) -> Columns:
         return to_device(self._initial_memory, self._backend.device)
 
+    def _in_native_code(self, actor: Actor, steps: int, given: Columns) -> Columns | None:
+        backend = self._backend
+        if not (isinstance(backend, TensorCopies) and backend.device.type == "cpu"):
+            return None
+        if steps not in self._native:
+            self._native[steps] = NativeSteps(partial(self._turn, actor), steps, backend, self._policy.compile_plan)
+        if (made := self._native[steps](given)) is not None:
+            self._coordinator.stepped(steps * backend.num_envs)
+        return made
+
+    def _in_torch(self, actor: Actor, steps: int, given: Columns) -> Columns:
+        carried, parts = to_device(given["carried"], self._backend.device), []
+        with self._backend.stepping():
+            for start in range(0, steps, _MOST_STEPS):
+                count = min(steps - start, _MOST_STEPS)
+                each = select(given["each"], slice(start, start + count))
+                made = self._run(actor, count, Columns(given, carried=carried, each=each))
+                carried = made["carried"]
+                parts.append(made["row"])
+                self._coordinator.stepped(count * self._envs.num_envs)
+        fragment = parts[0] if len(parts) == 1 else map_columns(lambda *columns: torch.cat(columns), *parts)
+        return Columns(carried=carried, row=opened(fragment))
+
     def _run(self, actor: Actor, steps: int, given: Columns) -> Columns:
         function, compile_plan = partial(self._steps, actor, steps), self._policy.compile_plan
         if not (
@@ -128,11 +148,17 @@ class TensorRollout(Rollout):
             return self._run(actor, steps, given)
         return map_columns(Tensor.clone, self._graphs[steps](given))
 
+    @torch.no_grad()
+    def _turn(self, actor: Actor, given: Columns) -> Columns:
+        made = self._steps(actor, 1, Columns(given, each=select(given["each"], None)))
+        return Columns(made, row=select(made["row"], 0))
+
+    @torch.no_grad()
     def _steps(self, actor: Actor, steps: int, given: Columns) -> Columns:
         """The one definition of a rollout in tensors."""
         carried, rows = given["carried"], []
         for time in range(steps):
-            draws = Columns(select(given["draws"], time), exploration=given["exploration"])
+            draws = Columns(select(given["each"], time), exploration=given["exploration"])
             carried, row = self._step(actor, carried, draws)
             rows.append(row)
         rows = _with_same_columns(rows)
@@ -140,8 +166,8 @@ class TensorRollout(Rollout):
         gamma = fragment.get("gamma", self._gamma)
         fragment["discount"] = (~fragment["terminated"] * gamma).float()
         fragment.setdefault("valid", torch.ones_like(fragment["terminated"]))
-        fragment["sound"] = self._soundness(actor, fragment, carried["obs"])
-        return Columns(carried=carried, fragment=fragment)
+        fragment["sound"] = self._soundness(actor, fragment, carried["obs"])[None]
+        return Columns(carried=carried, row=fragment)
 
     def _step(self, actor: Actor, carried: Columns, draws: Columns) -> tuple[Columns, Columns]:
         obs, memory = carried["obs"], carried["memory"]
@@ -161,13 +187,14 @@ class TensorRollout(Rollout):
         return Columns(env=env, obs=outcome["obs"], memory=memory), row
 
     def _soundness(self, actor: Actor, fragment: Columns, latest: Any) -> Tensor:
-        """False somewhere if the host's checks would refuse an observation."""
-        seen = [part for obs in (fragment["obs"], fragment["next_obs"], latest) for _, part in leaves(obs)]
+        """False somewhere if the host's checks would refuse an observation or a reward."""
+        seen = [part for each in (fragment["next_obs"], latest, fragment["reward"]) for _, part in leaves(each)]
+        seen += [part for _, part in leaves(fragment["obs"]) if len(part) > 1]  # the first has been checked
         sound = [part.isfinite().all() for part in seen if part.is_floating_point()]
         sound += self._envs.check_categories.on_device(fragment["obs"])
         if actor.check_mask is not None:
             sound += actor.check_mask.on_device(fragment["obs"])
-        return torch.stack([*sound, fragment["valid"].new_ones(())])
+        return torch.stack(sound)
 
     def _refuse(self, actor: Actor, fragment: Columns, latest: Any) -> None:
         """Take the steps through the host's checks, which name the fault."""
@@ -181,8 +208,8 @@ class TensorRollout(Rollout):
             self._envs.check(step, row.action)
 
     def _episode_figures(self, seen: Columns, *so_far: np.ndarray) -> dict[str, list[float]]:
-        ended = seen.terminated | seen.truncated
-        returns, lengths = _ended_totals(seen.reward, seen.valid, ended, *so_far)
+        ended = seen["terminated"] | seen["truncated"]
+        returns, lengths = _ended_totals(seen["reward"], seen["valid"], ended, *so_far)
         if not len(returns):
             return {}
         self._backend.episodes_ended()

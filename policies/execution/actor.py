@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.compiler.compilers import cuda_graph, native_program
 from engine.data.batch import to_arrays
-from engine.data.columns import Columns, form_of, row_count
+from engine.data.columns import Columns, form_of, row_count, stack
 from engine.data.reserved import refuse_reserved
 from engine.data.transfers import to_host
 from engine.envs.masks import MASK, has_mask
@@ -72,11 +72,13 @@ class Actor:
         function = self._programs.get(key) or self._compile(key, step)
         return function(step)
 
-    def host_draws(self, rows: int) -> Columns:
-        """For a rollout in tensors: the random numbers of one exploring step that `with_device_draws` cannot add."""
-        draws = Columns()
-        self._add_draws(draws, rows, self._policy.distribution_class.noise not in TENSOR_NOISE)
-        return draws
+    def host_draws(self, steps: int, rows: int) -> Columns:
+        """For a rollout in tensors: the random numbers of each exploring step that `with_device_draws` cannot add."""
+        for_actions = self._policy.distribution_class.noise not in TENSOR_NOISE
+        draws = [Columns() for _ in range(steps if for_actions or self._noise_size else 1)]
+        for each in draws:
+            self._add_draws(each, rows, for_actions)
+        return stack(draws)
 
     def with_device_draws(self, draws: Columns, obs: Any) -> Columns:
         if "noise" in draws:

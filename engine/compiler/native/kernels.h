@@ -3,20 +3,27 @@ namespace treadle {
 
 #define INLINE static inline __attribute__((always_inline))
 
-static thread_local int bad_index;
+enum Fault { NONE, BAD_INDEX, DIVIDED_BY_0, FAILED_CHECK };
+static thread_local Fault fault;
+static thread_local long turn;
 
 // `table` holds a kernel's address, then its arguments, then the next kernel's, and at last a null.
-extern "C" int run(void** table) {
-  bad_index = 0;
-  while (*table) table = ((void** (*)(void**)) * table)(table + 1);
-  return bad_index;
+extern "C" int run(void** table, int first, int last) {
+  fault = NONE;
+  for (turn = first; turn < last; turn++)
+    for (void** next = table; *next && !fault;) next = ((void** (*)(void**)) * next)(next + 1);
+  return fault;
 }
 
-INLINE long long within(long long index, long long size) {
-  if (0 <= index && index < size) return index;
-  bad_index = 1;
-  return 0;
+// Its arguments are where to, where from, how many bytes, and how far each of the two places advances in a turn.
+extern "C" void** move(void** p) {
+  __builtin_memcpy((char*)p[0] + turn * (long)p[3], (char*)p[1] + turn * (long)p[4], (long)p[2]);
+  return p + 5;
 }
+
+INLINE bool holds(bool condition, Fault otherwise) { return condition || (fault = otherwise, false); }
+INLINE long long within(long long index, long long size) { return holds(0 <= index && index < size, BAD_INDEX) * index; }
+INLINE long long from_either_end(long long index, long long size) { return within(index + (index < 0) * size, size); }
 
 // As in torch, a NaN comes through.
 template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
@@ -26,9 +33,23 @@ template <class T> INLINE T huber(T x, T delta) { return abs(x) < delta ? x * x 
 
 #define FOR_DOUBLE(name) INLINE double name(double x) { return __builtin_##name(x); }
 #define FOR_BOTH(name) FOR_DOUBLE(name) INLINE float name(float x) { return __builtin_##name##f(x); }
-FOR_BOTH(sqrt) FOR_BOTH(log) FOR_BOTH(log1p) FOR_BOTH(atanh) FOR_BOTH(erf) FOR_DOUBLE(exp) FOR_DOUBLE(tanh)
+FOR_BOTH(sqrt) FOR_BOTH(atanh) FOR_BOTH(erf) FOR_BOTH(expm1) FOR_BOTH(floor) FOR_BOTH(ceil) FOR_BOTH(trunc) FOR_BOTH(rint)
+FOR_BOTH(tan) FOR_BOTH(asin) FOR_BOTH(acos) FOR_BOTH(atan) FOR_BOTH(sinh) FOR_BOTH(cosh)
+FOR_DOUBLE(exp) FOR_DOUBLE(tanh) FOR_DOUBLE(log) FOR_DOUBLE(log1p) FOR_DOUBLE(sin) FOR_DOUBLE(cos)
 
-// The C library's exp and tanh take one number at a time. These are plain arithmetic, which fills the vector lanes.
+// As in Python, the remainder has the sign of the divisor.
+template <class T> INLINE T remainder(T a, T b) {
+  T rest;
+  if constexpr (T(0.5) != 0) rest = __builtin_fmod(a, b);
+  else rest = holds(b, DIVIDED_BY_0) && b + 1 ? a % b : 0;
+  return rest && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+template <class T> INLINE T floor_divide(T a, T b) {
+  if constexpr (T(0.5) != 0) return b ? rint((a - remainder(a, b)) / b) : a / b;
+  else return holds(b, DIVIDED_BY_0) ? (a - remainder(a, b)) / b : 0;
+}
+
+// The C library's functions take one number at a time. Those below are plain arithmetic, which fills the vector lanes.
 INLINE float power_of_two(int exponent) {
   union { int bits; float value; } number = {(exponent + 127) << 23};
   return number.value;
@@ -55,6 +76,37 @@ INLINE float tanh(float x) {
   ratio = ratio > 1.f ? 1.f : ratio;
   return ratio < -1.f ? -1.f : ratio;
 }
+
+// x = 2^n * m, with m within a factor of sqrt(2) from 1. Then log(m) = 2 * atanh(s), for a small s.
+INLINE float log(float x) {
+  const bool is_tiny = x < 0x1p-126f;
+  union { float value; int bits; } m = {is_tiny ? x * 0x1p23f : x};
+  const int shift = (m.bits & 0x7fffffff) - 0x3f3504f3 >> 23, n = shift - 23 * is_tiny;
+  m.bits -= shift * (1 << 23);
+  const float s = (m.value - 1) / (m.value + 1), t = s * s;
+  const float series = 2 * s + 2 * s * t * (1.f / 3 + t * (1.f / 5 + t * (1.f / 7 + t * (1.f / 9))));
+  const float special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
+  return (x > 0) & (x < __builtin_inff()) ? n * 0.693359375f + (series - n * 2.12194440e-4f) : special;
+}
+
+// The ratio makes up for what 1 + x lost in rounding.
+INLINE float log1p(float x) {
+  const float sum = 1 + x;
+  return (sum == 1) | (sum == __builtin_inff()) ? x : log(sum) * (x / (sum - 1));
+}
+
+// sin(x + quarters * pi / 2) = +-sin(r), with r within a quarter turn from 0. Adding ROUNDER drops a double's fraction.
+INLINE float sine(double x, int quarters) {
+  constexpr double PI = 3.141592653589793, REST_OF_PI = 1.2246467991473532e-16, ROUNDER = 0x1.8p52;
+  union { double value; long long bits; } halves = {x * (1 / PI) + 0.5 * quarters + ROUNDER};
+  const double n = halves.value - ROUNDER - 0.5 * quarters;
+  const float r = smaller(larger(float(x - n * PI - n * REST_OF_PI), -1.6f), 1.6f), s = r * r;
+  const float tail = 1.f / 362880 - s * (1.f / 39916800 - s * (1.f / 6227020800));
+  const float series = smaller(larger(r - r * s * (1.f / 6 - s * (1.f / 120 - s * (1.f / 5040 - s * tail))), -1.f), 1.f);
+  return int(halves.bits) & 1 ? -series : series;
+}
+INLINE float sin(float x) { return sine(x, 0); }
+INLINE float cos(float x) { return sine(x, 1); }
 
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 

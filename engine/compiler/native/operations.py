@@ -2,28 +2,49 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from engine.compiler.native.indexing import INDEXING
 from engine.compiler.native.steps import C_TYPES, Assignment, Kernel, Step, View
 
 _PANEL_DEPTH = 512  # the product's kernel keeps this many rows on the stack
 LONGEST_FLOAT_SUM = 2**16  # terms. Added one after another in float32, more would lose the later ones
 _WORTH_THREADS = 2**26  # multiplications in a product
 
+
+def _rounded(function: str, x: Tensor, decimals: int = 0) -> str | None:
+    return None if decimals else function + "({0})" if x.is_floating_point() else "{0}"
+
+
+def _power(x: Tensor | float, power: Tensor | float) -> str | None:
+    known = None if isinstance(power, Tensor) else _POWERS.get(power)
+    return known or ("__builtin_pow({0}, {1})" if torch.result_type(x, power).is_floating_point else None)
+
+
 # `{i}` is the operation's argument i, in the result's type. The functions are in kernels.h.
-_POWERS = {1: "{0}", 2: "{0} * {0}", 0.5: "sqrt({0})", -0.5: "1 / sqrt({0})"}
+_POWERS: dict[float, str] = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 0.5: "sqrt({0})", -0.5: "1 / sqrt({0})"}
+_QUOTIENTS = {None: "{0} / {1}", "floor": "floor_divide({0}, {1})"}
 _POINTWISE: dict[str, Any] = {
     **dict.fromkeys(["clone", "_to_copy"], "{0}"),
     **dict.fromkeys(["copy", "fill", "full", "full_like"], "{1}"),
+    "new_full": "{2}",
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
-    **{name: name + "({0})" for name in ("abs", "atanh", "erf", "exp", "log", "log1p", "sigmoid", "sqrt", "tanh")},
+    **{name: name + "({0})" for name in ("abs", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt")},
+    **{name: name + "({0})" for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "atanh")},
+    **{name: name + "({0}, {1})" for name in ("remainder", "floor_divide")},
+    **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc")},
+    "round": partial(_rounded, "rint"),
+    "atan2": "__builtin_atan2({0}, {1})",
+    "hypot": "__builtin_hypot({0}, {1})",
     **dict.fromkeys(["sign", "sgn"], "({0} > 0) - ({0} < 0)"),
     **dict.fromkeys(["logical_and", "bitwise_and"], "{0} & {1}"),
     **dict.fromkeys(["logical_or", "bitwise_or"], "{0} | {1}"),
+    **dict.fromkeys(["logical_xor", "bitwise_xor"], "{0} ^ {1}"),
     **dict.fromkeys(["maximum", "clamp_min"], "larger({0}, {1})"),
     **dict.fromkeys(["minimum", "clamp_max"], "smaller({0}, {1})"),
     "scalar_tensor": "{0}",
@@ -36,8 +57,8 @@ _POINTWISE: dict[str, Any] = {
     "sub": "{0} - {2} * {1}",
     "rsub": "{1} - {2} * {0}",
     "mul": "{0} * {1}",
-    "div": lambda x, y, rounding=None: None if rounding else "{0} / {1}",
-    "pow": lambda x, power: None if isinstance(power, Tensor) else _POWERS.get(power),
+    "div": lambda x, y, rounding=None: _QUOTIENTS.get(rounding),
+    "pow": _power,
     "addcmul": "{0} + {3} * {1} * {2}",
     "lerp": "{2} < 0.5f ? {0} + {2} * ({1} - {0}) : {1} - (1 - {2}) * ({1} - {0})",
     "where": "{0} ? {1} : {2}",
@@ -97,11 +118,17 @@ class Writer:
 def lower(writer: Writer, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
     """Whether `writer` now holds the steps that give `result`."""
     schema, name = operation._schema, operation.overloadpacket.__name__.removesuffix("_")
+    if operation.overloadpacket is torch.ops.aten._assert_async:
+        writer.steps.append(Kernel([writer.view(args[0])], [], "holds(*p0, FAILED_CHECK);"))
+        return True
     if operation.namespace != "aten" or not isinstance(result, Tensor) or any(arg.is_out for arg in schema.arguments):
         return False
     values = [*args, *[kwargs.get(arg.name, arg.default_value) for arg in schema.arguments[len(args) :]]]
     if name in _COMPARISONS:
         writer.assign(result, f"{{0}} {_COMPARISONS[name]} {{1}}", *values, dtype=torch.result_type(*values))
+    elif name in ("isnan", "isinf"):
+        code = "{0} != {0}" if name == "isnan" else "abs({0}) == __builtin_inf()"
+        writer.assign(result, code, *values, dtype=values[0].dtype)
     elif name in _POINTWISE:
         rule = _POINTWISE[name]
         if (code := rule if isinstance(rule, str) else rule(*values)) is None:
@@ -110,6 +137,8 @@ def lower(writer: Writer, operation: Any, args: Sequence[Any], kwargs: dict[str,
     elif name in _COMBINATIONS:
         dims = next((value for arg, value in zip(schema.arguments, values, strict=True) if arg.name == "dim"), None)
         return _reduce(writer, result, name, values[0], dims)
+    elif name in INDEXING:
+        return INDEXING[name](writer, result, *values)
     elif name in _OTHERS and not schema.is_mutable:
         return _OTHERS[name](writer, result, *values) is not False
     else:
@@ -160,17 +189,16 @@ def _cumsum(writer: Writer, out: Tensor, x: Tensor, dim: int, dtype: Any) -> boo
     return True
 
 
-def _gather(writer: Writer, out: Tensor, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> bool:
-    if not (x.ndim and index.ndim and x.numel()):
+def _repeat(writer: Writer, out: Tensor, x: Tensor, counts: list[int]) -> None:
+    sizes = [1] * (len(counts) - x.ndim) + list(x.shape)
+    tiles = out.view([length for pair in zip(counts, sizes, strict=True) for length in pair])
+    writer.assign(tiles, "{0}", x.view([length for size in sizes for length in (1, size)]))
+
+
+def _flip(writer: Writer, out: Tensor, x: Tensor, dims: list[int]) -> bool:
+    if len(dims) != 1 or not x.ndim:
         return False
-    strides = [0 if axis == dim % x.ndim else stride for axis, stride in enumerate(x.stride())]
-    code = f"(&{{0}})[within({{1}}, {x.shape[dim]}) * {x.stride(dim)}]"
-    writer.raw(out, code, x.as_strided(out.shape, strides), index, alone=True)
-    return True
-
-
-def _index_select(writer: Writer, out: Tensor, x: Tensor, dim: int, index: Tensor) -> bool:
-    return bool(x.ndim) and _gather(writer, out, x, dim, index.view(-1, *[1] * (x.ndim - 1 - dim % x.ndim)))
+    return INDEXING["index_select"](writer, out, x, dims[0], torch.arange(x.shape[dims[0]]).flip(0))
 
 
 def _arange(writer: Writer, out: Tensor, *bounds: Any) -> None:
@@ -210,8 +238,8 @@ _OTHERS: dict[str, Callable[..., bool | None]] = {
     "cat": _cat,
     "stack": _stack,
     "cumsum": _cumsum,
-    "gather": _gather,
-    "index_select": _index_select,
+    "repeat": _repeat,
+    "flip": _flip,
     "mm": _product,
     "addmm": _addmm,
     "bmm": _bmm,

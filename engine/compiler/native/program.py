@@ -1,10 +1,9 @@
 """A recorded function as compiled kernels over one block of memory, so that a call allocates only its results."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,14 +12,40 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from engine.compiler.native.building import build
 from engine.compiler.native.loops import fused
-from engine.compiler.native.recording import record
+from engine.compiler.native.recording import Path, record
 from engine.compiler.native.steps import C_TYPES, Buffer, Kernel, Step, TorchCall, View
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, map_columns, nest
 
 _ALIGNMENT = 64
+_FAULTS = {  # by their numbers in kernels.h
+    1: (IndexError, "An index is out of range"),
+    2: (ZeroDivisionError, "A whole number was divided by 0"),
+    3: (ValueError, "One of torch's checks on its arguments failed"),
+}
 # The compiler will not put a load of bool in vector lanes.
 _STORED_AS = {**C_TYPES, torch.bool: C_TYPES[torch.uint8]}
+
+Part = Callable[[int, int], None]  # it runs for the turns from the first number up to the second
+
+
+class Move(NamedTuple):
+    """A copy between dense arrays. One that has an axis more gives or takes the row of the present turn."""
+
+    to: np.ndarray
+    source: np.ndarray
+
+    def arguments(self) -> list[int]:
+        size = min(self.to.nbytes, self.source.nbytes)
+        return [*(each.ctypes.data for each in self), size, *(size * (each.nbytes > size) for each in self)]
+
+
+def fill(places: Iterable[tuple[Path, np.ndarray]], columns: Columns) -> None:
+    for path, place in places:
+        column: Any = columns
+        for key in path:
+            column = column[key]
+        place[...] = column
 
 
 class Program:
@@ -34,31 +59,51 @@ class Program:
         self._compile(example)
 
     def __call__(self, columns: Columns) -> Columns:
-        self.follow_weights(columns)
-        for path, place in self._inputs:
-            column: Any = columns
-            for key in path:
-                column = column[key]
-            place[...] = column
+        if self.has_lost_weights:
+            self._compile(columns)
+        fill(self.inputs, columns)
         for run in self._parts:
-            if run():
-                raise IndexError("An index in compiled code is out of range. Set run.compile=false to see where.")
-        return map_columns(np.ndarray.copy, self._outputs)
+            run(0, 1)
+        return map_columns(np.ndarray.copy, self.outputs)
+
+    @property
+    def has_lost_weights(self) -> bool:
+        """Whether a weight's `.data` has been rebound."""
+        return [*map(Tensor.data_ptr, self.weights)] != self._addresses
 
     def follow_weights(self, example: Columns) -> None:
-        """Compile again if a weight's `.data` has been rebound."""
-        if [*map(Tensor.data_ptr, self.weights)] != self._addresses:
+        if self.has_lost_weights:
             self._compile(example)
+
+    def array(self, view: View) -> np.ndarray:
+        return self._memory.tensor(view).numpy()
+
+    def parts(self, steps: Sequence[Step | Move]) -> list[Part]:
+        """Kernels that follow each other run in one call, from a table of each one's address and then its arguments."""
+        parts: list[Part] = []
+        for by_torch, group in groupby(steps, lambda step: isinstance(step, TorchCall)):
+            if by_torch:
+                parts += [_torch_call(cast(TorchCall, step), self._memory) for step in group]
+            else:
+                parts.append(_native_call(self._library, [word for step in group for word in self._entry(step)]))
+        return parts
+
+    def _entry(self, step: Step | Move) -> list[int]:
+        if isinstance(step, Move):
+            return [_address(self._library.move), *step.arguments()]
+        kernel = getattr(self._library, self._names[step])
+        return [_address(kernel), *(self._memory.address(view) for view in step.views)]
 
     def _compile(self, example: Columns) -> None:
         recording = record(self._function, to_tensors(example))
         steps = fused(recording.steps, {view.buffer for view in recording.outputs.values()})
         read = {view.buffer for step in steps for view in step.views}
         inputs = {path: view for path, view in recording.inputs.items() if view.buffer in read}
-        memory = _Memory([Step([], [*inputs.values()]), *steps, Step([*recording.outputs.values()], [])])
-        self._inputs = [(path, memory.tensor(view).numpy()) for path, view in inputs.items()]
-        self._outputs = nest((path, memory.tensor(view).numpy()) for path, view in recording.outputs.items())
-        self._parts = _parts(steps, memory)
+        self._memory = _Memory([Step([], [*inputs.values()]), *steps, Step([*recording.outputs.values()], [])])
+        self.inputs = [(path, self.array(view)) for path, view in inputs.items()]
+        self.outputs = nest((path, self.array(view)) for path, view in recording.outputs.items())
+        self._library, self._names = _built(steps)
+        self.steps, self._parts = steps, self.parts(steps)
         self.weights = [tensor for tensor in recording.found if isinstance(tensor, nn.Parameter)]
         self._addresses = [weight.data_ptr() for weight in self.weights]
         # All the lasting memory that a call may change, and which of those are weights.
@@ -66,7 +111,6 @@ class Program:
         self.written = [_as_array(buffer.storage, dtype) for buffer, dtype in written.items()]
         held = {weight.untyped_storage().data_ptr() for weight in self.weights}
         self.written_weights = {index for index, buffer in enumerate(written) if buffer.storage.data_ptr() in held}
-        self._storages = memory.storages  # the kernels hold bare addresses
         self.left_to_torch = [step.operation for step in steps if isinstance(step, TorchCall)]
 
 
@@ -87,7 +131,11 @@ class _Memory:
                 if last_use[buffer] is step:
                     free.setdefault(size, []).append(self._starts[buffer])
         self._block = torch.zeros(end, dtype=torch.uint8).untyped_storage()
-        self.storages = [self._block, *(buffer.storage for buffer in last_use if buffer.lasting)]
+
+    def address(self, view: View) -> int:
+        """It holds for as long as this memory and the view's buffer are kept."""
+        storage = view.buffer.storage if view.buffer.lasting else self._block
+        return storage.data_ptr() + self._starts.get(view.buffer, 0) + view.offset * view.dtype.itemsize
 
     def tensor(self, view: View) -> Tensor:
         storage = view.buffer.storage if view.buffer.lasting else self._block
@@ -106,22 +154,27 @@ def _padded(buffer: Buffer) -> int:
     return -(-buffer.storage.nbytes() // _ALIGNMENT) * _ALIGNMENT
 
 
-def _parts(steps: Sequence[Any], memory: _Memory) -> list[Callable[[], Any]]:
-    """Kernels that follow each other run in one call, from a table of each one's address and then its arguments."""
+def _built(steps: Sequence[Step]) -> tuple[ctypes.CDLL, dict[Step, str]]:
+    """The library, and the name there of each step's kernel."""
     sources = {step: _definition(step) for step in steps if isinstance(step, Kernel)}
     names = {source: f"kernel{index}" for index, source in enumerate(dict.fromkeys(sources.values()))}
     library = build("\n".join(source.replace("NAME", name) for source, name in names.items()))
-    parts: list[Callable[[], Any]] = []
-    for native, group in groupby(steps, lambda step: step in sources):
-        if not native:
-            parts += [_torch_call(step, memory) for step in group]
-            continue
-        table = []
-        for step in group:
-            table.append(ctypes.cast(getattr(library, names[sources[step]]), ctypes.c_void_p).value)
-            table += [memory.tensor(view).data_ptr() for view in step.views]
-        parts.append(partial(library.run, np.ctypeslib.as_ctypes(np.array([*table, 0], np.uintp))))
-    return parts
+    return library, {step: names[source] for step, source in sources.items()}
+
+
+def _address(function: Any) -> int:
+    return cast(int, ctypes.cast(function, ctypes.c_void_p).value)
+
+
+def _native_call(library: ctypes.CDLL, words: list[int]) -> Part:
+    function, table = library.run, np.ctypeslib.as_ctypes(np.array([*words, 0], np.uintp))
+
+    def run(first: int, last: int) -> None:
+        if fault := function(table, first, last):
+            kind, what = _FAULTS[fault]
+            raise kind(f"{what} in compiled code. Set run.compile=false to see where.")
+
+    return run
 
 
 def _definition(kernel: Kernel) -> str:
@@ -135,13 +188,13 @@ def _definition(kernel: Kernel) -> str:
     )
 
 
-def _torch_call(step: TorchCall, memory: _Memory) -> Callable[[], None]:
+def _torch_call(step: TorchCall, memory: _Memory) -> Part:
     args, kwargs = tree_map(
         lambda each: memory.tensor(each) if _is_view(each) else each, step.arguments, is_leaf=_is_view
     )
     operation, places = step.operation, [view and memory.tensor(view) for view in step.results]
 
-    def run() -> None:
+    def run(first: int, last: int) -> None:
         for place, result in zip(places, tree_leaves(operation(*args, **kwargs)), strict=True):
             if place is not None:
                 place.copy_(result)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.compiler.compilers import PythonStateError
+from engine.compiler.native.draws import FROM_PLAIN_DRAWS
 from engine.compiler.native.expansions import expansion_of
 from engine.compiler.native.operations import Writer, lower
 from engine.compiler.native.rewrites import REWRITES, is_validator
@@ -46,18 +47,22 @@ class Recording:
 
 def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -> Recording:
     recorder = _Recorder()
-    columns = map_columns(lambda column: column.detach().clone(memory_format=torch.contiguous_format), example)
+    columns = map_columns(_dense_copy, example)
     inputs = {path: recorder.made(column) for path, column in leaves(columns)}
     with NoPeeking(), recorder:
-        results = {path: result.detach().clone() for path, result in leaves(function(columns))}
+        results = {path: _dense_copy(result) for path, result in leaves(function(columns))}
     outputs = {path: recorder.view(result) for path, result in results.items()}
     return Recording(_needed(recorder.steps, outputs), inputs, outputs, recorder.found)
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
     live, kept = {view.buffer for view in outputs.values()}, []
     for step in reversed(steps):
-        is_needed = isinstance(step, TorchCall) and step.is_needed
+        is_needed = step.is_needed if isinstance(step, TorchCall) else not step.writes  # a check writes nothing
         if is_needed or any(view.buffer.lasting or view.buffer in live for view in step.writes):
             live.update(view.buffer for view in step.reads)
             kept.append(step)
@@ -120,11 +125,11 @@ class _Recorder(TorchDispatchMode):
         if operation is _TO_NUMBER and given[0].dtype is torch.bool and _is_validating():
             answer = operation(given[0])
             with self:
-                torch.ops.aten._assert_async.msg(given[0] if answer else ~given[0], _INVALID)
+                torch.ops.aten._assert_async.default(given[0] if answer else ~given[0])
             return answer
         check_traceable(operation, given, kwargs)
         with self:
-            result = expansion_of(operation)(*args, **kwargs)
+            result = (FROM_PLAIN_DRAWS.get(operation) or expansion_of(operation))(*args, **kwargs)
         if result is not NotImplemented:
             return result
         if operation.is_view or torch.Tag.inplace_view in operation.tags or operation is _UNSAFE_VIEW:
@@ -161,7 +166,6 @@ class _Recorder(TorchDispatchMode):
 
 _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 _TO_NUMBER = torch.ops.aten._local_scalar_dense.default
-_INVALID = "One of torch's checks on its arguments failed in compiled code. Set run.compile=false to see which."
 
 
 def _is_validating() -> bool:

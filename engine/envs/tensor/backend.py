@@ -1,8 +1,8 @@
 """A group of environments that step in tensors, and the `VectorBackend` through which the host can step them too."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ class TensorBackend(ABC):
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.device = name, device
-        self.state = Columns()  # what `advance` carries from one step to the next
+        self.state = Columns()  # what `advance` carries from one step to the next. Compiled code leaves arrays
         self.calls = 0  # of its methods by `call`, any of which may have changed what `advance` does
 
     @abstractmethod
@@ -35,10 +35,9 @@ class TensorBackend(ABC):
         There is `valid` too if a step may be spent on a reset, and `success` if the environment reports that.
         """
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self) -> AbstractContextManager[None]:
         """Calls of `advance` go inside this."""
-        yield
+        return nullcontext()
 
     def episodes_ended(self) -> None:  # noqa: B027 (optional)
         """The host has seen that some did."""
@@ -48,7 +47,7 @@ class TensorBackend(ABC):
 
     def step(self, actions: np.ndarray) -> Step:
         with self.stepping(), torch.no_grad():
-            self.state, outcome = self.advance(self.state, to_device(actions, self.device))
+            self.state, outcome = self.advance(*(to_device(each, self.device) for each in (self.state, actions)))
         rows = copied_to_host(outcome)
         ends, success = np.flatnonzero(rows.terminated | rows.truncated).tolist(), rows.get("success")
         if ends:

@@ -1,7 +1,7 @@
 """Copies of a `TensorEnv`, with their time limit and their resets."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -68,11 +68,12 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
         outcome["obs"] = map_columns(if_ended, first_obs, outcome["next_obs"])
         return Columns(env=map_columns(if_ended, fresh, stepped), steps=steps.masked_fill_(ended, 0)), outcome
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def next_seed(self) -> int:
         self._seed += 1
-        with seeded_draws(self._seed, self.device):
-            yield
+        return self._seed
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return seeded_draws(self.next_seed(), self.device)
 
     def episodes(self) -> dict[str, Any]:
         return {"state": copied_to_host(self.state), "seed": self._seed}

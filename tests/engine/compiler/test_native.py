@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from engine.compiler.native import building, operations
+from engine.compiler.native.draws import filled_by
 from engine.compiler.native.program import Program
 from engine.compiler.native.recording import UntraceableError
+from engine.compiler.native.steps import TorchCall
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns
 
@@ -61,6 +63,20 @@ FORWARD = {
     "argmax": lambda c: torch.cat([c.x.argmax(1), c.whole.argmax(0), c.x.max(-1).indices]),
     "cumsum": lambda c: c.x.cumsum(0) + c.flag.cumsum(1),
     "pad": lambda c: F.pad(c.x, (1, 0, 0, 2), value=3),
+    "angles": lambda c: c.x.sin() + c.x.cos() + c.x.atan() + c.x.atan2(c.y) + c.x.hypot(c.y) + (c.x / 9).tan(),
+    "arcs": lambda c: (c.x / 9).asin() + (c.x / 9).acos() + c.x.sinh() + c.x.cosh() + c.x.expm1(),
+    "rounding": lambda c: torch.stack([c.x.floor(), c.x.ceil(), c.x.trunc(), (c.whole / 2).round(), c.whole.floor()]),
+    "remainders": lambda c: torch.stack([c.x % 0.7, c.x % -0.7, c.whole % 3, c.whole % -3, c.byte % 7, c.whole % -1]),
+    "quotients": lambda c: torch.stack([c.x // 0.7, c.x // -0.7, c.whole // 3, c.whole.div(-3, rounding_mode="floor")]),
+    "powers": lambda c: c.x**3 + c.x.abs() ** 1.7 + 2**c.x + c.x.abs() ** c.y.abs() + c.whole**2,
+    "either": lambda c: (c.flag ^ (c.x > 0)) + (c.whole ^ 5) + c.flag.logical_xor(c.x) + c.x.new_full((5,), 2),
+    "tiles": lambda c: c.x.t().repeat(2, 1, 3).flip(1),
+    "rows": lambda c: c.x[c.index[:, 0] - 2] + c.x[torch.arange(20), c.index[:, 1]][:, None] + c.y[:, c.index[0]],
+    "apart": lambda c: c.x.view(5, 4, 5)[c.index[:3, :1], :, c.index[0, :2]],
+    "set": lambda c: c.x.index_put((torch.arange(20), c.index[:, 0] - 3), c.y[:, 0]),
+    "counted": lambda c: c.whole.clone().index_put_((c.index[:, 0],), c.index, accumulate=True),
+    "where set": lambda c: c.x.index_put((c.flag[:, 0],), torch.tensor(3.0)),
+    "scatter": lambda c: c.x.scatter(1, c.index[:9, :1], 7.0) + c.x.clone().scatter_add_(0, c.index[:4, :3], c.y),
     "empty": lambda c: torch.cat([c.x[:0] + 1, c.x]),
 }
 DIFFERENTIATED = {
@@ -72,6 +88,7 @@ DIFFERENTIATED = {
     "huber": lambda x, c: F.huber_loss(x, c.y, reduction="none", delta=0.7),
     "lerp": lambda x, c: x.lerp(c.y, 0.1) + x.lerp(c.y, 0.9) + x.addcmul(x, c.y, value=2) + (x * x + 1).reciprocal(),
     "parts": lambda x, c: torch.cat([x[2:9:3, 1:], x[4, 1:][None]]).square(),
+    "picked": lambda x, c: x.gather(1, c.index).square() + x[c.index[:, 0]].square(),
     "batched": lambda x, c: x.view(2, 10, 5).bmm(c.y.view(2, 5, 10)),
 }
 
@@ -95,6 +112,7 @@ def test_each_gradient():
 
 def test_zeros_infinities_and_nans():
     unary = ["relu", "tanh", "sigmoid", "exp", "log", "abs", "sqrt", "rsqrt", "neg"]
+    unary += ["log1p", "sin", "cos", "isnan", "isinf", "isfinite", "floor"]
 
     def results(c):
         pairs = torch.stack([c.x, c.y], 1)
@@ -103,6 +121,45 @@ def test_zeros_infinities_and_nans():
 
     x, y = torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2).t()
     same_as_torch(results, lambda seed: Columns(x=x.roll(seed), y=y.roll(seed)))
+
+
+def test_logarithms_and_sines_are_as_good_as_single_precision_allows():
+    sizes = torch.logspace(-44, 38, 200_001, dtype=torch.float64).float()
+    positive = torch.cat([sizes, torch.linspace(0.5, 2, 100_001)])
+    angles = torch.cat([torch.linspace(-1e4, 1e4, 200_001), torch.linspace(-4, 4, 100_001)])
+    inputs = Columns(log=positive, log1p=torch.cat([sizes, -sizes[sizes < 1]]), sin=angles, cos=angles)
+    got = to_tensors(Program(lambda c: {name: getattr(x, name)() for name, x in c.items()}, inputs)(inputs))
+    for name, x in inputs.items():
+        torch.testing.assert_close(got[name].double(), getattr(x.double(), name)(), rtol=4e-7, atol=1e-44)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda c: c.x[c.index - 21], IndexError),
+        (lambda c: c.x.scatter(1, (c.index - 2) * 9, 1.0), IndexError),
+        (lambda c: c.whole % (c.index - 1), ZeroDivisionError),
+        (lambda c: torch.multinomial(c.index - 0.5, 1), ValueError),
+    ],
+)
+def test_what_torch_would_refuse_is_refused(function, kind):
+    harmless = Columns(table(0), index=torch.full((20, 5), 2))
+    with pytest.raises(kind, match="in compiled code"):
+        Program(lambda c: {"y": function(c)}, harmless)(table(1))
+
+
+def test_draws_that_depend_on_values_are_torchs_own():
+    def draws(c):
+        spread, chance = c.y.abs(), c.x.sigmoid()
+        normals = torch.normal(c.x, spread) + torch.normal(c.x, 2.0) + torch.normal(1.0, spread)
+        return {"normal": normals, "coin": torch.bernoulli(chance), "die": torch.multinomial(chance, 1)}
+
+    program = Program(draws, table(0))
+    torch.manual_seed(0)
+    got = to_tensors(program(table(1)))
+    torch.manual_seed(0)
+    torch.testing.assert_close(got, draws(table(1)))
+    assert all(filled_by(step) for step in program.steps if isinstance(step, TorchCall))
 
 
 def test_exp_and_tanh_are_as_good_as_single_precision_allows():

@@ -32,6 +32,7 @@ from .reward_models.estimator import reward_estimator as reward_estimator
 from .reward_models.imitation import ImitationRewardModel as ImitationRewardModel
 from .reward_models.learned import LearnedRewardModel as LearnedRewardModel
 from .reward_models.make import make_reward_model as make_reward_model
+from .reward_models.marks import row_wise as row_wise
 from .reward_models.rnd import RndRewardModel as RndRewardModel
 from .sample.datasets import dataset_sampler as dataset_sampler
 from .sample.her import HerRewardModel as HerRewardModel

@@ -10,14 +10,18 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from engine.data.columns import Columns
+from engine.data.columns import Columns, take
 from engine.data.moments import RunningMoments
-from engine.errors import ConfigError, NonFiniteError
+from engine.errors import ConfigError
 from engine.replay.buffer import ReplayBuffer
 from engine.seeding import seeded_weights
 from middleware.model_based.settings import DynamicsSettings
 from middleware.reward_models.inputs import ActionFeatures
+from policies.core.hooks import Phase
+from policies.core.runtime import Runtime
+from policies.execution.compile_plan import plan_beside_policy, work_of
 from policies.execution.optimizers import Adam
+from policies.execution.updater import Updater
 from policies.networks.ensemble import EnsembleMLP
 
 _LOG_VARIANCE_RANGE = (-10.0, 0.5)  # of standardised targets
@@ -55,6 +59,7 @@ class DynamicsEnsemble:
     """Members predict the observation's change, and the reward if it `learns_reward`: as a Gaussian, or its mean.
 
     Rows are arrays, as replay holds them. `elites` are the members that did best on the last held-out rows.
+    `steps_per_fit` tells how much fitting the run will do, and so whether compiling it pays.
     """
 
     def __init__(
@@ -65,6 +70,7 @@ class DynamicsEnsemble:
         seed: int,
         rng: np.random.Generator,
         learns_reward: bool = True,
+        steps_per_fit: int = 1,
     ) -> None:
         if not (isinstance(observation_space, spaces.Box) and observation_space.dtype.kind == "f"):
             raise ConfigError(
@@ -80,6 +86,13 @@ class DynamicsEnsemble:
             outputs = targets if settings.deterministic else 2 * targets
             self.network = EnsembleMLP(settings.members, [inputs, *settings.hidden_sizes, outputs])
         self._optimizer = Adam(list(self.network.parameters()), torch.tensor(settings.learning_rate))
+        runtime, rows = Runtime.current(), settings.members * settings.batch_size
+        updates = runtime.env_steps / steps_per_fit * min(settings.max_updates, settings.patience * _UPDATES_PER_CHECK)
+        self._plan = plan_beside_policy(
+            "The dynamics model", runtime, torch.device("cpu"), work_of(updates, rows, self.network)
+        )
+        phase, advice = Phase("loss", DynamicsEnsemble._loss, self._optimizer.parameters), "Lower its learning_rate."
+        self._updater = Updater(self, [phase], lambda _: self._optimizer, self._plan, advice=advice, rows=rows)
         self.elites = np.arange(settings.members)[: settings.elites]
 
     def fit(self, rows: Columns, held_out: Columns) -> dict[str, float]:
@@ -88,6 +101,7 @@ class DynamicsEnsemble:
             self._moments[name] = RunningMoments(values.shape[1:])
             self._moments[name].update(values)
         settings, (inputs, targets) = self.settings, self._examples(rows)
+        examples = Columns(inputs=inputs.numpy(), targets=targets.numpy())
         chosen = self._rng.permutation(len(held_out["reward"]))[:_MOST_HELD_OUT]
         test = [each[chosen] for each in self._examples(held_out)]
         # New rows set training back at first, so the old weights are no rival: they would end the fit at once.
@@ -96,9 +110,7 @@ class DynamicsEnsemble:
         updates = stalled = 0
         while updates < settings.max_updates and stalled < settings.patience:
             count = min(_UPDATES_PER_CHECK, settings.max_updates - updates)
-            loss = sum(self._update(inputs, targets) for _ in range(count)) / count
-            if not np.isfinite(loss):
-                raise NonFiniteError(f"The dynamics model's loss is {loss}. Lower its learning_rate.")
+            loss = sum(self._update(examples) for _ in range(count)) / count
             errors = self._errors(*test)
             updates, stalled = updates + count, 0 if (errors < _IMPROVEMENT * best).any() else stalled + 1
             for kept, weight in zip(best_weights, self._optimizer.parameters, strict=True):
@@ -129,24 +141,30 @@ class DynamicsEnsemble:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return deepcopy({**parts, "elites": self.elites, "rng": self._rng.bit_generator.state})
+        return deepcopy(
+            {**parts, "elites": self.elites, "compiled": self._plan.state_dict(), "rng": self._rng.bit_generator.state}
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.elites, self._rng.bit_generator.state = np.array(state["elites"]), state["rng"]
+        if "compiled" in state:
+            self._plan.load_state_dict(state["compiled"])
 
     def _parts(self) -> dict[str, Any]:
         return {"network": self.network, "optimizer": self._optimizer, **self._moments}
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> float:
+    def _update(self, examples: Columns) -> float:
         """Each member draws a minibatch of its own."""
-        shape = self.settings.members, min(self.settings.batch_size, len(inputs))
-        rows = torch.from_numpy(self._rng.integers(len(inputs), size=shape))
-        (mean, log_variance), target = self._predict(inputs[rows]), targets[rows]
-        loss = F.mse_loss(mean, target) if log_variance is None else gaussian_loss(mean, log_variance, target).mean()
-        self._optimizer.step(torch.autograd.grad(loss, self._optimizer.parameters))
-        return loss.item()
+        count = len(examples["inputs"])
+        rows = self._rng.integers(count, size=self.settings.members * min(self.settings.batch_size, count))
+        return self._updater.update(take(examples, rows))["loss"]
+
+    def _loss(self, examples: Columns) -> Tensor:
+        inputs, target = (examples[name].unflatten(0, (self.settings.members, -1)) for name in ("inputs", "targets"))
+        mean, log_variance = self._predict(inputs)
+        return ((mean - target).square() if log_variance is None else gaussian_loss(mean, log_variance, target)).mean()
 
     @torch.no_grad()
     def _errors(self, inputs: Tensor, targets: Tensor) -> Tensor:

@@ -41,7 +41,8 @@ class ModelTasks:
         self.buffer, self._policy, self.rng = buffer_, policy, task.rng("model tasks")
         self._rules = KnownRules("mb_mpo", settings.reward, settings.terminated, policy.action_space)
         spaces, seed = (policy.observation_space, policy.action_space), EngineSettings.of(cfg).seed
-        self.ensemble = DynamicsEnsemble(*spaces, settings.model, seed, self.rng, self._rules.learns_reward)
+        steps = setting(cfg, "policy.collect.steps_per_env", 1) * policy.runtime.num_envs
+        self.ensemble = DynamicsEnsemble(*spaces, settings.model, seed, self.rng, self._rules.learns_reward, steps)
         self.starts: np.ndarray | None = None  # the real states that rollouts begin in; None until the first fit
 
     def fit(self) -> dict[str, float]:

@@ -41,7 +41,8 @@ class _ImaginingSampler(Sampler):
         self._policy, self._gamma = policy, setting(cfg, "policy.discount_factor")
         self._rules = KnownRules("mbpo", "learned", settings.terminated, policy.action_space)
         spaces = policy.observation_space, policy.action_space
-        self.ensemble = DynamicsEnsemble(*spaces, settings.model, setting(cfg, "seed", 0), task.rng("dynamics"))
+        seed, rng = setting(cfg, "seed", 0), task.rng("dynamics")
+        self.ensemble = DynamicsEnsemble(*spaces, settings.model, seed, rng, steps_per_fit=settings.refit_every)
         self.imagined = Columns()
         self._counts: list[int] = []  # the imagined rows of each refit, oldest first
         self._period = -1  # of the last refit

@@ -28,23 +28,26 @@ class AbsorbingState:
 
     def __init__(self, device: torch.device) -> None:
         self.expert_rate = 0.0  # terminations for each row of the demonstrations
-        self._by_expert, self._by_policy = 0.0, torch.zeros((), device=device)  # in equally many rows
+        self._by_expert = 0.0  # in as many rows as the policy's count
+        self._counts = torch.zeros(2, device=device)  # the expert's and the policy's, where compiled code reads them
 
     def count(self, terminated: Tensor) -> None:
         """Learn from the flags of some of the policy's rows."""
         by_expert = self.expert_rate * len(terminated)
         kept = math.exp(-by_expert / _REMEMBERED)
         self._by_expert = kept * self._by_expert + by_expert
-        self._by_policy = kept * self._by_policy + terminated.sum()
+        self._counts[0].fill_(self._by_expert)
+        self._counts[1].mul_(kept).add_(terminated.sum())
 
     @property
     def reward(self) -> Tensor:
         """One more visit for each keeps D below 1, and starts it at a half."""
-        return ((self._by_expert + 1) / (self._by_policy + 1)).log1p()
+        return ((self._counts[0] + 1) / (self._counts[1] + 1)).log1p()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"expert_rate": self.expert_rate, "by_expert": self._by_expert, "by_policy": self._by_policy}
+        return {"expert_rate": self.expert_rate, "by_expert": self._by_expert, "by_policy": self._counts[1].clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.expert_rate, self._by_expert = state["expert_rate"], state["by_expert"]
-        self._by_policy = to_device(state["by_policy"], self._by_policy.device)
+        self._counts[0].fill_(self._by_expert)
+        self._counts[1].copy_(to_device(state["by_policy"], self._counts.device))

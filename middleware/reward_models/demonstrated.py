@@ -26,7 +26,7 @@ class Demonstrated(ImitationRewardModel):
     def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         self.settings = settings_for(cfg, self.name)
         super().__init__(cfg, envs, **self.settings.model_dump(include={"learning_rate", "actions"}))
-        self._notices = Notices()
+        self._notices, self.batch_size = Notices(), getattr(self.settings, "batch_size", self.batch_size)
         if self._inputs.images and not self.takes_images:
             raise ConfigError(
                 f"reward_model.type={self.name} measures distances between observations, which mean little between "

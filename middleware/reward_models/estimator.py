@@ -83,7 +83,7 @@ class _RewardEstimator:
         rows = np.nonzero(valid.T)[::-1] if name == "trajectories" else np.nonzero(valid)
         if not len(rows[0]):
             return
-        ctx.log("reward/env", numbers["env_reward"][rows].mean())
+        ctx.log("reward/env", numbers["env_reward"][rows].sum() / len(rows[0]))  # `mean` is several times as slow
         is_whole = valid.ndim == 1 and len(rows[0]) == len(valid)
         batch_for = self._copies_of(columns if is_whole else rows_at(columns, rows, valid.shape))
         columns = Columns(columns, **self._changed_rewards(ctx, numbers, rows, batch_for))
@@ -100,20 +100,24 @@ class _RewardEstimator:
         columns, recorded = opened(fresh), Columns()
         batch_for = self._copies_of(time_first(columns))
         for each in watchers:
-            recorded.update(time_first(each.observe(batch_for(each))))
+            recorded.update(time_first(each.observe(batch_for(each, "observe"))))
         if recorded:
             setattr(ctx, name, batch_in_one_place(Columns({**columns, **recorded})))
         self._observed = getattr(ctx, name)
 
-    def _copies_of(self, columns: Columns) -> Callable[[Weighted], Batch]:
-        """Gives a model a copy to edit as it likes, where it works. The columns cross once at most, each way."""
+    def _copies_of(self, columns: Columns) -> Callable[[Weighted, str], Batch]:
+        """Gives a method a copy to edit as it likes, where its model works. Columns cross once at most, each way."""
+
+        def given(each: Weighted, method: str, columns: Columns) -> Batch:
+            return columns if each.takes_columns(method) else make_batch(copied(columns))
+
         if self._device.type == "cpu" and device_of(columns) is None:
-            return lambda each: make_batch(copied(columns))
+            return lambda each, method: given(each, method, columns)
         placed = cache(lambda on_device: to_device(columns, self._device) if on_device else to_host(columns))
-        return lambda each: make_batch(copied(placed(each.works_on_device)))
+        return lambda each, method: given(each, method, placed(each.works_on_device))
 
     def _changed_rewards(
-        self, ctx: Context, columns: Columns, rows: tuple[np.ndarray, ...], batch_for: Callable[[Weighted], Batch]
+        self, ctx: Context, columns: Columns, rows: tuple[np.ndarray, ...], batch_for: Callable[[Weighted, str], Batch]
     ) -> dict[str, np.ndarray]:
         reward, bonus = columns["reward"].astype(np.float32), np.zeros(columns["reward"].shape, np.float32)
         if any(each.replaces for each in self._models):
@@ -121,13 +125,13 @@ class _RewardEstimator:
         else:
             bonus += columns.get("bonus", 0)
         for each in self._models:
-            part = each.part(batch_for(each), columns["reward"][rows], ctx.env_step)
+            part = each.part(batch_for(each, "estimate"), columns["reward"][rows], ctx.env_step)
             if not each.replaces:
                 part = part * columns["bonus_scale"][rows] if "bonus_scale" in columns else part
                 bonus[rows] += part
             reward[rows] += part
-            ctx.log(f"reward/{each.name}", part.mean())
-            stats = each.update(batch_for(each)) if hasattr(each.model, "update") else {}
+            ctx.log(f"reward/{each.name}", part.sum() / len(part))
+            stats = each.update(batch_for(each, "update")) if hasattr(each.model, "update") else {}
             for stat, value in stats.items():
                 ctx.log(f"reward/{each.name}/{stat}", value)
         return {"reward": reward, "bonus": bonus}

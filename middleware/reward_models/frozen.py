@@ -12,6 +12,7 @@ from engine.envs.make import Envs
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
 from middleware.reward_models.imitation import ImitationRewardModel
+from middleware.reward_models.learned import LearnedRewardModel
 from middleware.reward_models.make import make_reward_model
 from middleware.reward_models.settings import SavedSettings, models_in, settings_for
 from policies.core.contract import Policy
@@ -54,7 +55,10 @@ class FrozenReward:
 
     def state_dict(self) -> dict[str, Any]:
         self.prepare()
-        return dict(self._saved)
+        if not isinstance(self._model, LearnedRewardModel):
+            return dict(self._saved)
+        # What it has learned is fixed, but which of its calls are compiled goes on changing.
+        return {**self._saved, "state": {**self._saved["state"], "compiled": self._model._plan.state_dict()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         cfg, kind = {**self._cfg, "reward_model": state["settings"], "data": None}, state["settings"]["type"]

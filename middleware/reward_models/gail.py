@@ -15,19 +15,20 @@ from engine.envs.make import Envs
 from middleware.reward_models.absorbing import AbsorbingState
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
+from middleware.reward_models.marks import row_wise, takes_columns
 
 
 def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor, entropy_weight: float) -> Tensor:
-    """The expert is class 1. A bonus for doubt keeps the logits from saturating."""
-    logits = torch.cat([expert_logits, policy_logits])
-    entropy = (F.softplus(logits) - logits * logits.sigmoid()).mean()
-    return F.softplus(-expert_logits).mean() + F.softplus(policy_logits).mean() - entropy_weight * entropy
+    """For each pair of rows. The expert is class 1. A bonus for doubt keeps the logits from saturating."""
+    logits = torch.stack([expert_logits, policy_logits])
+    entropy = (F.softplus(logits) - logits * logits.sigmoid()).mean(0)
+    return F.softplus(-expert_logits) + F.softplus(policy_logits) - entropy_weight * entropy
 
 
 def squared_slope(logits: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """The mean over rows of the squared gradient of a row's logit (Mescheder 2018)."""
+    """For each row, the squared gradient of its logit (Mescheder 2018), as a mean over the `inputs`."""
     slopes = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
-    return torch.cat(slopes).square().sum(1).mean()
+    return torch.stack(slopes).square().sum(2).mean(0)
 
 
 class GailRewardModel(Demonstrated):
@@ -37,11 +38,13 @@ class GailRewardModel(Demonstrated):
         super().__init__(cfg, envs)
         self._absorbing = AbsorbingState(self.device)
 
+    @row_wise
     def compute_reward(self, rows: Columns) -> Tensor:
         """-log(1 - D), less the absorbing state's."""
         reward = F.softplus(self._logits(self.features(rows)))
         return reward - self._absorbing.reward if self._absorbs else reward
 
+    @takes_columns
     def update(self, batch: Batch) -> dict[str, float]:
         """One pass over the batch, each minibatch against as many of the expert's rows."""
         own, size = self.features(batch), self.settings.batch_size
@@ -49,12 +52,9 @@ class GailRewardModel(Demonstrated):
             self._absorbing.count(self.on_device(given["terminated"]))
         order = self.rng.permutation(row_count(own))
         drawn = [self._draw(len(self.demonstrations), len(order[at : at + size])) for at in range(0, len(order), size)]
-        minibatches = self.on_device(np.stack([np.concatenate(drawn), order])).split(size, dim=1)
-
-        def loss(rows: Tensor) -> Tensor:
-            return self._loss(select(self._expert, rows[0]), select(own, rows[1]))
-
-        return {"loss": self._train(map(loss, minibatches))}
+        theirs, ours = self._placed(np.stack([np.concatenate(drawn), order]))
+        pairs = Columns(expert=select(self._placed(self._expert), theirs), own=select(self._placed(own), ours))
+        return self._learn(self._minibatches(pairs))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A run that began before there were absorbing states goes on without, as its critic has learned."""
@@ -80,8 +80,10 @@ class GailRewardModel(Demonstrated):
     def saved_parts(self) -> dict[str, Any]:
         return {**super().saved_parts(), "absorbing": self._absorbing}
 
-    def _loss(self, expert: Columns, own: Columns) -> Tensor:
-        weight = self.settings.gradient_penalty
+    @row_wise
+    def compute_loss(self, rows: Columns) -> Tensor:
+        """Of pairs of features: the `expert`'s and the policy's `own`."""
+        expert, own, weight = rows.expert, rows.own, self.settings.gradient_penalty
         vectors = [each.vector.requires_grad_() for each in (expert, own) if weight]
         expert_logits, own_logits = self._logits(expert), self._logits(own)
         loss = discriminator_loss(expert_logits, own_logits, self.settings.entropy_weight)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from engine.envs.masks import has_mask
 from engine.errors import ConfigError
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
+from middleware.reward_models.marks import row_wise, takes_columns
 from middleware.reward_models.streams import EpisodeStates, converted, flags_of, rows_at
 from policies.networks.joint import distribution_for
 from policies.networks.masks import mask_of
@@ -56,15 +58,18 @@ class GuidedCostRewardModel(Demonstrated):
 
         self._unfinished.advance(flags, visit)
 
+    @row_wise
     def compute_reward(self, rows: Columns) -> Tensor:
         """Minus the cost, and the entropy that the method asks the policy to maximise with it."""
         reward, weight = -self._cost(self.features(rows)), self.settings.entropy_weight
         return reward - weight * self._log_prob(rows) if weight else reward
 
+    @takes_columns
     def update(self, batch: Batch) -> dict[str, float]:
         if not self._sampled:
             return {}
-        return {"loss": self._train(self._loss() for _ in range(self.settings.updates))}
+        losses = [self.optimize(self._loss()) for _ in range(self.settings.updates)]  # no two have the same shapes
+        return {"loss": fmean(torch.stack(losses).tolist())}
 
     def state_dict(self) -> dict[str, Any]:
         unfinished = _each_piece(to_host, self._unfinished.state_dict())

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.data.batch import Batch
-from engine.data.columns import Columns, row_count, select
+from engine.data.columns import Columns
 from engine.datasets.dataset import Dataset
 from engine.envs.make import Envs
 from middleware.reward_models.inputs import ActionFeatures
 from middleware.reward_models.inverse import InverseModel
+from middleware.reward_models.marks import reads, row_wise
 from middleware.reward_models.novelty import Novelty
 from middleware.reward_models.settings import IcmSettings, settings_for
 from policies.networks.models import MLP
+
+_COLUMNS = ("obs", "action", "next_obs")
 
 
 class IcmRewardModel(Novelty):
@@ -25,16 +27,21 @@ class IcmRewardModel(Novelty):
         super().__init__(cfg, settings_for(cfg, self.name), envs.observation_space)
         self._action_space, self._actions = envs.action_space, ActionFeatures(envs.action_space, self.device)
 
-    def update(self, batch: Batch) -> dict[str, float]:
-        rows = self._read(self.on_device(batch))
-        size = self.settings.batch_size
-        return {"loss": self._one_pass(row_count(rows), size, lambda chosen: self._loss(select(rows, chosen)))}
+    @row_wise
+    @reads(*_COLUMNS)
+    def compute_reward(self, rows: Columns) -> Tensor:
+        return self._bonus(rows)
 
-    def _loss(self, rows: Columns) -> Tensor:
+    @row_wise
+    @reads(*_COLUMNS)
+    def compute_loss(self, rows: Columns) -> Tensor:
+        rows = self._read(rows)
         before, after = self._embedded(rows)
         inverse_loss, weight = self.networks.inverse.loss(before, after, rows.action), self.settings.forward_weight
-        return (1 - weight) * inverse_loss + weight * self._surprise(before, after, rows).mean()
+        return (1 - weight) * inverse_loss + weight * self._surprise(before, after, rows)
 
+    @row_wise
+    @reads(*_COLUMNS)
     def _error(self, rows: Columns) -> Tensor:
         read = self._read(rows)
         return self._surprise(*self._embedded(read), read)

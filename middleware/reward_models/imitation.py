@@ -14,6 +14,7 @@ from engine.datasets.load import load_dataset
 from engine.envs.make import Envs
 from middleware.reward_models.inputs import RowInputs
 from middleware.reward_models.learned import LearnedRewardModel
+from middleware.reward_models.marks import takes_columns
 
 
 class ImitationRewardModel(LearnedRewardModel):
@@ -52,8 +53,7 @@ class ImitationRewardModel(LearnedRewardModel):
 
     def features(self, rows: Mapping[str, Any]) -> Columns:
         """`vector` is [rows, feature_size], standardised by the demonstrations. Images are `image0` and so on."""
-        if self._fitted is None:
-            self.prepare()
+        self._get_ready()
         return self._inputs.of(rows)
 
     @torch.enable_grad()
@@ -66,14 +66,14 @@ class ImitationRewardModel(LearnedRewardModel):
             self._fitted = {}  # so that `fit` can ask for features
             self._fitted.update(self.fit() or {})
 
+    @takes_columns
     def update(self, batch: Batch) -> Mapping[str, Any]:
-        """A model that has finished learning reports the loss that it ended with."""
-        return {"loss": self.fitted["loss"]} if "loss" in self.fitted else {}
+        """A model whose `fit` gave a loss has finished learning, and reports that."""
+        return {"loss": self.fitted["loss"]} if "loss" in self.fitted else super().update(batch)
 
     @property
     def fitted(self) -> dict[str, Any]:
-        if self._fitted is None:
-            self.prepare()
+        self._get_ready()
         assert self._fitted is not None
         return self._fitted
 
@@ -90,3 +90,7 @@ class ImitationRewardModel(LearnedRewardModel):
             self._fitted.update(
                 {name: self.on_device(each) for name, each in self._fitted.items() if torch.is_tensor(each)}
             )
+
+    def _get_ready(self) -> None:
+        if self._fitted is None:
+            self.prepare()

@@ -5,17 +5,17 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, merge_axes
-from engine.data.moments import RunningMoments, moments_of
+from engine.data.moments import moments_of
 from engine.data.transfers import device_of, opened, to_device, to_host
 from engine.envs.spaces import leaf_spaces, parts_of
 from engine.envs.tensor.spaces import EnvActions
+from middleware.reward_models.scales import Scale
 from middleware.reward_models.streams import flags_of
 from policies.networks.encoders import encoder_and_sizes
 from policies.networks.flattening import FlatEncoder
@@ -23,7 +23,6 @@ from policies.networks.images import is_image
 from policies.networks.models import MLP
 from policies.networks.settings import ModelSettings
 
-_CONSTANT = 1e-8  # a variance under this gives no scale to measure by
 _HOST = torch.device("cpu")
 
 
@@ -44,6 +43,8 @@ class Inputs:
     They are given, and come back, as tensors on the `device`.
     """
 
+    _spares_constants = False
+
     def __init__(
         self, observation_space: Space, device: torch.device, action_space: Space | None = None, clip: float = 5.0
     ) -> None:
@@ -52,30 +53,22 @@ class Inputs:
         self._others = {path: FlatEncoder(space).to(device) for path, space in parts.items() if path not in self.images}
         self._actions = None if action_space is None else ActionFeatures(action_space, device)
         self.size = sum(each.size for each in (*self._others.values(), self._actions) if each is not None)
-        self.moments, self._clip = RunningMoments((self.size,)), clip
-        self._scale = Columns()  # the device's copy of the moments
-        self._scale_of: np.ndarray | None = None  # the mean that it was made for
+        self.moments, self._clip = Scale((self.size,), device, self._spares_constants), clip
 
     def __call__(self, obs: Any, action: Any = None) -> Columns:
-        if self._scale_of is not self.moments.mean:
-            self._scale_of = self.moments.mean
-            scale = Columns(mean=self.moments.mean, deviation=self._deviation())
-            self._scale = scale if self._device.type == "cpu" else to_device(scale, self._device)  # NumPy is quicker
-        standard = (opened(self._vector(obs, action)) - self._scale["mean"]) / self._scale["deviation"]
-        vector = to_tensors(standard.clip(-self._clip, self._clip)).float()
+        standard = (self._vector(obs, action) - self.moments.centre) / self.moments.spread
+        vector = standard.clamp(-self._clip, self._clip).float()
         return Columns({f"image{index}": _at(obs, path) for index, path in enumerate(self.images)}, vector=vector)
 
     def count_fragment(self, fragment: Columns) -> Columns:
         """Count each valid `next_obs`. Returns the `flags_of` the fragment, which cross in the same copy."""
-        moments = moments_of(self._vector(merge_axes(fragment["next_obs"]), None), fragment["valid"].flatten())
+        vector = self._vector(to_tensors(merge_axes(fragment["next_obs"])), None)
+        moments = moments_of(vector, fragment["valid"].reshape(-1))
         flags = flags_of(fragment)
         if device_of(moments) is not None:
             flags, moments = to_host(Columns(flags=flags, moments=moments)).values()
         self.moments.merge(moments)
         return opened(flags)
-
-    def _deviation(self) -> np.ndarray:
-        return self.moments.deviation
 
     def _vector(self, obs: Any, action: Any) -> Tensor:
         blocks = [encoder(_at(obs, path)) for path, encoder in self._others.items()]
@@ -92,6 +85,8 @@ class RowInputs(Inputs):
     The scale is that of the demonstrations. A number that never varies in them keeps its own.
     """
 
+    _spares_constants = True
+
     def of(self, rows: Mapping[str, Any]) -> Columns:
         return self(*self._read(rows))
 
@@ -103,9 +98,6 @@ class RowInputs(Inputs):
         read = {"obs": given["next_obs"]} if self._actions is None else {key: given[key] for key in ("obs", "action")}
         read = to_device(read, self._device)
         return read["obs"], read.get("action")
-
-    def _deviation(self) -> np.ndarray:
-        return np.where(self.moments.variance < _CONSTANT, 1, self.moments.deviation)
 
 
 class InputNetwork(MLP):

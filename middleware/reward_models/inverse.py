@@ -20,6 +20,6 @@ class InverseModel(nn.Module):
         self.head = MLP([2 * settings.features, *settings.hidden_sizes[-1:], self.outputs.size], "relu")
 
     def loss(self, before: Tensor, after: Tensor, action: Tensor) -> Tensor:
-        """-log p(action) given the two embeddings. A Gaussian's deviation is fixed, which makes it a squared error."""
+        """-log p(action) for each row. A Gaussian's deviation is fixed, which makes it a squared error."""
         outputs = self.outputs(self.head(torch.cat([before, after], dim=1)))
-        return -distribution_for(self.action_space)(outputs, self.action_space).log_prob(action).mean()
+        return -distribution_for(self.action_space)(outputs, self.action_space).log_prob(action)

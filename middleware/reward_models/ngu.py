@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.data.batch import Batch
-from engine.data.columns import Columns, row_count, select
+from engine.data.columns import Columns
 from engine.data.moments import RunningMoments
 from engine.data.transfers import take_rows, to_host
 from engine.datasets.dataset import Dataset
@@ -18,6 +18,8 @@ from middleware.reward_models.distillation import distillation_error, distillati
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.inverse import InverseModel
 from middleware.reward_models.learned import LearnedRewardModel
+from middleware.reward_models.marks import reads, row_wise
+from middleware.reward_models.scales import Scale
 from middleware.reward_models.settings import settings_for
 from middleware.reward_models.streams import EpisodeStates, converted, rows_at
 
@@ -41,7 +43,8 @@ class NguRewardModel(LearnedRewardModel):
         self.settings = settings_for(cfg, self.name)
         super().__init__(cfg, self.settings.learning_rate)
         self._inputs, self._action_space = Inputs(envs.observation_space, self.device), envs.action_space
-        self._errors, self._distances = RunningMoments(), RunningMoments()
+        self.batch_size = self.settings.batch_size
+        self._errors, self._distances = Scale((), self.device), RunningMoments()
         self._memories = EpisodeStates(lambda: np.zeros((0, self.settings.features), np.float32))
         self._memories_on_device = EpisodeStates(lambda: torch.zeros(0, self.settings.features, device=self.device))
 
@@ -77,26 +80,24 @@ class NguRewardModel(LearnedRewardModel):
         self._memories.advance(flags, visit)
         return {"episodic_bonus": bonus}
 
+    @row_wise
+    @reads("next_obs", "episodic_bonus")
     def compute_reward(self, rows: Columns) -> Tensor:
         error = distillation_error(self.networks, self._inputs(rows["next_obs"]))
-        lifelong = 1 + (error - float(self._errors.mean)) / float(self._errors.deviation)
+        lifelong = 1 + (error - self._errors.centre.float()) / self._errors.spread.float()
         return rows["episodic_bonus"] * lifelong.clamp(1, self.settings.lifelong_cap)
 
-    def update(self, batch: Batch) -> dict[str, float]:
-        given = self.on_device(batch)
-        rows = Columns(obs=self._inputs(given["obs"]), next_obs=self._inputs(given["next_obs"]), action=given["action"])
-        size = self.settings.batch_size
-        return {"loss": self._one_pass(row_count(rows), size, lambda chosen: self._loss(select(rows, chosen)))}
+    @row_wise
+    @reads("obs", "action", "next_obs")
+    def compute_loss(self, rows: Columns) -> Tensor:
+        inverse, before, after = self.networks.inverse, self._inputs(rows["obs"]), self._inputs(rows["next_obs"])
+        inverse_loss = inverse.loss(inverse.embed(before), inverse.embed(after), rows["action"])
+        return inverse_loss + distillation_error(self.networks, after)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         if self.device.type != "cpu":
             self._memories_on_device.load_state_dict(converted(self.on_device, state["memories"]))
-
-    def _loss(self, rows: Columns) -> Tensor:
-        inverse = self.networks.inverse
-        inverse_loss = inverse.loss(inverse.embed(rows.obs), inverse.embed(rows.next_obs), rows.action)
-        return inverse_loss + distillation_error(self.networks, rows.next_obs).mean()
 
     def _candidates(self, embeddings: Tensor, flags: Columns) -> Tensor:
         """For each row, in the order of the visits, the places in its episode's memory that may be its neighbours.

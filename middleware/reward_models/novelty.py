@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space
 from torch import Tensor
 
-from engine.data.batch import Batch, as_array, to_tensors
+from engine.data.batch import Batch, as_array
 from engine.data.columns import Columns
-from engine.data.moments import RunningMoments
-from engine.data.transfers import opened
 from middleware import flow
 from middleware.reward_models.inputs import Inputs
 from middleware.reward_models.learned import LearnedRewardModel
+from middleware.reward_models.marks import read_by, takes_columns
+from middleware.reward_models.scales import Scale
 from middleware.reward_models.settings import RndSettings
 from middleware.reward_models.streams import rows_at
 
@@ -24,18 +23,18 @@ class Novelty(LearnedRewardModel):
 
     def __init__(self, cfg: Mapping[str, Any], settings: RndSettings, observation_space: Space) -> None:
         super().__init__(cfg, settings.learning_rate)
-        self.settings = settings
-        self._inputs, self._returns = Inputs(observation_space, self.device), RunningMoments()
+        self.settings, self.batch_size = settings, settings.batch_size
+        self._inputs, self._returns = Inputs(observation_space, self.device), Scale((), self.device)
         self._running_returns: dict[int, np.ndarray] = {}  # by a fragment's first stream
 
-    @torch.no_grad()
+    @takes_columns
     def observe(self, trajectories: Batch) -> None:
         """Bring both normalisers up to date with a fresh [T, envs] fragment."""
-        fragment = self.on_device(trajectories)
+        fragment = self._placed(trajectories)
         flags = self._inputs.count_fragment(fragment)
         valid, returns = flags["valid"], np.zeros(flags["valid"].shape)
-        rows = to_tensors(rows_at(opened(fragment), valid.nonzero(), valid.shape))
-        returns[valid] = as_array(self._error(rows))
+        rows = rows_at(read_by(self._error, fragment), valid.nonzero(), valid.shape)
+        returns[valid] = as_array(self._evaluated("_error", rows))
         running = self._running_returns.get(flow.first_stream(flags), np.zeros(0))
         if len(running) != valid.shape[1]:
             running = np.zeros(valid.shape[1])
@@ -53,8 +52,8 @@ class Novelty(LearnedRewardModel):
         super().load_state_dict(state)
         self._running_returns = {stream: returns.copy() for stream, returns in state["running_returns"].items()}
 
-    def compute_reward(self, rows: Columns) -> Tensor:
-        return self._error(rows) / float(self._returns.deviation)
+    def _bonus(self, rows: Columns) -> Tensor:
+        return self._error(rows) / self._returns.spread.float()
 
     def _error(self, rows: Columns) -> Tensor:
         raise NotImplementedError

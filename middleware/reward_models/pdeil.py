@@ -44,6 +44,7 @@ class PdeilRewardModel(Demonstrated):
     takes_images = False
     needs_float64 = True  # a covariance of states far from the expert's has no root in float32
     clip = math.inf
+    compile = False  # its fit to the policy is made anew for each fragment
 
     def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset) -> None:
         super().__init__(cfg, envs)

@@ -6,9 +6,9 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from engine.data.batch import Batch, to_tensors
-from engine.data.columns import Columns, row_count, select
+from engine.data.columns import Columns
 from middleware.reward_models.distillation import distillation_error, distillation_networks
+from middleware.reward_models.marks import reads, row_wise
 from middleware.reward_models.novelty import Novelty
 from middleware.reward_models.settings import settings_for
 
@@ -30,17 +30,20 @@ class RndRewardModel(Novelty):
     def __init__(self, cfg: Mapping[str, Any], observation_space: Space) -> None:
         super().__init__(cfg, settings_for(cfg, self.name), observation_space)
 
-    def update(self, batch: Batch) -> dict[str, float]:
-        seen = self._inputs(self.on_device(to_tensors(batch)["next_obs"]))
-        loss = self._one_pass(
-            row_count(seen),
-            self.settings.batch_size,
-            lambda rows: distillation_error(self.networks, select(seen, rows)).mean(),
-        )
-        return {"loss": loss}
+    @row_wise
+    @reads("next_obs")
+    def compute_reward(self, rows: Columns) -> Tensor:
+        return self._bonus(rows)
+
+    @row_wise
+    @reads("next_obs")
+    def compute_loss(self, rows: Columns) -> Tensor:
+        return self._error(rows)
 
     def make_networks(self) -> dict[str, nn.Module]:
         return distillation_networks(self._inputs, self.settings)
 
+    @row_wise
+    @reads("next_obs")
     def _error(self, rows: Columns) -> Tensor:
         return distillation_error(self.networks, self._inputs(rows["next_obs"]))

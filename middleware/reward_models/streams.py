@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.columns import Columns, merge_axes, select
+from engine.data.columns import Columns, map_columns, merge_axes
 from engine.data.transfers import device_of, take_rows
 from middleware import flow
 
@@ -20,9 +20,9 @@ def flags_of(fragment: Columns) -> Columns:
 
 def rows_at(columns: Any, places: tuple[np.ndarray, ...], shape: tuple[int, ...]) -> Any:
     """The rows at these places along the first one or two axes, which have this `shape`. They may not be a copy."""
-    if device_of(columns) is None:
-        return select(columns, places)
     columns, numbers = merge_axes(columns) if len(shape) == 2 else columns, np.ravel_multi_index(places, shape)
+    if device_of(columns) is None:
+        return map_columns(lambda each: each.take(numbers, 0) if type(each) is np.ndarray else each[numbers], columns)
     return columns if np.array_equal(numbers, np.arange(np.prod(shape))) else take_rows(columns, numbers)
 
 

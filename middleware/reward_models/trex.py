@@ -16,6 +16,7 @@ from engine.errors import ConfigError
 from middleware.collect.recording import Behaviour, recorded
 from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.inputs import InputNetwork
+from middleware.reward_models.marks import row_wise
 
 _SAMPLE = 4096  # rows that the reward's mean and deviation are taken over
 
@@ -31,10 +32,19 @@ class TrexRewardModel(Demonstrated):
     ending_bias = "has an arbitrary zero, so it may pay for ending an episode, or for not ending it"
     needs_rewards = True
 
+    @row_wise
     def compute_reward(self, rows: Columns) -> Tensor:
         """The lowest of the networks', since each goes its own way where there was no data."""
         fitted = self.fitted
         return ((self._raw(self.features(rows)) - fitted["mean"]) / fitted["deviation"]).amin(1)
+
+    def compute_loss(self, rows: Columns) -> Tensor:
+        """Of each network, on snippets of its own."""
+        losses = []
+        for name, network in self.networks.items():
+            worse, better = network(rows[name].features).reshape(2, *rows[name].real.shape)
+            losses.append(ranking_loss(worse, better, rows[name].real, self.settings.output_penalty))
+        return torch.stack(losses)
 
     def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
         """Episodes, and a score for each. Only the order of the scores counts."""
@@ -52,17 +62,18 @@ class TrexRewardModel(Demonstrated):
             self._note_terminations()
         lengths, features = np.array([row_count(each) for each in episodes]), self._inputs.of(concatenate(episodes))
         for _ in range(self.settings.updates):
-            losses = []
-            for network in self.networks.values():
-                rows, real = map(self.on_device, self._snippets(lengths, scores))
-                worse, better = network(select(features, rows.flatten())).reshape(rows.shape)
-                losses.append(ranking_loss(worse, better, real, self.settings.output_penalty))
-            loss = self.optimize(torch.stack(losses).mean())
+            drawn = {name: self._snippets(lengths, scores) for name in self.networks}
+            stats = self.learn_on_batch(
+                {
+                    name: Columns(features=select(features, self.on_device(rows.ravel())), real=real)
+                    for name, (rows, real) in drawn.items()
+                }
+            )
         with torch.no_grad():
             rewards = self._raw(select(features, self.on_device(self._draw(lengths.sum(), _SAMPLE))))
-        return {"loss": loss.item(), "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
+        return {**stats, "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
 
-    def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows of [worse and better, pairs, steps], and which of [pairs, steps] are not padding."""
         rng, order = self.rng, np.argsort(scores, kind="stable")
         first_better = np.searchsorted(scores[order], scores[order], side="right")
@@ -71,9 +82,9 @@ class TrexRewardModel(Demonstrated):
         pairs = order[np.stack([lower, rng.integers(first_better[lower], len(order))])]
         length = np.minimum(lengths[pairs].min(0), self.settings.snippet_length)
         starts = (np.cumsum(lengths) - lengths)[pairs] + rng.integers(lengths[pairs] - length + 1)
-        steps = np.arange(length.max())
+        steps = np.arange(min(lengths.max(), self.settings.snippet_length))
         real = steps < length[:, None]
-        return torch.from_numpy(starts[..., None] + steps * real), torch.from_numpy(real)
+        return starts[..., None] + steps * real, real
 
     def _raw(self, features: Columns) -> Tensor:
         return torch.cat([network(features) for network in self.networks.values()], dim=1)

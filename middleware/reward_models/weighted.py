@@ -40,6 +40,9 @@ class Weighted:
     def works_on_device(self) -> bool:
         return bool(getattr(self.model, "works_on_device", False))
 
+    def takes_columns(self, method: str) -> bool:
+        return getattr(getattr(self.model, method, None), "takes_columns", False)
+
     def part(self, batch: Batch, reward: np.ndarray, env_step: int) -> np.ndarray:
         """What this model adds to the rows' `reward`, or puts in its place."""
         batch, result = self._estimated(batch)
@@ -71,6 +74,8 @@ class Weighted:
         A loop over the batch gives rows. If the first call then fails, the method may want the columns' names, which
         is what a loop over any other batch gives.
         """
+        if type(batch) is Columns:
+            return batch, method(batch)
         if (key := getattr(method, "__name__", None)) in self._wants_names:
             return batch, method(batch if self._wants_names[key] else Rows.of(batch))
         rows = Rows.of(make_batch(copied(opened(batch))))

@@ -5,7 +5,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from engine.compiler.compilers import MismatchError, PythonStateError
 from engine.compiler.native.building import missing_compiler
 from engine.compiler.user_code import users_line, with_line
 from engine.data.jit import load_numba
-from engine.devices import has_graphs
+from engine.devices import choose_device, has_graphs
 from engine.errors import ConfigError, TreadleError
 from engine.notices import Notices
 from policies.core.runtime import Runtime
@@ -155,7 +155,7 @@ class CompilePlan:
             self._stop_if_required(reason := f"its compiled {name} is not the eager one: {error}")
             self._go_eager(name, reason)
         except Exception as error:
-            if name == UPDATE and isinstance(error, TreadleError):
+            if name != ACTING and isinstance(error, TreadleError):
                 raise
             reason = f"compiling failed with {type(error).__name__}: {in_one_line(error)}"
             if name == UPDATE:
@@ -171,6 +171,15 @@ class CompilePlan:
         self.compiles_acting &= name != ACTING
         does = {UPDATE: "runs eagerly", ACTING: "acts through torch"}.get(name, f"runs its {name} eagerly")
         self.warn(f"{does}: {reason}")
+
+
+def plan_beside_policy(name: str, runtime: Runtime, device: torch.device, work: float) -> CompilePlan:
+    """For another learner of the run. It never stops the run, and leaves it to the policy to miss a compiler."""
+    if device.type != choose_device(runtime.device).type:  # a run on a device uses no C++
+        runtime = replace(runtime, compile=False)
+    plan = CompilePlan(name, runtime, device, work=work, on_trial=True)
+    plan.compiles &= plan.compiles_acting
+    return plan
 
 
 def _with_users_line(reason: str, error: Exception) -> str:

@@ -19,5 +19,5 @@ class EnsembleMLP(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            features = torch.baddbmm(bias, F.silu(features) if layer else features, weight)
+            features = torch.bmm(F.silu(features) if layer else features, weight) + bias
         return features

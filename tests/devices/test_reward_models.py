@@ -61,7 +61,8 @@ def config_with(model, device):
     data = {"data": saved(played(Wide(), 6))} if "data" in with_model(model, Wide) else {}
     small = {"batch_size": 8} if model not in WITHOUT_NETWORKS else {}
     small |= {"ridge": 100} if model == "pdeil" else {}  # or in so many dimensions every reward is 0
-    return treadle.load_config("ppo", f"run.device={device}", reward_model={**quick(model), **small}, env=Wide, **data)
+    run = {"device": device, "compile": device != "cpu" and "auto"}
+    return treadle.load_config("ppo", run=run, reward_model={**quick(model), **small}, env=Wide, **data)
 
 
 def estimated(name, device):

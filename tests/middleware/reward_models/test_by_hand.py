@@ -80,7 +80,7 @@ def test_icms_forward_weight_is_that_models_share_of_the_features_gradient(weigh
     set_line(icm.networks.dynamics, 1, 0, 0)
     icm.networks.inverse.head.layers[0].weight.data = torch.tensor([[0.0, 0], [-2, 1]])
     icm.networks.inverse.head.layers[0].bias.data.zero_()
-    loss = icm._loss(icm._read(to_tensors(Columns(steps([1], [1]), next_obs=np.float32([[2]])))))
+    loss = icm.compute_loss(to_tensors(Columns(steps([1], [1]), next_obs=np.float32([[2]]))))
     # The features are 2 and 4, so both logits are 0. A bias moves the right one by -2 + 1, and the loss by a half.
     # It moves the prediction, which is 2 short, but not the target: that would cancel.
     (gradient,) = torch.autograd.grad(loss, embed.layers[0].bias)
@@ -196,7 +196,7 @@ def test_the_ranking_loss():
 def test_snippets_are_of_equal_length_from_one_episode_each_and_never_from_a_tie():
     trex = model("trex", [0], snippet_length=3, batch_size=500)
     lengths, scores = np.array([2, 5, 4, 6]), np.array([0.0, 1, 1, 2])
-    (worse, better), real = (each.numpy() for each in trex._snippets(lengths, scores))
+    (worse, better), real = trex._snippets(lengths, scores)
     episode = np.repeat(range(4), lengths)
     assert all((episode[rows] == episode[rows[:, :1]]).all() for rows in (worse, better))
     pairs = set(zip(episode[worse[:, 0]].tolist(), episode[better[:, 0]].tolist(), real.sum(1).tolist(), strict=True))

@@ -4,7 +4,6 @@ import numpy as np
 
 from engine.data.batch import as_array
 from engine.data.columns import Columns, map_columns, row_count, select, take
-from engine.data.returns import trace_ends
 from engine.data.transfers import device_of, take_rows, to_device
 
 
@@ -21,17 +20,18 @@ def shuffled_streams(rows: Columns, size: int, rng: np.random.Generator) -> list
 
 
 def shuffled_sequences(rows: Columns, size: int, length: int, rng: np.random.Generator) -> list[Columns]:
-    """Whole sequences, each of up to `length` rows from one episode, and `cut` at its last.
+    """Minibatches of `size` rows, in sequences of `length` rows that follow each other, each `cut` at its last.
 
-    A sequence goes to the minibatch in which its first row falls, so sizes are off by less than `length`.
+    If `length` does not divide `size`, each minibatch ends with a shorter one. So all but the last have one shape.
     """
-    ends, numbers = as_array(trace_ends(rows)), np.arange(row_count(rows))
-    piece_start = np.maximum.accumulate(np.where(np.roll(ends, 1), numbers, 0))
-    cut = ends | ((numbers - piece_start + 1) % length == 0)
-    sequences = _shuffled_runs(cut, rng)
-    starts = np.cumsum([0, *map(len, sequences[:-1])])
-    bounds = starts[1:][np.diff(starts // size) > 0]
-    return _split(Columns(rows, cut=cut), np.concatenate(sequences), bounds.tolist())
+    count = row_count(rows)
+    starts = np.flatnonzero(np.arange(count) % size % length == 0)
+    lengths, shuffled = np.diff(starts, append=count), starts.copy()
+    for each in np.unique(lengths):
+        shuffled[lengths == each] = rng.permutation(starts[lengths == each])
+    cut = as_array(rows["cut"]).copy()
+    cut[starts - 1] = True
+    return _in_parts(Columns(rows, cut=cut), np.arange(count) + np.repeat(shuffled - starts, lengths), size)
 
 
 def _shuffled_runs(last: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:

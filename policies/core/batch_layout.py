@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from engine.data.columns import Columns, row_count
+from engine.data.columns import Columns, leaves, row_count
 from engine.errors import TreadleError
+from policies.execution.compile_plan import UPDATE
+from policies.networks.layout import Layout
 
 if TYPE_CHECKING:
     from policies.core.built import BuiltPolicy
+
+_MOST_STEPS = 128
 
 
 def check_layout(policy: BuiltPolicy, batch: Columns) -> None:
@@ -24,6 +28,22 @@ def check_layout(policy: BuiltPolicy, batch: Columns) -> None:
             f"{type(policy).__name__} needs a multiple of {policy.batch_multiple} rows, and got {row_count(batch)}. "
             "Change policy.learn.batch_size."
         )
+
+
+def with_layout(policy: BuiltPolicy, batch: Columns) -> Columns:
+    """Rows in time order, ready for a compiled update."""
+    if not batch.keys() >= {"terminated", "truncated", "cut"}:
+        return batch
+    layout, plan = (
+        Layout.measure(batch, unrolls=any("state_in" in path for path, _ in leaves(batch))),
+        policy.compile_plan,
+    )
+    if layout.steps <= _MOST_STEPS:
+        return layout.added_to(batch)
+    plan.mismatches[UPDATE] = reason = f"its memory is unrolled for over {_MOST_STEPS} steps, which is slow to compile"
+    plan.stay_eager(reason)
+    plan.say(f"runs eagerly: {reason}")
+    return batch
 
 
 def _check_sequences(policy: BuiltPolicy, batch: Columns) -> None:

@@ -25,7 +25,7 @@ from engine.seeding import seeded_weights
 from policies.core import defaults as default_hooks
 from policies.core.adaptation import Params, inner_step, trainable
 from policies.core.agent_assignment import AgentAssignment, OtherAgents
-from policies.core.batch_layout import check_layout
+from policies.core.batch_layout import check_layout, with_layout
 from policies.core.coefficients import Coefficients
 from policies.core.contract import Gradients, Policy, Recipe, Stages
 from policies.core.hooks import HOOK_NAMES, TRACED_IN_ACTING, TRACED_IN_UPDATE, Hook, HookArguments, Hooks, P
@@ -37,6 +37,7 @@ from policies.core.targets import Target
 from policies.core.unused import check_learning_settings, hooks_read
 from policies.execution.actor import Actor
 from policies.execution.compile_plan import CompilePlan
+from policies.execution.compiled import Compiled
 from policies.execution.policy_plan import plan_for
 from policies.execution.policy_updater import PolicyUpdater
 from policies.extensible import is_own_key
@@ -107,6 +108,7 @@ class BuiltPolicy(Policy, Generic[S_co]):
         self.coefs = Coefficients(dict(self.cfg.learn), self.device)
         self.env_step = 0
         self.targets: list[Target] = []
+        self.compiled_functions: dict[str, Compiled] = {}  # those of its hooks, by name
         self._lock = threading.RLock()
         self._has_own_seed = seed is not None
         self._masked = has_mask(observation_space)
@@ -474,7 +476,8 @@ class BuiltPolicy(Policy, Generic[S_co]):
         """Compiled code moves a batch to the device by itself."""
         if not self.compile_plan.compiles:
             return self._rows(batch)
-        return self._rows(batch, opened if self.compile_plan.uses_graphs else to_arrays)
+        rows = self._rows(batch, opened if self.compile_plan.uses_graphs else to_arrays)
+        return with_layout(self, rows) if self.needs_order else rows
 
     def _rows(self, batch: Any, read: Callable[[Any], Columns] | None = None) -> Columns:
         rows = (read or to_tensors)(batch)

@@ -31,8 +31,6 @@ def plan_for(policy: BuiltPolicy, consent: Mapping[str, bool | None]) -> Compile
     )
     if names := sorted(refused & (TRACED_IN_UPDATE | _NETWORKS)):
         plan.stay_eager(f"compile is false for your own {' and '.join(names)}")
-    elif policy.recurrent and not policy.takes_sequences:
-        plan.stay_eager("its model is recurrent, and how far that is unrolled differs from batch to batch")
     plan.settle()
     return plan
 

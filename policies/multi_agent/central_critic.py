@@ -28,7 +28,8 @@ from policies.on_policy.actor_critic import (
     with_initial_std,
 )
 from policies.on_policy.ppo import PPOPolicy, ppo_loss
-from policies.on_policy.prediction import Prediction, head_inputs, values_along
+from policies.on_policy.prediction import Prediction, head_inputs
+from policies.on_policy.values import values_along
 
 
 def check_agents(policy: BuiltPolicy[CA2CSettings | MAPPOSettings]) -> None:

@@ -88,7 +88,6 @@ def with_moa(base: type[BuiltPolicy], name: str, settings: type[S]) -> type[Buil
         stages={"influence_estimator": {"type": "influence_estimator", "after": "StepCollector"}},
         before_init=check_agents,
         before_loss_init=add_model,
-        after_init=lambda policy: policy.compile_plan.stay_eager("its model of the other agents is recurrent"),
         extra_action_out_fn=record_behaviour,
         postprocess_fn=postprocess,
         loss_fn=loss,

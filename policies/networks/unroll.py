@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from engine.data.columns import Columns, map_columns, merge_axes, row_count, select
-from engine.data.returns import trace_continues
+from engine.data.returns import trace_continues, trace_ends
+from policies.networks.layout import Layout, Pick, at_next_obs, flagged_rows, picking, where_rows
 
 
 def unroll(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
@@ -17,6 +18,47 @@ def unroll(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
     A piece is a run of rows from one stream and one episode. Each starts from its first row's `state_in`, and takes
     one more step on its last `next_obs`, so that step sees the state from before any reset.
     """
+    layout = Layout.of(batch)
+    return _side_by_side(model, batch, layout) if layout and layout.steps else _packed(model, batch)
+
+
+def _side_by_side(model: Any, batch: Columns, layout: Layout) -> tuple[Tensor, Tensor]:
+    """In fixed shapes: each sequence runs for all the steps, and takes the stored state wherever a piece starts."""
+    count, device = len(batch.cut), batch.cut.device
+    starts_sequence, starts_piece = (_after(ends) for ends in (batch.cut, trace_ends(batch)))
+    starts = flagged_rows(starts_sequence, layout.sequences)
+    grid = (starts + torch.arange(layout.steps, device=device).unsqueeze(1)).flatten()
+    # A step past its sequence's end is not read. Past the batch's end it takes row 0, where a piece starts.
+    on_grid = picking(torch.where(grid < count, grid, 0))
+
+    def by_step(column: Tensor) -> tuple[Tensor, ...]:
+        return column.split(layout.sequences)
+
+    stored = map_columns(lambda column: by_step(on_grid(column)), batch.state_in)
+    resets, state, outputs, states = by_step(on_grid(starts_piece)), select(stored, 0), [], []
+    for step, encoded in enumerate(by_step(model.encode(map_columns(on_grid, batch.obs)))):
+        state = map_columns(partial(where_rows, resets[step]), select(stored, step), state)
+        output, state = model.remember(encoded, state)
+        outputs.append(output)
+        states.append(state)
+    sequence = starts_sequence.cumsum(0) - 1
+    place = (torch.arange(count, device=device) - starts.index_select(0, sequence)) * layout.sequences + sequence
+    features = torch.cat(outputs).index_select(0, place)
+
+    def one_step_on(pick: Pick) -> Tensor:
+        state = map_columns(lambda *parts: torch.cat(parts).index_select(0, pick(place)), *states)
+        return model.remember(model.encode(map_columns(pick, batch.next_obs)), state)[0]
+
+    with torch.no_grad():
+        return features, at_next_obs(batch, features, one_step_on)
+
+
+def _after(ends: Tensor) -> Tensor:
+    return torch.cat([ends.new_ones(1), ends[:-1]])
+
+
+def _packed(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
+    """With no padding, in shapes that depend on where the pieces end."""
     continues = trace_continues(batch)
     count = len(continues)
     lasts = np.append(np.flatnonzero(~continues[:-1]), count - 1)
@@ -60,13 +102,9 @@ def burn_in(model: Any, sequences: Columns, steps: int) -> Any:
     state = select(sequences.state_in, np.s_[:, 0])
     if steps:
         for step, encoded in enumerate(_encoded_steps(model, select(sequences.obs, np.s_[:, :steps]))):
-            state = map_columns(partial(_where, sequences.valid[:, step]), model.remember(encoded, state)[1], state)
+            state = map_columns(partial(where_rows, sequences.valid[:, step]), model.remember(encoded, state)[1], state)
     return state
 
 
 def _encoded_steps(model: Any, obs: Any) -> tuple[Tensor, ...]:
     return model.encode(merge_axes(obs)).unflatten(0, (row_count(obs), -1)).unbind(1)
-
-
-def _where(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    return torch.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)

@@ -13,20 +13,21 @@ from policies.on_policy.actor_critic import (
     actor_critic_loss,
     actor_critic_model,
     check_model,
+    record_value,
     sample_with_memory,
 )
 from policies.on_policy.prediction import Prediction, predict_rows
 from policies.on_policy.settings import A2CSettings
+from policies.on_policy.values import critic_values
 
 
 @across_episodes
 def add_advantages(
     policy: BuiltPolicy[A2CSettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
 ) -> dict[str, Any]:
-    critic = predict_rows(policy, batch)
-    advantage, value_target = gae(
-        batch.reward, batch.discount, trace_continues(batch), critic.value, critic.next_value(), policy.cfg.gae_lambda
-    )
+    continues = trace_continues(batch)
+    values = critic_values(policy, batch, continues)
+    advantage, value_target = gae(batch.reward, batch.discount, continues, *values, policy.cfg.gae_lambda)
     return {"advantage": advantage, "value_target": value_target}
 
 
@@ -42,6 +43,7 @@ A2CPolicy = build_policy(
     make_model=actor_critic_model,
     before_loss_init=check_model,
     action_sampler_fn=sample_with_memory,
+    extra_action_out_fn=record_value,
     postprocess_fn=add_advantages,
     loss_fn=a2c_loss,
     compile=True,

@@ -50,11 +50,25 @@ def require_method(policy: BuiltPolicy, method: str) -> None:
 
 
 def sample_with_memory(policy: BuiltPolicy, step: Columns) -> dict[str, Any]:
-    if not policy.recurrent:
-        return sample_action(policy, step)
-    features, state = policy.model.remember(policy.model.encode(step.obs), step.state)
-    distribution = policy.distribution(step.obs, policy.model(features))
-    return {**draw_action(distribution, step), "state": state}
+    """If the critic shares the actor's layers, its `value` comes for little more, and is given too."""
+    model = policy.model
+    if policy.recurrent:
+        features, state = model.remember(model.encode(step.obs), step.state)
+        sampled = {**draw_action(policy.distribution(step.obs, model(features)), step), "state": state}
+        return {**sampled, "value": model.value(features)} if step.explore and hasattr(model, "value") else sampled
+    if step.explore and hasattr(model, "forward_with_value") and "model_noise" not in step:
+        outputs, value = model.forward_with_value(step.obs)
+        return {**draw_action(policy.distribution(step.obs, outputs), step), "value": value}
+    return sample_action(policy, step)
+
+
+def record_value(policy: BuiltPolicy, step: Columns, sampled: Columns) -> dict[str, Tensor]:
+    """For `critic_values`. An episode may outlast an update, and then its values would be of no use."""
+    return {"value": sampled.value} if "value" in sampled and policy.cfg.collect.episodes is None else {}
+
+
+def record_behaviour_and_value(policy: BuiltPolicy, step: Columns, sampled: Columns) -> dict[str, Tensor]:
+    return record_behaviour(policy, step, sampled) | record_value(policy, step, sampled)
 
 
 def record_behaviour(policy: BuiltPolicy, step: Columns, sampled: Columns) -> dict[str, Tensor]:

@@ -6,17 +6,20 @@ Each function here wraps one of an actor-critic's hooks, which it leaves as it i
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.returns import gae
 from policies.core.built import BuiltPolicy
 from policies.core.hooks import Hook, Loss, across_episodes, reads_settings
 from policies.losses.policy_gradient import squared_error
 from policies.on_policy.actor_critic import ACTOR_CRITIC_KEYS, actor_critic_model, check_model, require_method
-from policies.on_policy.prediction import head_inputs, predict_rows
+from policies.on_policy.prediction import predict_rows
 from policies.on_policy.settings import PPOSettings
+from policies.on_policy.values import critic_values
 
 
 @reads_settings(*ACTOR_CRITIC_KEYS)
@@ -43,9 +46,9 @@ def with_bonus_advantage(add_advantages: Hook) -> Hook:
             policy.compile_plan.warn(
                 "has a bonus_head, but no reward model gives it a bonus. Set policy.bonus_head=null"
             )
-        bonus, inputs = batch.get("bonus", torch.zeros_like(batch.reward)), head_inputs(policy, batch, policy.model)
-        columns = add_advantages(policy, Columns(batch, reward=batch.reward - bonus), other_agent_batches, inputs)
-        bonus_advantage, target = _bonus_gae(policy, batch, bonus, head.discount_factor, *inputs)
+        bonus = batch.get("bonus", torch.zeros_like(batch.reward))
+        columns = add_advantages(policy, Columns(batch, reward=batch.reward - bonus), other_agent_batches)
+        bonus_advantage, target = _bonus_gae(policy, batch, bonus, head.discount_factor)
         advantage = head.env_weight * columns["advantage"] + head.bonus_weight * bonus_advantage
         return {**columns, "advantage": advantage, "bonus_value_target": target}
 
@@ -66,10 +69,9 @@ def with_bonus_value_loss(actor_critic_loss: Hook) -> Hook:
 
 
 def _bonus_gae(
-    policy: BuiltPolicy[PPOSettings], batch: Columns, bonus: Tensor, gamma: float, now: Any, then: Any
-) -> tuple[Any, Any]:
+    policy: BuiltPolicy[PPOSettings], batch: Columns, bonus: Tensor, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Novelty does not end with the episode: these sums run on into the next one."""
-    value = policy.model.bonus_value(now)
-    next_value = torch.where(batch.cut, policy.model.bonus_value(then), value.roll(-1))
-    discount = torch.full_like(value, gamma)
-    return gae(bonus, discount, ~batch.cut, value, next_value, policy.cfg.gae_lambda)
+    continues = ~as_array(batch.cut)
+    value, next_value = critic_values(policy, batch, continues, "bonus_value")
+    return gae(bonus, np.full_like(value, gamma), continues, value, next_value, policy.cfg.gae_lambda)

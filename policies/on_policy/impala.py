@@ -19,7 +19,7 @@ from policies.on_policy.actor_critic import (
     record_behaviour,
     sample_with_memory,
 )
-from policies.on_policy.prediction import Prediction, predict_rows
+from policies.on_policy.prediction import Prediction, next_values_in_order, predict_rows
 from policies.on_policy.settings import IMPALASettings
 
 
@@ -35,10 +35,8 @@ def corrected_returns(
 ) -> tuple[Tensor, Tensor]:
     """Advantages and value targets for the policy that gives the batch's actions this `log_prob`."""
     ratio = (log_prob - batch.log_prob).exp()
-    settings = dict(policy.cfg.vtrace)
-    return vtrace(
-        batch.reward, batch.discount, ~trace_ends(batch), critic.value, critic.next_value(), ratio, **settings
-    )
+    next_value, settings = next_values_in_order(policy, batch, critic), dict(policy.cfg.vtrace)
+    return vtrace(batch.reward, batch.discount, ~trace_ends(batch), critic.value, next_value, ratio, **settings)
 
 
 def impala_loss(policy: BuiltPolicy[IMPALASettings], batch: Columns) -> Loss:

@@ -16,24 +16,21 @@ from policies.on_policy.actor_critic import (
     adapt_kl,
     behaviour_of,
     combined_loss,
-    record_behaviour,
+    record_behaviour_and_value,
     sample_with_memory,
     with_kl_penalty,
 )
-from policies.on_policy.prediction import Prediction, head_inputs, predict_rows, values_along
+from policies.on_policy.prediction import Prediction, predict_rows
 from policies.on_policy.settings import PPOSettings
+from policies.on_policy.values import critic_values
 
 
 @across_episodes
 def add_advantages(
-    policy: BuiltPolicy[PPOSettings],
-    batch: Columns,
-    other_agent_batches: Mapping[str, Columns],
-    inputs: tuple[Any, Any] | None = None,
+    policy: BuiltPolicy[PPOSettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
 ) -> dict[str, Any]:
-    now, then = inputs or head_inputs(policy, batch, policy.model)
     continues, value_clip = trace_continues(batch), policy.cfg.learn.value_clip
-    value, next_value = values_along(policy.model.value, now, then, continues)
+    value, next_value = critic_values(policy, batch, continues)
     advantage, target = gae(batch.reward, batch.discount, continues, value, next_value, policy.cfg.gae_lambda)
     if value_clip is not None and abs(target).mean() > 100 * value_clip:
         policy.compile_plan.warn("has a value_clip far below the size of its returns, so its critic will learn slowly")
@@ -66,7 +63,7 @@ PPOPolicy = build_policy(
     make_model=bonus_head.make_model,
     before_loss_init=bonus_head.check_heads,
     action_sampler_fn=sample_with_memory,
-    extra_action_out_fn=record_behaviour,
+    extra_action_out_fn=record_behaviour_and_value,
     postprocess_fn=bonus_head.with_bonus_advantage(add_advantages),
     prepare_batch_fn=standardize_advantages,
     loss_fn=bonus_head.with_bonus_value_loss(ppo_loss),

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from engine.data.batch import as_array
 from engine.data.columns import Columns, map_columns
-from engine.errors import TreadleError
 from policies.core.built import BuiltPolicy
+from policies.core.model_choice import layers_with_modes
 from policies.networks.distributions import ActionDistribution
+from policies.networks.layout import at_next_obs
 from policies.networks.unroll import unroll
 
 
@@ -27,17 +26,6 @@ def head_inputs(policy: BuiltPolicy, batch: Columns, model: Any) -> tuple[Any, A
     return unroll(model, batch) if policy.recurrent else (batch.obs, batch.next_obs)
 
 
-def values_along(value_of: Callable[[Any], Tensor], now: Any, then: Any, continues: np.ndarray) -> tuple[Any, Any]:
-    """Each row's value and its next one, as arrays. Where a row `continues`, that is the following row's own."""
-    ends = np.flatnonzero(~continues)
-    values = as_array(value_of(map_columns(lambda rows, nexts: torch.cat([rows, nexts[ends]]), now, then)))
-    if values.ndim != 1:
-        raise TreadleError(f"The model's value should return [batch], not {list(values.shape)}. Squeeze its last axis.")
-    following = np.arange(1, len(continues) + 1)
-    following[ends] = len(continues) + np.arange(len(ends))
-    return values[: len(continues)], values[following]
-
-
 def predict_rows(policy: BuiltPolicy, batch: Columns, model: Any = None) -> Prediction:
     """Run the policy's model, or another such as its target, on every row. A recurrent one is unrolled."""
     model = policy.model if model is None else model
@@ -50,3 +38,11 @@ def predict_rows(policy: BuiltPolicy, batch: Columns, model: Any = None) -> Pred
             return model.value(then)
 
     return Prediction(policy.distribution(batch.obs, outputs), value, next_value, now)
+
+
+@torch.no_grad()
+def next_values_in_order(policy: BuiltPolicy, batch: Columns, predicted: Prediction) -> Tensor:
+    """`next_value()` for rows in time order, where most are the following row's `value`."""
+    if policy.recurrent or layers_with_modes(policy):  # with those, a row's value depends on the pass that it is in
+        return predicted.next_value()
+    return at_next_obs(batch, predicted.value, lambda pick: policy.model.value(map_columns(pick, batch.next_obs)))

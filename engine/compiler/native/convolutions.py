@@ -70,7 +70,8 @@ def _scattered(patches: Tensor, x: Tensor, windows: _Windows) -> Tensor:
     total = x.new_zeros(shape)
     places = windows.over(total, windows.sides(x))
     for offset in product(*map(range, windows.kernel)):  # within one, no two places overlap
-        places[:, *offset].add_(patches.view(places.shape)[:, *offset])
+        index: tuple[slice | int, ...] = (slice(None), *offset)
+        places[index].add_(patches.view(places.shape)[index])
     for axis, width in enumerate(windows.padding, start=2):
         total = total.narrow(axis, width, x.shape[axis])
     return total

@@ -186,6 +186,18 @@ def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return torch.where((x == x.amax(dim, True)) | (x != x), places, x.shape[dim]).amin(dim, keepdim)
 
 
+def _searchsorted(ordered: Tensor, values: Tensor, **how: Any) -> Any:
+    """Among few whole numbers, counting the smaller ones is quicker than calling torch."""
+    if (
+        how
+        or ordered.ndim != 1
+        or not ordered.dtype is values.dtype is torch.int64
+        or len(ordered) * values.numel() > 2**16
+    ):
+        return NotImplemented
+    return (ordered < values.unsqueeze(-1)).sum(-1)
+
+
 def _long_sum(
     total: Callable[..., Tensor], x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
@@ -235,6 +247,7 @@ _EXPANSIONS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_backward,
     aten.argmax.default: _argmax,
+    aten.searchsorted.Tensor: _searchsorted,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
     aten.constant_pad_nd.default: _pad,
     aten.slice_backward.default: lambda grad, shape, *how: _placed(grad, shape, lambda whole: aten.slice(whole, *how)),

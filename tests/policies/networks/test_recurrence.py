@@ -10,9 +10,13 @@ from torch import nn
 import treadle
 from engine import ConfigError, TreadleError, make_batch, make_envs, task
 from engine.data.batch import to_tensors
+from engine.data.columns import Columns
+from engine.data.returns import trace_ends
 from middleware import StepCollector, postprocessor, trainer
 from middleware.collect.rollout import initial_memory
 from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
+from policies.networks.layout import Layout
+from policies.networks.unroll import unroll
 from tests.helpers import Counter, Spy, config, counters, episode, joined, listed, run
 from tests.policies.batches import THREE, VECTOR, observations
 from treadle.config.algorithms import policy_class
@@ -112,7 +116,7 @@ def test_an_update_reaches_every_weight(preset, cell):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_lean_acting_equals_eager_and_the_eager_update_brings_no_warning(cell, said):
+def test_compiled_acting_equals_eager(cell):
     cfg = {"model": LSTM["model"] | {"memory": cell}}
     with task.start({"run": {"env_steps": 10**6}}):
         eager, compiled = (A3CPolicy(VECTOR, THREE, cfg, seed=0, compile=mode) for mode in (False, None))
@@ -124,11 +128,7 @@ def test_lean_acting_equals_eager_and_the_eager_update_brings_no_warning(cell, s
             action, state, _ = policy.compute_actions(observations(VECTOR, 4, seed), state)
         results.append({"action": action, **state})
     torch.testing.assert_close(*results)
-    assert (
-        compiled.compile_plan.compiles_acting,
-        compiled.compile_plan.compiles,
-        any(said("recurrent")),
-    ) == (True, False, False)
+    assert compiled.compile_plan.compiles_acting
 
 
 def test_a_loaded_agent_remembers_until_it_is_reset():
@@ -170,19 +170,60 @@ def test_ppos_critics_are_unrolled_from_the_stored_states():
     assert listed(batch, "bonus_value_target") == [0.625, 1.25, 2.5, 5, 10, 121]
 
 
-@pytest.mark.parametrize("batch_size", [4, None])
-def test_ppo_trains_on_whole_sequences_that_stop_at_every_end(batch_size):
+@pytest.mark.parametrize(
+    ("batch_size", "sizes", "wanted"),
+    [
+        (6, [6, 6, 3], [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10], [11], [12, 13, 14]]),
+        (None, [15], [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10], [11], [12, 13, 14]]),
+        (4, [4, 4, 4, 3], [[0, 1, 2], [3], [4, 5, 6], [7], [8, 9, 10], [11], [12, 13, 14]]),
+    ],
+)
+def test_ppo_shuffles_sequences_into_minibatches_of_one_size(batch_size, sizes, wanted):
     cfg = config("ppo", policy={"learn": {"sequence_length": 3, "batch_size": batch_size, "epochs": 1}})
     rows = joined(episode(range(7), "terminated"), episode([7, 8], "truncated"), episode(range(9, 15)))
     policy = Spy()
     policy.needs_order = True
-    run(trainer(cfg, policy), train_data=make_batch(rows | {"cut": np.isin(np.arange(15), [12, 14])}))
+    run(trainer(cfg, policy), train_data=make_batch(rows | {"cut": np.isin(np.arange(15), [10, 14])}))
     sequences = [
         part.tolist() for batch in policy.batches for part in np.split(batch.reward, np.flatnonzero(batch.cut) + 1)[:-1]
     ]
-    assert sequences != sorted(sequences) == [[0, 1, 2], [3, 4, 5], [6], [7, 8], [9, 10, 11], [12], [13, 14]]
-    assert all(abs(len(batch.reward) - (batch_size or 15)) < 3 for batch in policy.batches[:-1])
-    assert (len(policy.batches) > 2) == bool(batch_size)
+    assert sequences != sorted(sequences) == wanted
+    assert [len(batch.reward) for batch in policy.batches] == sizes
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_fixed_shapes_give_the_features_and_gradients_of_packed_pieces(seed):
+    rng, count, model = np.random.default_rng(seed), 40 + seed, Adder()
+    flags = {name: rng.random(count) < 0.02 * seed for name in ("terminated", "truncated", "cut")}
+    obs, others, state = (rng.integers(1, 9, (count, 1)).astype(np.float32) for _ in range(3))
+    next_obs = np.where(trace_ends(flags)[:, None], others, np.roll(obs, -1, 0))
+    rows = Columns(flags, obs=obs, next_obs=next_obs, state_in=state)
+    results = []
+    for batch in map(to_tensors, (rows, Layout.measure(rows, unrolls=True).added_to(rows))):
+        now, then = unroll(model, batch)
+        results.append([now, then, *torch.autograd.grad(now.square().sum(), model.scale)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("preset", "cell"), [("ppo", "lstm"), ("impala", "gru")])
+def test_a_compiled_update_equals_the_eager_one(preset, cell):
+    eager, batch = second_rollout(preset, cell=cell)
+    compiled = type(eager)(eager.observation_space, eager.action_space, eager.cfg.model_dump(), compile=True)
+    compiled.set_weights(eager.get_weights())
+    for turn in range(5):  # the ends move, and the last two calls are unchecked
+        batch["truncated"] = torch.arange(len(batch.cut)) % 4 == turn
+        assert compiled.learn_on_batch(batch) == pytest.approx(eager.learn_on_batch(batch), rel=1e-3, abs=1e-5)
+    assert (compiled.compile_plan.compiles, eager.compile_plan.compiles) == (True, False)
+    assert compiled.compile_plan.sizes["update"].compiled == {len(batch.cut)}
+
+
+def test_a_long_unroll_stays_eager_also_after_a_resume(said):
+    rows = episode([0] * 129) | {"cut": np.arange(129) == 128, "state_in": np.zeros((129, 1), np.float32)}
+    policy, resumed = (A2CPolicy(ONE_INPUT, TWO, model=Adder(), compile=True) for _ in range(2))
+    policy.learn_on_batch(rows | dict.fromkeys(["advantage", "value_target"], np.zeros(129, np.float32)))
+    resumed.load_state_dict(policy.state_dict())
+    assert any(said("unrolled for over 128 steps"))
+    assert not resumed.compile_plan.compiles
 
 
 def test_each_of_ppos_sequences_starts_from_the_state_that_acted():

@@ -18,9 +18,10 @@ from engine.runner.stage import stage
 from policies.core.agent_assignment import OtherAgents
 from policies.core.group import PolicyGroup
 from policies.losses.influence import influence
-from policies.multi_agent.moa import moa_inputs
+from policies.multi_agent.moa import MOA, moa_inputs
 from policies.multi_agent.settings import models_others
 from policies.on_policy.actor_critic import behaviour_of
+from policies.on_policy.blocks import in_blocks
 
 UNSEEN = -1
 
@@ -74,13 +75,8 @@ class _InfluenceEstimator:
         model, inputs = policy.model.other_agents, moa_inputs(policy, rows.obs, rows.action, rows.others)
         policy.set_training(False)
         state_in = self._run_along(name, fragment, model.encode(inputs).unflatten(0, layout))
-        own_log_probs = vars(behaviour_of(policy, rows))["scores"].log_softmax(1)
-        taken = inputs.own.clamp(0, model.own_count - 1)  # a row that is not valid holds any number
-        each = [
-            influence(predicted, own_log_probs, taken, policy.cfg.influence.divergence)
-            for predicted in model.counterfactuals(inputs, merge_axes(state_in))
-        ]
-        return to_arrays(state_in), to_arrays((torch.stack(each, 1) * rows.counted).sum(1).view(layout))
+        rows["state"] = merge_axes(state_in)
+        return to_arrays(state_in), in_blocks(policy, "influence", _influence, rows).influence.reshape(layout)
 
     def _run_along(self, name: str, fragment: Columns, encoded: Tensor) -> Columns:
         policy = self._policies[name]
@@ -96,6 +92,17 @@ class _InfluenceEstimator:
             state = {key: part * keep for key, part in model.remember(step, state)[1].items()}
         self._states[name] = to_arrays(state)
         return map_columns(lambda *parts: torch.stack(parts), *states)
+
+
+def _influence(policy: MOA, rows: Columns) -> dict[str, Tensor]:
+    model, inputs = policy.model.other_agents, moa_inputs(policy, rows.obs, rows.action, rows.others)
+    own_log_probs = vars(behaviour_of(policy, rows))["scores"].log_softmax(1)
+    taken = inputs.own.clamp(0, model.own_count - 1)  # a row that is not valid holds any number
+    each = [
+        influence(predicted, own_log_probs, taken, policy.cfg.influence.divergence)
+        for predicted in model.counterfactuals(inputs, rows.state)
+    ]
+    return {"influence": (torch.stack(each, 1) * rows.counted).sum(1)}
 
 
 @stage(

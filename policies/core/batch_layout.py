@@ -31,18 +31,18 @@ def check_layout(policy: BuiltPolicy, batch: Columns) -> None:
 
 
 def with_layout(policy: BuiltPolicy, batch: Columns) -> Columns:
-    """Rows in time order, ready for a compiled update."""
-    if not batch.keys() >= {"terminated", "truncated", "cut"}:
+    """Rows in time order, ready for an update. Without a memory, that is not worth waiting for a device."""
+    plan, unrolls = policy.compile_plan, any("state_in" in path for path, _ in leaves(batch))
+    is_wanted = policy.runtime.learners == 1 if unrolls else plan.compiles and not plan.uses_graphs
+    if not is_wanted or not batch.keys() >= {"terminated", "truncated", "cut"}:
         return batch
-    layout, plan = (
-        Layout.measure(batch, unrolls=any("state_in" in path for path, _ in leaves(batch))),
-        policy.compile_plan,
-    )
-    if layout.steps <= _MOST_STEPS:
+    if (layout := Layout.measure(batch, unrolls)).steps <= _MOST_STEPS:
         return layout.added_to(batch)
-    plan.mismatches[UPDATE] = reason = f"its memory is unrolled for over {_MOST_STEPS} steps, which is slow to compile"
-    plan.stay_eager(reason)
-    plan.say(f"runs eagerly: {reason}")
+    if plan.compiles:
+        reason = f"its memory is unrolled for over {_MOST_STEPS} steps, which is slow to compile"
+        plan.mismatches[UPDATE] = reason  # so that a resumed run does the same
+        plan.stay_eager(reason)
+        plan.say(f"runs eagerly: {reason}")
     return batch
 
 

@@ -474,9 +474,8 @@ class BuiltPolicy(Policy, Generic[S_co]):
 
     def _rows_to_update_on(self, batch: Any) -> Columns:
         """Compiled code moves a batch to the device by itself."""
-        if not self.compile_plan.compiles:
-            return self._rows(batch)
-        rows = self._rows(batch, opened if self.compile_plan.uses_graphs else to_arrays)
+        read = opened if self.compile_plan.uses_graphs else to_arrays
+        rows = self._rows(batch, read if self.compile_plan.compiles else None)
         return with_layout(self, rows) if self.needs_order else rows
 
     def _rows(self, batch: Any, read: Callable[[Any], Columns] | None = None) -> Columns:

@@ -48,7 +48,7 @@ def moa_loss(policy: MOA, batch: Columns) -> tuple[Tensor, Tensor]:
     model, labels = policy.model.other_agents, batch.moa.next_actions
     inputs = moa_inputs(policy, batch.obs, batch.action, batch.moa.actions)
     predicted = model(unroll(model, Columns(batch, obs=inputs, next_obs=inputs, state_in=batch.moa.state_in))[0])
-    chosen = [each.gather(1, labels[:, [index]].clamp(min=0)) for index, each in enumerate(predicted)]
+    chosen = [each.gather(1, label) for each, label in zip(predicted, labels.clamp(min=0).split(1, 1), strict=True)]
     guessed = torch.stack([each.argmax(1) for each in predicted], 1) == labels
     count = (labels >= 0).sum().clamp(min=1)
     return -(torch.cat(chosen, 1) * (labels >= 0)).sum() / count, guessed.sum() / count

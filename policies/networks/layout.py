@@ -1,6 +1,6 @@
 """Rows in time order, in shapes that compiled code can fix.
 
-Where episodes end differs from batch to batch. So before a compiled update the host counts them, and adds a column with
+Where episodes end differs from batch to batch. So before an update the host counts them, and adds a column with
 no values, whose shape says how much room they need. Which rows go where is then worked out in tensors.
 """
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.returns import trace_ends
-from engine.data.transfers import is_on_device
 
 Pick = Callable[[Tensor], Tensor]
 
@@ -34,9 +33,9 @@ class Layout(NamedTuple):
         """Sizes are rounded up to a few, since each is compiled."""
         count = len(batch.cut)
         room = count // _ROWS_FOR_AN_END
-        # A loss that is given its targets reads no next values. A device is not waited for if that can be helped.
-        counts_ends = "value_target" not in batch and not is_on_device(batch.cut)
-        ends = room if counts_ends and np.count_nonzero(trace_ends(batch)[:-1]) < room else count
+        # A loss that is given its targets reads no next values, and one size will do.
+        has_few = "value_target" not in batch and np.count_nonzero(as_array(trace_ends(batch))[:-1]) < room
+        ends = room if has_few else count
         if not unrolls:
             return cls(0, 0, ends)
         lengths = np.diff(np.flatnonzero(as_array(batch.cut)[:-1]), prepend=-1, append=count - 1)
@@ -73,11 +72,11 @@ def at_next_obs(batch: Columns, at_obs: Tensor, compute: Callable[[Pick], Tensor
     `compute` gives it for those, and is handed a function that picks them from a column.
     """
     ends, layout = or_last(trace_ends(batch)), Layout.of(batch)
-    room = layout.ends if layout else len(ends) if is_on_device(ends) else int(ends.sum())
-    if room >= len(ends):
+    if layout is None or layout.ends >= len(ends):
         computed = compute(lambda column: column)
     else:
-        computed = compute(picking(flagged_rows(ends, room))).index_select(0, (ends.cumsum(0) - 1).clamp(min=0))
+        at_ends = compute(picking(flagged_rows(ends, layout.ends)))
+        computed = at_ends.index_select(0, (ends.cumsum(0) - 1).clamp(min=0))
     return where_rows(ends, computed, torch.cat([at_obs[1:], at_obs[-1:]]))
 
 

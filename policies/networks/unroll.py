@@ -1,5 +1,6 @@
 """Running a recurrent model along time: on rows in order, one stream after another, or on [B, T] sequences."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,8 @@ from engine.data.returns import trace_continues, trace_ends
 from policies.networks.layout import Layout, Pick, at_next_obs, flagged_rows, picking, where_rows
 
 
-def unroll(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
-    """The model's features at each row's `obs`, and with no gradient at its `next_obs`.
+def unroll(model: Any, batch: Columns) -> tuple[Tensor, Callable[[], Tensor]]:
+    """The model's features at each row's `obs`, and a function for those at its `next_obs`, with no gradient.
 
     A piece is a run of rows from one stream and one episode. Each starts from its first row's `state_in`, and takes
     one more step on its last `next_obs`, so that step sees the state from before any reset.
@@ -22,7 +23,7 @@ def unroll(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
     return _side_by_side(model, batch, layout) if layout and layout.steps else _packed(model, batch)
 
 
-def _side_by_side(model: Any, batch: Columns, layout: Layout) -> tuple[Tensor, Tensor]:
+def _side_by_side(model: Any, batch: Columns, layout: Layout) -> tuple[Tensor, Callable[[], Tensor]]:
     """In fixed shapes: each sequence runs for all the steps, and takes the stored state wherever a piece starts."""
     count, device = len(batch.cut), batch.cut.device
     starts_sequence, starts_piece = (_after(ends) for ends in (batch.cut, trace_ends(batch)))
@@ -49,15 +50,14 @@ def _side_by_side(model: Any, batch: Columns, layout: Layout) -> tuple[Tensor, T
         state = map_columns(lambda *parts: torch.cat(parts).index_select(0, pick(place)), *states)
         return model.remember(model.encode(map_columns(pick, batch.next_obs)), state)[0]
 
-    with torch.no_grad():
-        return features, at_next_obs(batch, features, one_step_on)
+    return features, torch.no_grad()(partial(at_next_obs, batch, features, one_step_on))
 
 
 def _after(ends: Tensor) -> Tensor:
     return torch.cat([ends.new_ones(1), ends[:-1]])
 
 
-def _packed(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
+def _packed(model: Any, batch: Columns) -> tuple[Tensor, Callable[[], Tensor]]:
     """With no padding, in shapes that depend on where the pieces end."""
     continues = trace_continues(batch)
     count = len(continues)
@@ -84,7 +84,7 @@ def _packed(model: Any, batch: Columns) -> tuple[Tensor, Tensor]:
         output, state = model.remember(encoded, state)
         outputs.append(output)
     features, place = torch.cat(outputs), np.argsort(order)
-    return features[place[:count]], features.detach()[place[following]]
+    return features[place[:count]], lambda: features.detach()[place[following]]
 
 
 def unroll_sequences(model: Any, obs: Any, state: Any) -> Tensor:

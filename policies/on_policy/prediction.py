@@ -21,9 +21,9 @@ class Prediction(NamedTuple):
     features: Any  # what the heads read, for one that the model has beside these
 
 
-def head_inputs(policy: BuiltPolicy, batch: Columns, model: Any) -> tuple[Any, Any]:
-    """What `forward` and `value` read for each row's `obs` and `next_obs`. Without a memory, just those."""
-    return unroll(model, batch) if policy.recurrent else (batch.obs, batch.next_obs)
+def head_inputs(policy: BuiltPolicy, batch: Columns, model: Any) -> tuple[Any, Callable[[], Any]]:
+    """What `forward` and `value` read for each row's `obs`, and a function for its `next_obs`."""
+    return unroll(model, batch) if policy.recurrent else (batch.obs, lambda: batch.next_obs)
 
 
 def predict_rows(policy: BuiltPolicy, batch: Columns, model: Any = None) -> Prediction:
@@ -35,7 +35,7 @@ def predict_rows(policy: BuiltPolicy, batch: Columns, model: Any = None) -> Pred
 
     def next_value() -> Tensor:
         with torch.no_grad():
-            return model.value(then)
+            return model.value(then())
 
     return Prediction(policy.distribution(batch.obs, outputs), value, next_value, now)
 

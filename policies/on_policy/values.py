@@ -1,7 +1,6 @@
 """The critic's values along fresh rows, for advantages. None is computed twice."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,16 @@ import torch
 from torch import Tensor
 
 from engine.data.batch import as_array
-from engine.data.columns import Columns, concatenate, leaves, map_columns, row_count, select
-from engine.data.transfers import join_rows, opened, take_rows, to_host
+from engine.data.columns import Columns, map_columns, select
+from engine.data.transfers import join_rows, opened, take_rows
 from engine.errors import TreadleError
 from policies.core.built import BuiltPolicy
-from policies.execution.compiled import Compiled
+from policies.on_policy.blocks import in_blocks, is_blocked
 from policies.on_policy.prediction import head_inputs
 
 Pass = Callable[[Columns], Columns]
 
 _NAME = "value pass"
-_FEW_ROWS, _MANY_ROWS, _BLOCK_BYTES = 64, 512, 2**19  # a block, and what the network makes of it, stay in the cache
 _ROUNDING = 1e-5
 
 
@@ -31,17 +29,22 @@ def critic_values(
     A column of that name, recorded while acting, is used if the model still gives the same at the first row of each
     stream. That row is the oldest, so it would differ if the weights or the normaliser had changed since.
     """
-    ends, run = np.flatnonzero(~continues), partial(_in_blocks, policy, head)
+    ends = np.flatnonzero(~continues)
+
+    def run(rows: Columns) -> Columns:
+        return in_blocks(policy, _NAME, _one_step, rows, head)
+
     if head in batch and batch[head].shape == continues.shape:
         firsts = np.flatnonzero(np.append(True, as_array(batch.cut)[:-1]))
         at_firsts, at_ends = (_with_memory if policy.recurrent else _without_memory)(run, batch, firsts, ends)
         recorded = as_array(batch[head])
         if np.allclose(at_firsts, recorded[firsts], _ROUNDING, _ROUNDING):
             return _along(recorded, ends, at_ends)
-    if policy.recurrent or policy.device.type != "cpu":
-        return values_along(getattr(policy.model, head), *head_inputs(policy, batch, policy.model), continues)
+    if policy.recurrent or not is_blocked(policy, _NAME):
+        now, then = head_inputs(policy, batch, policy.model)
+        return values_along(getattr(policy.model, head), now, then(), continues)
     at_ends = run(Columns(obs=_rows(batch.next_obs, ends))).value
-    return _along(run(Columns(obs=opened(batch.obs))).value, ends, at_ends)
+    return _along(run(Columns(obs=batch.obs)).value, ends, at_ends)
 
 
 def values_along(
@@ -89,18 +92,3 @@ def _checked(values: Tensor) -> Tensor:
     if values.ndim != 1:
         raise TreadleError(f"The model's value should return [batch], not {list(values.shape)}. Squeeze its last axis.")
     return values
-
-
-def _in_blocks(policy: BuiltPolicy, head: str, rows: Columns) -> Columns:
-    """`_one_step` on any number of rows. Blocks of two sizes serve them all, so that little is compiled."""
-    if _NAME not in policy.compiled_functions:
-        policy.compiled_functions[_NAME] = Compiled(partial(_one_step, policy), policy.compile_plan, _NAME)
-    function, count = policy.compiled_functions[_NAME], row_count(rows)
-    if policy.device.type != "cpu":
-        return to_host(function.eager(rows, head))
-    fitting = max(_BLOCK_BYTES * count // sum(column.nbytes for _, column in leaves(rows)), 1)
-    size = min(_MANY_ROWS if count > _MANY_ROWS // 2 else _FEW_ROWS, 1 << fitting.bit_length() - 1)
-    blocks = [select(rows, slice(start, start + size)) for start in range(0, count, size)]
-    if count % size and policy.compile_plan.allows(_NAME):
-        blocks[-1] = take_rows(blocks[-1], np.arange(size) % (count % size))
-    return select(concatenate([function(block, head) for block in blocks]), slice(count))

@@ -138,7 +138,7 @@ def test_crossings_do_not_grow_with_steps_or_updates_and_carry_no_observation(pr
         settings = [*brief(preset), *env, f"policy.collect.steps_per_env={steps}", f"run.env_steps={12 * steps}"]
         settings += ["policy.learn.epochs=1"] * (preset == "ppo")
         last = crossings_by_iteration(graph_device, *settings)[-1]
-        assert (last.uploads, last.waits) == {"ppo": (4, 6), "a2c": (2, 5), "impala": (2, 4)}[preset]
+        assert (last.uploads, last.waits) == {"ppo": (4, 6), "a2c": (3, 6), "impala": (2, 4)}[preset]
         assert max(last.bytes_down, last.bytes_up) < 2 * steps * 500 * 4 / 10
 
 

@@ -201,7 +201,7 @@ def test_fixed_shapes_give_the_features_and_gradients_of_packed_pieces(seed):
     results = []
     for batch in map(to_tensors, (rows, Layout.measure(rows, unrolls=True).added_to(rows))):
         now, then = unroll(model, batch)
-        results.append([now, then, *torch.autograd.grad(now.square().sum(), model.scale)])
+        results.append([now, then(), *torch.autograd.grad(now.square().sum(), model.scale)])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

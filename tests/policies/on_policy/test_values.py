@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 from engine.data.batch import to_tensors
+from engine.data.columns import Columns
 from policies import A2CPolicy, IMPALAPolicy, PPOPolicy, predict_rows
+from policies.networks.layout import Layout
 from policies.on_policy.prediction import next_values_in_order
 from tests.helpers import episode, joined, listed
 from tests.policies.networks.test_recurrence import ONE_INPUT, TWO, second_rollout
@@ -78,6 +80,7 @@ def test_compiled_blocks_serve_any_number_of_rows():
 
 
 def test_impala_runs_its_critic_again_only_at_the_ends():
-    policy, batch = IMPALAPolicy(ONE_INPUT, TWO, model=Counting()), to_tensors(two_streams())
+    policy, rows = IMPALAPolicy(ONE_INPUT, TWO, model=Counting()), Columns(two_streams())
+    batch = to_tensors(Layout.measure(rows, unrolls=False).added_to(rows))
     assert next_values_in_order(policy, batch, predict_rows(policy, batch)).tolist() == batch.next_obs[:, 0].tolist()
     assert policy.model.rows == 22

@@ -18,12 +18,13 @@ from engine.signals import end_with_parent, leave_to_parent
 
 WHOLE_INFO = "whole"
 _SECONDS_FOR_THE_REAPER = 2.0
+_PLAIN_NUMBERS = (float, int, np.floating)
 _FIX = "Update it to Gymnasium's interface, or wrap it with Shimmy."
 
 
 def as_number(reward: Any) -> float | None:
     """A reward as a float, whether it is Python's, NumPy's or a tensor on any device. None if it is not one number."""
-    if isinstance(reward, float | int | np.floating):
+    if isinstance(reward, _PLAIN_NUMBERS):
         return float(reward)
     try:
         array = np.asarray(reward.tolist() if hasattr(reward, "tolist") else reward)
@@ -61,7 +62,7 @@ class CheckedEnv(gym.Wrapper):
             )
         observation, reward, terminated, truncated, info = result
         if type(reward) is not float:
-            reward = self._one_number(reward)
+            reward = float(reward) if isinstance(reward, _PLAIN_NUMBERS) else self._one_number(reward)
         return observation, reward, bool(terminated), bool(truncated), info or {}
 
     @property

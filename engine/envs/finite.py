@@ -20,37 +20,34 @@ class FiniteCheck:
         self._names = names
         self._has_floats = True  # if not, observations need no check
         self._clock = 0
-        self._began = [0] * len(names)  # when each episode did
+        self._began = np.zeros(len(names), np.int64)  # when each episode did
 
     @property
     def episode_steps(self) -> list[int]:
-        return [self._clock - began for began in self._began]
+        return (self._clock - self._began).tolist()
 
     @episode_steps.setter
     def episode_steps(self, steps: list[int]) -> None:
-        self._began = [self._clock - count for count in steps]
+        self._began = self._clock - np.array(steps, np.int64)
 
     def on_reset(self, obs: Any) -> None:
-        self._began = [self._clock] * len(self._names)
+        self._began[:] = self._clock
         self._has_floats = any(part.dtype.kind == "f" for _, part in leaves(obs))
         if not is_finite(obs):
             self._refuse_observation(obs, None)
 
     def on_step(self, step: Step, actions: Any) -> None:
         self._clock += 1
-        if False in step.valid:
-            self._began = [
-                began if valid else self._clock for began, valid in zip(self._began, step.valid, strict=True)
-            ]
+        if 0 in step.valid.tobytes():
+            self._began[~step.valid] = self._clock
         if self._has_floats and not is_finite(step.next_obs):
             self._refuse_observation(step.next_obs, actions)
-        if not hypot(*step.reward) <= LARGEST_REWARD:  # written so that it holds for a NaN
-            for index, reward in enumerate(step.reward):
+        if not hypot(*(rewards := step.reward.tolist())) <= LARGEST_REWARD:  # written so that it holds for a NaN
+            for index, reward in enumerate(rewards):
                 if not abs(reward) <= LARGEST_REWARD:
                     self._refuse(index, f"a reward of {reward}", actions)
         if step.ended:
-            for index in step.ended:
-                self._began[index] = self._clock
+            self._began[step.terminated | step.truncated] = self._clock
             if not is_finite(step.obs):
                 self._refuse_observation(step.obs, None)
 

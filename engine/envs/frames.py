@@ -62,7 +62,7 @@ def next_frames(stacks: Any, obs: Any) -> Any:
 def stacked_step(step: Step, stacks: Any, frames: int) -> Step:
     """`step` with stacks for observations, given those that were acted on."""
     obs = next_obs = next_frames(stacks, step.next_obs)
-    if starting := step.starting():
+    if (starting := step.starting()).any():
         obs = map_columns(np.copy, next_obs)
         put(obs, starting, first_frames(select(step.obs, starting), frames))
     return step._replace(obs=obs, next_obs=next_obs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.envs.checks import WHOLE_INFO
 from engine.envs.kept_info import InfoPacker
 from engine.envs.masks import MASK, UNUSED_MASK, InfoMasks
 from engine.errors import did_you_mean
@@ -69,7 +70,7 @@ class InfoReader:
         self.masks, self.numbers = masks, numbers
         self.packer: InfoPacker | None = None
         self.thorough = masks is not None or numbers is not None
-        self.own_returns: dict[int, float] = {}  # by environment, of the episode that last ended there
+        self.own_returns: dict[int, float] = {}  # by environment, of the episodes that have just ended
         self._would_miss_mask = masks_wanted and masks is None
         self._notices = Notices()
 
@@ -87,6 +88,10 @@ class InfoReader:
             self.numbers.on_step(info, ended)
         if self.packer is not None:
             self.packer.on_step(index, info)
+
+    def tells_of_ends(self, info: Mapping[str, Any]) -> bool:
+        """Whether `on_end` could find anything in a vector environment's info."""
+        return not info.keys().isdisjoint((OWN_RETURN, MASK, "is_success", "final_info", WHOLE_INFO))
 
     def on_end(self, index: int, info: Mapping[str, Any]) -> bool | None:
         """Whether the episode was a success, if the environment says."""

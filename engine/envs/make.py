@@ -21,6 +21,7 @@ from engine.envs.atari import ENVPOOL_OPTIONS, is_ale_vector
 from engine.envs.batched import as_vector_if_batched
 from engine.envs.carried import Carried, Moments, freeze_moments, moments_fit, moments_in, normalisers, pooled
 from engine.envs.categories import CategoryCheck
+from engine.envs.faster import faster_versions
 from engine.envs.finite import FiniteCheck
 from engine.envs.frames import first_frames, stacked_space, stacked_step
 from engine.envs.given_vectors import check_distant_members
@@ -52,6 +53,8 @@ from engine.notices import log
 from engine.runner.roles import Role
 from engine.runner.task import task
 from engine.seeding import derive_seed
+
+_PER_COPY = ("reward", "terminated", "truncated", "valid")
 
 
 class Envs:
@@ -153,6 +156,11 @@ class Envs:
         return self.obs
 
     def step(self, actions: np.ndarray) -> Step:
+        """As `advance`, with plain lists for the rewards and the flags."""
+        step = self.advance(actions)
+        return step._replace(**{name: getattr(step, name).tolist() for name in _PER_COPY})
+
+    def advance(self, actions: np.ndarray) -> Step:
         step = self._backend.step(actions)
         self.check(step, actions)
         if (packer := self._infos.packer) is not None and self.tensor_backend is None:
@@ -182,9 +190,10 @@ class Envs:
             raise ConfigError(f"{purpose} needs environments of its own. Give env= a function that builds a new one.")
         return others
 
-    def own_return(self, index: int, shaped: float) -> float:
-        """Of the episode that has just ended there, before any wrapper shaped it for training."""
-        return self._infos.own_returns.pop(index, shaped)
+    def take_own_returns(self) -> dict[int, float]:
+        """Of the episodes that have just ended, where a wrapper shaped the rewards for training: the true returns."""
+        returns, self._infos.own_returns = self._infos.own_returns, {}
+        return returns
 
     def keep_info(self, size: int, wanted: Collection[object], setting: str) -> None:
         """From now on, give each step its `info`, packed in the `size` bytes that this `setting` allows."""
@@ -332,6 +341,8 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     if not evaluation and task.has_role(Role.LEARNER):
         check_sizes(cfg, widths_of(envs.own_observation_space, envs.action_space))
         _say_what_is_lost(envs, settings)
+        if env is None and isinstance(envs.example, gym.Env) and (hint := faster_versions(settings.env, envs.example)):
+            log.info(hint)
     if not evaluation and envs.num_envs != count:
         raise ConfigError(
             f"env.num_envs is {count}, but the vector environment has {envs.num_envs}. "

@@ -69,7 +69,8 @@ class ReplayableMember(CheckedEnv):
 
     def step(self, action: Any) -> Any:
         if len(self._actions) <= LONGEST_LOG:
-            self._actions.append(action if type(action) is int else _copied(action))  # the step may change it
+            kind = type(action)  # it is copied, since the step may change it
+            self._actions.append(action if kind is int else action.copy() if kind is np.ndarray else deepcopy(action))
         self._latest = result = CheckedEnv.step(self, action)
         self._return += result[1]
         return result
@@ -134,10 +135,6 @@ class ReplayableMember(CheckedEnv):
         for _, part in leaves(SpaceReader(self.observation_space).one(observation)):
             digest.update(part.tobytes())
         return digest.hexdigest()
-
-
-def _copied(action: Any) -> Any:
-    return action.copy() if isinstance(action, np.ndarray) else deepcopy(action)
 
 
 def _packed(space: gym.Space, actions: list[Any]) -> Any:

@@ -61,10 +61,16 @@ class SpaceReader:
 
     def one(self, value: Any) -> Any:
         """A batch of one."""
-        return self.joined([self.copy(value)])
+        return self.joined([value])
+
+    def joined(self, values: Sequence[Any]) -> Any:
+        batch = self.empty(len(values))
+        for row, value in enumerate(values):
+            self.put(batch, row, value)
+        return batch
 
     def copy(self, value: Any) -> Any:
-        """One value, for `joined`."""
+        """One value, checked. That of a Dict or Tuple is a list of its parts."""
         if self._parts:
             return [reader.copy(self._part(value, key)) for _, key, reader in self._parts]
         try:
@@ -75,11 +81,20 @@ class SpaceReader:
             raise ConfigError(f"An observation has shape {array.shape}, but its space is {self._space}.")
         return array
 
-    def joined(self, copies: Sequence[Any]) -> Any:
-        if not self._parts:
-            return copies[0][None] if len(copies) == 1 else np.array(copies)
-        parts = zip(self._parts, zip(*copies, strict=True), strict=True)
-        return Columns({name: reader.joined(part) for (name, _, reader), part in parts})
+    def empty(self, count: int) -> Any:
+        """Room for a batch."""
+        if self._parts:
+            return Columns({name: reader.empty(count) for name, _, reader in self._parts})
+        return np.empty((count, *self._shape), self._dtype)
+
+    def put(self, batch: Any, row: int, value: Any) -> None:
+        if self._parts:
+            for name, key, reader in self._parts:
+                reader.put(batch[name], row, self._part(value, key))
+        elif type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
+            batch[row] = value
+        else:
+            batch[row] = self.copy(value)
 
     def batch(self, values: Any) -> Any:
         """What a vector environment returns."""

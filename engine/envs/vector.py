@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from engine.data.columns import map_columns, put
+from engine.data.columns import map_columns
 from engine.envs.carried import Moments
 from engine.envs.checks import WHOLE_INFO, CheckedEnv, CheckedObservations, build_in_worker
 from engine.envs.infos import InfoReader, info_of_one
@@ -37,17 +37,17 @@ class Step(NamedTuple):
     """One step of every environment. Nothing in it is shared with an environment."""
 
     next_obs: Any  # at an episode's end, its true last observation
-    reward: list[float]
-    terminated: list[bool]
-    truncated: list[bool]
-    valid: list[bool]  # false where the step was spent on a reset
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    valid: np.ndarray  # false where the step was spent on a reset
     obs: Any  # what to act on next
     ended: dict[int, bool | None]  # the environments whose episode ended, each with its info["is_success"]
     info: np.ndarray | None = None  # packed, if `Envs.keep_info` has asked for it
 
-    def starting(self) -> list[int]:
-        """The environments whose `obs` does not follow on from what they last acted on."""
-        return [*self.ended, *(index for index, valid in enumerate(self.valid) if not valid)]
+    def starting(self) -> np.ndarray:
+        """Where `obs` does not follow on from what was last acted on."""
+        return self.terminated | self.truncated | ~self.valid
 
 
 class VectorBackend(Protocol):
@@ -73,34 +73,34 @@ class SerialStepper:
     def __init__(self, envs: Sequence[gym.Env], infos: InfoReader, replayable: bool) -> None:
         self._envs: list[Any] = [(ReplayableMember if replayable else CheckedEnv)(env) for env in envs]
         self._infos, self._replayable = infos, replayable
-        reader = SpaceReader(envs[0].observation_space)
-        self._read, self._join = reader.copy, reader.joined
-        self._action_space = envs[0].action_space
-        self._valid = [True] * len(envs)
+        self._reader, self._action_space = SpaceReader(envs[0].observation_space), envs[0].action_space
+        self._valid, self._no_ends = np.ones(len(envs), bool), np.zeros(len(envs), bool)  # steps share these
 
     def reset(self, seed: int) -> Any:
-        return self._join([self._reset_one(index, seed + index) for index in range(len(self._envs))])
+        obs = self._reader.empty(len(self._envs))
+        for index in range(len(self._envs)):
+            self._reset_one(obs, index, seed + index)
+        return obs
 
     def step(self, actions: np.ndarray) -> Step:
-        seen: list[Any] = []
-        rewards, terminations, truncations = [], [], []
+        envs, infos, put, count = self._envs, self._infos, self._reader.put, len(self._envs)
+        if len(actions) != count:
+            raise TreadleError(f"There are {count} environments, and {len(actions)} actions for them.")
+        next_obs, rewards, flags = self._reader.empty(count), np.empty(count), (self._no_ends, self._no_ends)
         ended: dict[int, bool | None] = {}
-        for env, action in zip(self._envs, each_env_action(self._action_space, actions), strict=True):
-            observation, reward, terminated, truncated, info = env.step(action)
-            if self._infos.thorough:
-                self._infos.on_step(len(seen), info, terminated or truncated)
+        each = each_env_action(self._action_space, actions)
+        for index in range(count):
+            observation, rewards[index], terminated, truncated, info = envs[index].step(each[index])
+            if infos.thorough:
+                infos.on_step(index, info, terminated or truncated)
             if terminated or truncated:
-                ended[len(seen)] = self._infos.on_end(len(seen), info)
-            seen.append(self._read(observation))
-            rewards.append(reward)
-            terminations.append(terminated)
-            truncations.append(truncated)
-        obs = next_obs = self._join(seen)
-        if ended:
-            for index in ended:
-                seen[index] = self._reset_one(index, None)
-            obs = self._join(seen)
-        return Step(next_obs, rewards, terminations, truncations, self._valid, obs, ended)
+                flags = flags if ended else (self._no_ends.copy(), self._no_ends.copy())
+                flags[0][index], flags[1][index], ended[index] = terminated, truncated, infos.on_end(index, info)
+            put(next_obs, index, observation)
+        obs = map_columns(np.ndarray.copy, next_obs) if ended else next_obs
+        for index in ended:
+            self._reset_one(obs, index, None)
+        return Step(next_obs, rewards, *flags, self._valid, obs, ended)
 
     def episodes(self) -> dict[str, Any] | None:
         return {"members": [env.episode() for env in self._envs]} if self._replayable else None
@@ -118,10 +118,10 @@ class SerialStepper:
         for env in self._envs:
             env.close()
 
-    def _reset_one(self, index: int, seed: int | None) -> Any:
+    def _reset_one(self, obs: Any, index: int, seed: int | None) -> None:
         observation, info = self._envs[index].reset(seed=seed)
         self._infos.on_reset(index, info)
-        return self._read(observation)
+        self._reader.put(obs, index, observation)
 
 
 class VectorStepper:
@@ -161,7 +161,7 @@ class VectorStepper:
         terminated, truncated = valid & np.asarray(terminated, bool), valid & np.asarray(truncated, bool)
         if len(flat := np.ravel(rewards)) != len(valid):
             raise ConfigError(f"{self._vector}'s reward should be one number each, and has shape {np.shape(rewards)}.")
-        rewards = np.where(valid, flat, 0.0).tolist()
+        rewards = np.where(valid, flat.astype(float, copy=False), 0.0)
         ends = terminated | truncated
         ended = self._read_infos(info, ends)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -172,10 +172,10 @@ class VectorStepper:
         elif ended and self._mode is AutoresetMode.SAME_STEP:
             next_obs = map_columns(np.copy, obs)
             for index in ended:
-                put(next_obs, [index], self._reader.one(info["final_obs"][index]))
+                self._reader.put(next_obs, index, info["final_obs"][index])
         elif ended:
             obs = self._after_reset(ended, *self._vector.reset(options={"reset_mask": ends}))
-        return Step(next_obs, rewards, terminated.tolist(), truncated.tolist(), valid.tolist(), obs, ended)
+        return Step(next_obs, rewards, terminated, truncated, valid, obs, ended)
 
     def episodes(self) -> dict[str, Any] | None:
         if not self._replayable:
@@ -203,6 +203,8 @@ class VectorStepper:
         return self._reader.batch(observations)
 
     def _read_infos(self, info: dict[str, Any], ends: np.ndarray) -> dict[int, bool | None]:
+        if not (self._infos.thorough or self._infos.tells_of_ends(info)):
+            return dict.fromkeys(ends.nonzero()[0].tolist())
         ended = {}
         for index in range(len(ends)) if self._infos.thorough else np.flatnonzero(ends).tolist():
             own = self._info_of(info, index)

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import create_empty_array
 
 from engine.data.batch import to_arrays
@@ -22,7 +23,8 @@ from engine.envs.multi_agent import Outcome, Turn
 from engine.envs.spaces import SpaceReader
 from engine.errors import ConfigError, TreadleError, WiringError, did_you_mean
 from engine.runner.task import task
-from middleware.collect.rollout import Episode, Rollout, initial_memory
+from middleware.collect.rollout import Collected, Episode, Rollout, figures_of, initial_memory
+from middleware.collect.tensor_rollout import TensorRollout
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
@@ -151,8 +153,18 @@ class AgentRollout:
         self._coordinator.stepped(len(games))
         return {name: self._streams[name].close(each) for name, each in self._by_policy(outcomes).items()}
 
-    def fragments(self, steps: Sequence[Mapping[str, Closed]]) -> Columns:
-        """By policy, the [T, envs * its agents] columns of consecutive steps."""
+    def collect(self, steps: int, exploration: Mapping[str, Any], gamma: None = None) -> Collected:
+        return self.collected([self.step(True, exploration) for _ in range(steps)])
+
+    def collected(self, steps: Sequence[Mapping[str, Closed]], gamma: None = None) -> Collected:
+        """By policy, the [T, envs * its agents] columns of these latest steps. Each policy has its own `gamma`."""
+        fragments = self._fragments(steps)
+        figures = {"agent_steps": [float(sum(each["valid"].sum() for each in fragments.values()))]}
+        figures |= figures_of(self.finished)
+        self.finished.clear()
+        return Collected(fragments, len(steps) * self._envs.num_envs, figures)
+
+    def _fragments(self, steps: Sequence[Mapping[str, Closed]]) -> Columns:
         known = {key.partition("/")[0] for key in self._exploration if "/" in key}
         if key := next((key for key in self._exploration if "/" not in key and key not in known), None):
             raise TreadleError(f"No policy has the exploration setting '{key}'.{did_you_mean(key, known)}")
@@ -211,4 +223,5 @@ def rollout_of(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Any:
         return AgentRollout(policy, envs)
     if isinstance(policy, PolicyGroup) or isinstance(envs, AgentEnvs):
         raise WiringError("A PolicyGroup acts in make_agent_envs(cfg), and a single policy in make_envs(cfg).")
-    return Rollout(policy, envs)
+    may_give_tensors = isinstance(policy, BuiltPolicy) and isinstance(envs.example, VectorEnv)
+    return (TensorRollout if may_give_tensors else Rollout)(policy, envs)

@@ -3,10 +3,8 @@
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-from gymnasium.vector import VectorEnv
 from pydantic import create_model
 
 from engine.config.schedules import value_at
@@ -28,10 +26,7 @@ from engine.runner.task import task
 from middleware import flow
 from middleware.collect.agent_rollout import rollout_of
 from middleware.collect.episodes import Pieces, ended_episodes, pieces_from_state, pieces_to_state
-from middleware.collect.rollout import Episode, Rollout, fragment_of
-from middleware.collect.tensor_rollout import Collected, TensorRollout
-from middleware.monitor.metrics import AGENT_STEPS
-from policies.core.built import BuiltPolicy, is_built_in
+from middleware.collect.rollout import Collected, Rollout
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
 from policies.core.settings import CollectSettings
@@ -52,13 +47,9 @@ def refuse_endless_episodes(rollout: Rollout, needed_by: str) -> None:
         )
 
 
-def log_episode(ctx: Context, episode: Episode, suffix: str = "") -> None:
-    ctx.log(f"collect/return{suffix}", episode.reward)
-    ctx.log(f"collect/length{suffix}", episode.length)
-    if episode.success is not None:
-        ctx.log(f"collect/success{suffix}", episode.success)
-    for agent, value in (episode.by_agent or {}).items():
-        ctx.log(f"collect/return{suffix}/{agent}", value)
+def log_figures(ctx: Context, figures: Mapping[str, list[float]], suffix: str = "") -> None:
+    for name, values in figures.items():
+        ctx.metrics.setdefault(f"collect/{name}{suffix}", []).extend(values)
 
 
 def log_info(ctx: Context, envs: Envs) -> None:
@@ -90,21 +81,14 @@ class _Collector:
     def _exploration(self, ctx: Context) -> dict[str, float]:
         return {**self._policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
 
-    def _count(self, ctx: Context, transitions: list[Any]) -> Columns:
-        """Put these steps on the context's counters, and return them as a fragment."""
-        if isinstance(self._envs, AgentEnvs):
-            fragment = self._rollout.fragments(transitions)
-            ctx.env_step += len(transitions) * self._envs.num_envs
-            ctx.log(AGENT_STEPS, sum(int(each["valid"].sum()) for each in fragment.values()))
-        else:
-            fragment = fragment_of(transitions, self._gamma)
-            ctx.env_step += int(np.count_nonzero(fragment["valid"]))
+    def _count(self, ctx: Context, collected: Collected) -> Columns:
+        """Put these steps on the context's counters, and return their fragment."""
+        ctx.env_step += collected.steps
+        ctx.env_episode += len(collected.figures.get("return", ()))
+        log_figures(ctx, collected.figures)
+        if isinstance(self._envs, Envs):
             log_info(ctx, self._envs)
-        for episode in self._rollout.finished:
-            ctx.env_episode += 1
-            log_episode(ctx, episode)
-        self._rollout.finished.clear()
-        return fragment
+        return collected.fragment
 
 
 @stage(roles=[Role.COLLECTOR], writes=["trajectories"], adds=lambda envs: [*collected_in(envs), Mark.FRAGMENTS])
@@ -123,11 +107,7 @@ class StepCollector(_Collector):
 
     def __call__(self, ctx: Context) -> None:
         exploration, rollout = self._exploration(ctx), self._rollout
-        steps = self._settings.steps_per_env
-        if isinstance(rollout, TensorRollout) and "params" not in exploration and rollout.can_collect():
-            fragment = self._count_collected(ctx, rollout.collect(steps, exploration))
-        else:
-            fragment = self._count(ctx, [rollout.step(True, exploration) for _ in range(steps)])
+        fragment = self._count(ctx, rollout.collect(self._settings.steps_per_env, exploration, self._gamma))
         if rollout.restarted or self._marks_restarts:
             for each in flow.fragments_in(fragment):
                 each["restarted"] = each["valid"] & False
@@ -144,22 +124,6 @@ class StepCollector(_Collector):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._marks_restarts = state["marks_restarts"]
-
-    @cached_property
-    def _rollout(self) -> Any:
-        policy, envs = self._policy, self._envs
-        is_batch = isinstance(envs, Envs) and isinstance(envs.example, VectorEnv)
-        if is_batch and isinstance(policy, BuiltPolicy) and is_built_in(policy, "compute_actions"):
-            return TensorRollout(policy, cast(Envs, envs), self._gamma)
-        return rollout_of(policy, envs)
-
-    def _count_collected(self, ctx: Context, collected: Collected) -> Columns:
-        ctx.env_step += collected.steps
-        ctx.env_episode += len(collected.figures.get("return", ()))
-        for name, values in collected.figures.items():
-            ctx.metrics.setdefault(f"collect/{name}", []).extend(values)
-        log_info(ctx, cast(Envs, self._envs))
-        return collected.fragment
 
 
 @stage(roles=[Role.COLLECTOR], writes=["episodes"], adds=collected_in)
@@ -188,7 +152,9 @@ class EpisodeCollector(_Collector):
         if rollout.restarted:
             rollout.restarted, self._unfinished = False, [[] for _ in self._unfinished]
         if transitions:
-            self._ready += ended_episodes(self._unfinished, self._count(ctx, transitions))
+            self._ready += ended_episodes(
+                self._unfinished, self._count(ctx, rollout.collected(transitions, self._gamma))
+            )
         episodes = [self._ready.popleft() for _ in range(wanted or len(self._ready))]
         ctx.episodes = make_batch(pad_episodes(episodes))
 

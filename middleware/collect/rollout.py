@@ -1,7 +1,7 @@
 """A policy acting in a group of environments, for collectors and the evaluator alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium import Space
@@ -15,6 +15,7 @@ from engine.envs.make import Envs
 from engine.envs.spaces import no_action
 from engine.envs.vector import Step
 from engine.runner.task import task
+from policies.core.built import BuiltPolicy, is_built_in
 from policies.core.contract import Policy
 
 
@@ -33,6 +34,25 @@ class Transition(NamedTuple):
     step: Step
 
 
+class Collected(NamedTuple):
+    fragment: Columns
+    steps: int  # the valid ones
+    figures: dict[str, list[float]]  # to log: `return` and `length` for each episode that ended, and any others
+
+
+def figures_of(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    if not episodes:
+        return {}
+    _, returns, lengths, successes, by_agent = zip(*episodes, strict=True)
+    figures = {"return": list(returns), "length": list(map(float, lengths))}
+    if successes.count(None) < len(successes):
+        figures["success"] = [float(success) for success in successes if success is not None]
+    for each in filter(None, by_agent):
+        for agent, value in each.items():
+            figures.setdefault(f"return/{agent}", []).append(value)
+    return figures
+
+
 class Rollout:
     """Carries observations, recurrent state and episode totals from one step to the next.
 
@@ -41,8 +61,7 @@ class Rollout:
 
     def __init__(self, policy: Policy, envs: Envs) -> None:
         self.finished: list[Episode] = []  # for the caller to empty
-        self.returns = [0.0] * envs.num_envs
-        self.lengths = [0] * envs.num_envs
+        self.returns, self.lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
         self.restarted = False  # the loaded episodes could not go on; for the caller to clear
         self._policy, self._envs = policy, envs
         self._coordinator = task.coordinator
@@ -50,39 +69,40 @@ class Rollout:
         self._obs: Any = None
         self._memory = self._initial_memory = initial_memory(policy, envs.action_space, envs.num_envs)
 
+    def collect(self, steps: int, exploration: Mapping[str, Any], gamma: float) -> Collected:
+        """The [steps, envs] columns of so many exploring steps."""
+        if self._obs is None:
+            self.begin()
+        if not self._acts_as_built(exploration):
+            return self.collected([self.step(True, exploration) for _ in range(steps)], gamma)
+        act = cast(BuiltPolicy, self._policy).exploring(steps, self._envs.num_envs, exploration)
+        return self.collected([self._advance(*act(self._obs, self._memory)) for _ in range(steps)], gamma)
+
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
         if self._obs is None:
             self.begin()
-        obs, memory = self._obs, self._memory
-        action, state, extras = self._policy.compute_actions(obs, **memory, explore=explore, **exploration)
+        action, state, extras = self._policy.compute_actions(self._obs, **self._memory, explore=explore, **exploration)
         if not self._has_acted:
             self._has_acted = True
             refuse_reserved(self._policy, extras)
-        step = self._envs.step(action)
-        self._obs = step.obs
-        self._coordinator.stepped(sum(step.valid))
-        for index, reward in enumerate(step.reward):
-            self.returns[index] += reward
-            self.lengths[index] += step.valid[index]
-        for index, success in step.ended.items():
-            own_return = self._envs.own_return(index, self.returns[index])
-            self.finished.append(Episode(index, own_return, self.lengths[index], success))
-            self.returns[index], self.lengths[index] = 0.0, 0
-        if memory:
-            extras = {**extras, "state_in": memory["state"]}
-            self._remember(Columns(state=state, prev_action=action, prev_reward=np.array(step.reward, np.float32)))
-        return Transition(obs, action, extras, step)
+        return self._advance(action, state, extras)
+
+    def collected(self, transitions: Sequence[Transition], gamma: float) -> Collected:
+        """These latest steps, with the episodes that have `finished`, which it empties."""
+        fragment, figures = fragment_of(transitions, gamma), figures_of(self.finished)
+        self.finished.clear()
+        return Collected(fragment, fragment["valid"].tobytes().count(1), figures)
 
     def cut_off(self, env: int) -> Episode:
         """The episode that is under way there, as if it ended now."""
-        return Episode(env, self.returns[env], self.lengths[env], None)
+        return Episode(env, float(self.returns[env]), int(self.lengths[env]), None)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "begun": self._begun,
             "finished": [tuple(episode) for episode in self.finished],
-            "returns": self.returns.copy(),
-            "lengths": self.lengths.copy(),
+            "returns": self.returns.tolist(),
+            "lengths": self.lengths.tolist(),
             "memory": map_columns(np.copy, self._memory),
         }
 
@@ -90,7 +110,7 @@ class Rollout:
         self._begun, self._obs = state["begun"], None
         if self._begun:
             self.finished = [Episode(*episode) for episode in state["finished"]]
-            self.returns, self.lengths = list(state["returns"]), list(state["lengths"])
+            self.returns, self.lengths = np.array(state["returns"], float), np.array(state["lengths"], np.int64)
             self._memory = to_arrays(state["memory"])
 
     def begin(self) -> None:
@@ -99,11 +119,35 @@ class Rollout:
             self._obs = envs.obs
             return
         self._obs, self._memory = envs.reset(), self._initial_memory
-        self.returns, self.lengths = [0.0] * envs.num_envs, [0] * envs.num_envs
+        self.returns[:], self.lengths[:] = 0, 0
         self.restarted, self._begun = self._begun, True
 
+    def _acts_as_built(self, exploration: Mapping[str, Any]) -> bool:
+        """Whether a quicker way does just what the policy's `compute_actions` would."""
+        return "params" not in exploration and is_built_in(self._policy, "compute_actions")
+
+    def _advance(self, action: np.ndarray, state: Any, extras: dict[str, Any]) -> Transition:
+        obs, step = self._obs, self._envs.advance(action)
+        self._obs = step.obs
+        self._coordinator.stepped(step.valid.tobytes().count(1))
+        self.returns += step.reward
+        self.lengths += step.valid
+        if step.ended:
+            self._end_episodes(step.ended)
+        if self._memory:
+            extras = {**extras, "state_in": self._memory["state"]}
+            self._remember(Columns(state=state, prev_action=action, prev_reward=step.reward.astype(np.float32)))
+        return Transition(obs, action, extras, step)
+
+    def _end_episodes(self, ended: Mapping[int, bool | None]) -> None:
+        for env, own_return in self._envs.take_own_returns().items():
+            self.returns[env] = own_return
+        envs = np.fromiter(ended, np.int64)
+        self.finished += map(Episode, ended, self.returns[envs].tolist(), self.lengths[envs].tolist(), ended.values())
+        self.returns[envs], self.lengths[envs] = 0, 0
+
     def _remember(self, memory: Columns) -> None:
-        starting = np.array(self.lengths) == 0
+        starting = self.lengths == 0
 
         def forget(now: np.ndarray, initial: np.ndarray) -> np.ndarray:
             return np.where(starting.reshape(-1, *[1] * (now.ndim - 1)), initial, now)

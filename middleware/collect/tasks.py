@@ -17,8 +17,8 @@ from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
-from middleware.collect.collectors import collected_in, log_episode, log_info, refuse_endless_episodes
-from middleware.collect.rollout import Episode, Rollout, fragment_of
+from middleware.collect.collectors import collected_in, log_figures, log_info, refuse_endless_episodes
+from middleware.collect.rollout import Episode, Rollout, figures_of, fragment_of
 from policies.core.adaptation import Params
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
@@ -133,5 +133,4 @@ def _count(ctx: Context, rounds: list[Round]) -> None:
     ctx.env_step += sum(each.steps for each in rounds)
     ctx.env_episode += sum(len(each.episodes) for each in rounds)
     for suffix, played in (("_before", rounds[0]), ("", rounds[-1])):
-        for episode in played.episodes:
-            log_episode(ctx, episode, suffix)
+        log_figures(ctx, figures_of(played.episodes), suffix)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from engine.envs.vector import Step
 from engine.errors import ConfigError
 from engine.notices import Notices, log
 from middleware.collect.native_steps import NativeSteps
-from middleware.collect.rollout import Rollout, Transition
+from middleware.collect.rollout import Collected, Rollout, Transition
 from policies.core.built import BuiltPolicy
 from policies.execution.actor import Actor
 from policies.execution.compile_plan import in_one_line
@@ -32,42 +32,26 @@ _MOST_STEPS = 32  # in one graph: a longer one would save nothing more, and take
 _FOR_HOST = ("reward", "terminated", "truncated", "valid", "success", "sound")
 
 
-class Collected(NamedTuple):
-    fragment: Columns
-    steps: int  # the valid ones
-    figures: dict[str, list[float]]  # for each episode that ended: `return`, `length`, and `success` if reported
-
-
 class TensorRollout(Rollout):
     """It can step one step at a time like any other, and saves the same state."""
 
     _policy: BuiltPolicy
 
-    def __init__(self, policy: BuiltPolicy, envs: Envs, gamma: float) -> None:
+    def __init__(self, policy: Any, envs: Envs) -> None:
         super().__init__(policy, envs)
-        self._gamma = gamma
+        self._gamma = 1.0  # as `collect` was last given it
         self._graphs: dict[int, Callable[[Columns], Any]] = {}  # by their steps
         self._native: dict[int, NativeSteps] = {}  # likewise
         self._calls, self._may_capture = 0, True
-        self._totals: tuple[np.ndarray, np.ndarray] | None = None  # in place of the lists, since the last `collect`
+        self._left_host = False  # the last `collect` may have left tensors, and went past the host's checks
         self._notices = Notices()
 
-    def can_collect(self) -> bool:
-        """Whether the environments give tensors where the policy is. Only a reset shows that."""
-        if self._obs is None:
-            self.begin()
-        backend = self._envs.tensor_backend
-        if backend is not None and backend.device != self._policy.device:
-            self._notices.warn(
-                f"{backend.name} is on {backend.device} and the policy on {self._policy.device}, so every step crosses "
-                f"between them. Set run.device={backend.device}, and run.collectors=0."
-            )
-        return backend is not None and backend.device == self._policy.device
-
-    def collect(self, steps: int, exploration: Mapping[str, float]) -> Collected:
-        """The [steps, envs] columns that `fragment_of` would give: arrays on a CPU, and else tensors."""
-        backend = self._backend
-        totals = self._totals = self._totals or (np.array(self.returns, float), np.array(self.lengths, np.int64))
+    def collect(self, steps: int, exploration: Mapping[str, Any], gamma: float) -> Collected:
+        """On a device, the columns are tensors there."""
+        if not (self._acts_as_built(exploration) and self._shares_device()):
+            self._come_to_host()
+            return super().collect(steps, exploration, gamma)
+        backend, self._gamma, self._left_host = self._backend, gamma, True
         carried = Columns(env=backend.state, obs=self._envs.obs, memory=self._memory)
         with self._policy.acting() as actor:
             given = Columns(carried=carried, exploration=actor.exploration_arrays(exploration))
@@ -77,11 +61,11 @@ class TensorRollout(Rollout):
         backend.state, self._envs.obs, self._memory = carried["env"], carried["obs"], carried.get("memory", {})
         seen = to_host(Columns({name: fragment[name] for name in _FOR_HOST if name in fragment}))
         if 0 in seen["sound"].tobytes():
-            self._envs.check_from(totals[1].tolist())
+            self._envs.check_from(self.lengths.tolist())
             self._refuse(actor, to_host(fragment), to_host(carried["obs"]))
         for name in ("success", "sound"):
             fragment.pop(name, None)
-        return Collected(fragment, int(np.count_nonzero(seen["valid"])), self._episode_figures(seen, *totals))
+        return Collected(fragment, seen["valid"].tobytes().count(1), self._episode_figures(seen))
 
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
         self._come_to_host()
@@ -92,15 +76,26 @@ class TensorRollout(Rollout):
         return super().state_dict()
 
     def _come_to_host(self) -> None:
-        if self._totals is not None:
-            self.returns, self.lengths = (each.tolist() for each in self._totals)
-            self._memory, self._totals = to_host(self._memory), None
+        if self._left_host:
+            self._memory, self._left_host = to_host(self._memory), False
             self._obs = self._envs.obs = to_host(self._envs.obs)
-            self._envs.check_from(self.lengths)
+            self._envs.check_from(self.lengths.tolist())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._totals = None
+        self._left_host = False
         super().load_state_dict(state)
+
+    def _shares_device(self) -> bool:
+        """Whether the environments give tensors where the policy is. Only a reset shows that."""
+        if self._obs is None:
+            self.begin()
+        if (backend := self._envs.tensor_backend) is None or backend.device == self._policy.device:
+            return backend is not None
+        self._notices.warn(
+            f"{backend.name} is on {backend.device} and the policy on {self._policy.device}, so every step crosses "
+            f"between them. Set run.device={backend.device}, and run.collectors=0."
+        )
+        return False
 
     @cached_property
     def _backend(self) -> TensorBackend:
@@ -204,16 +199,17 @@ class TensorRollout(Rollout):
                 actor.check_mask(row.obs)
             obs = latest if time + 1 == len(fragment.reward) else select(fragment.obs, time + 1)
             ended = dict.fromkeys(np.flatnonzero(row.terminated | row.truncated).tolist())
-            step = Step(row.next_obs, row.reward.tolist(), row.terminated, row.truncated, row.valid, obs, ended)
+            step = Step(row.next_obs, row.reward, row.terminated, row.truncated, row.valid, obs, ended)
             self._envs.check(step, row.action)
 
-    def _episode_figures(self, seen: Columns, *so_far: np.ndarray) -> dict[str, list[float]]:
+    def _episode_figures(self, seen: Columns) -> dict[str, list[float]]:
         ended = seen["terminated"] | seen["truncated"]
-        returns, lengths = _ended_totals(seen["reward"], seen["valid"], ended, *so_far)
-        if not len(returns):
+        totals = np.empty((2, ended.tobytes().count(1)))
+        _total_episodes(seen["reward"], seen["valid"], ended, self.returns, self.lengths, totals)
+        if not totals.size:
             return {}
         self._backend.episodes_ended()
-        figures = {"return": returns.tolist(), "length": lengths.tolist()}
+        figures = dict(zip(("return", "length"), totals.tolist(), strict=True))
         return {**figures, "success": seen.success[ended].astype(float).tolist()} if "success" in seen else figures
 
     @contextmanager
@@ -236,11 +232,16 @@ def _with_same_columns(rows: list[Columns]) -> list[Columns]:
 
 
 @kernel
-def _ended_totals(
-    reward: np.ndarray, valid: np.ndarray, ended: np.ndarray, returns: np.ndarray, lengths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The return and length of each episode that ends. Those of the ones under way are brought up to date."""
-    totals, count = np.empty((2, ended.sum())), 0
+def _total_episodes(
+    reward: np.ndarray,
+    valid: np.ndarray,
+    ended: np.ndarray,
+    returns: np.ndarray,
+    lengths: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Put the return and length of each episode that ends in `totals`. Those under way are brought up to date."""
+    count = 0
     for time in range(reward.shape[0]):
         for env in range(reward.shape[1]):
             returns[env] += reward[time, env]
@@ -248,4 +249,3 @@ def _ended_totals(
             if ended[time, env]:
                 totals[0, count], totals[1, count] = returns[env], lengths[env]
                 returns[env], lengths[env], count = 0, 0, count + 1
-    return totals[0], totals[1]

@@ -49,6 +49,7 @@ from policies.networks.run_config import offering
 
 S_co = TypeVar("S_co", bound=PolicySettings, covariant=True)
 S = TypeVar("S", bound=PolicySettings)
+Acted = tuple[np.ndarray, Any, dict[str, np.ndarray]]  # the actions, the next state, and the columns to record
 
 
 class Arguments(HookArguments[P], total=False):
@@ -257,7 +258,7 @@ class BuiltPolicy(Policy, Generic[S_co]):
         *,
         params: Params | list[Params] | None = None,
         **exploration: float,
-    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+    ) -> Acted:
         if state is None and (self.recurrent or (explore and self._carries_state)):
             raise TreadleError(
                 f"{type(self).__name__} remembers its episode, so compute_actions needs `state`: get_initial_state() "
@@ -269,6 +270,18 @@ class BuiltPolicy(Policy, Generic[S_co]):
             else:
                 extras = self._actor.act(obs, state, prev_action, prev_reward, explore, params, exploration)
         return extras.pop("action"), extras.pop("state", None), extras
+
+    def exploring(self, steps: int, rows: int, exploration: Mapping[str, float]) -> Callable[[Any, Any], Acted]:
+        """For a collector: a quicker `compute_actions` for the next so many steps, of observations and a memory."""
+        with self._lock:
+            act = self._actor.exploring(steps, rows, exploration)
+
+        def compute_actions(obs: Any, memory: Mapping[str, Any]) -> Acted:
+            with self._lock:
+                extras = act(obs, memory)
+            return extras.pop("action"), extras.pop("state", None), extras
+
+        return compute_actions
 
     @contextmanager
     def acting(self) -> Iterator[Actor]:

@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -161,9 +161,6 @@ class CompilePlan:
             if name == UPDATE:
                 self._stop_if_required(reason)
             self._go_eager(name, _with_users_line(reason, error))
-
-    def compiling_acting(self) -> AbstractContextManager[None]:
-        return self.compiling(ACTING)
 
     def _go_eager(self, name: str, reason: str) -> None:
         self.mismatches[name] = reason

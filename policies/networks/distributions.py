@@ -188,6 +188,15 @@ def _normal(rows: int, space: Any, device: torch.device) -> Tensor:
 TENSOR_NOISE = {Categorical.noise: _gumbel, Gaussian.noise: _normal}
 
 
+def noises(kind: type[ActionDistribution], rng: np.random.Generator, steps: int, rows: int, space: Any) -> Any:
+    """A sequence of what so many calls of `kind.noise` give. Where one draw gives the same numbers, it is an array."""
+    if kind.noise in (Categorical.noise, Gaussian.noise):
+        return kind.noise(rng, steps * rows, space).reshape(steps, rows, -1)
+    if kind.noise is EpsilonGreedy.noise:
+        return kind.noise(rng, steps * rows, space).reshape(steps, 2, rows)
+    return [kind.noise(rng, rows, space) for _ in range(steps)]
+
+
 def or_all(mask: Tensor) -> Tensor:
     """A row that allows nothing, as an episode's last observation may, counts as having no mask."""
     return mask | ~mask.any(1, keepdim=True)

@@ -91,7 +91,7 @@ def _samples(space: Space) -> Any:
     """A batch as a network gets one. The space's own generator is left alone."""
     space, reader = deepcopy(space), SpaceReader(space)
     space.seed(0)
-    return single_precision(to_tensors(reader.joined([reader.copy(space.sample()) for _ in range(_TRIAL_ROWS)])))
+    return single_precision(to_tensors(reader.joined([space.sample() for _ in range(_TRIAL_ROWS)])))
 
 
 def _described(obs: Any) -> str:

@@ -66,7 +66,7 @@ class _Acting(nn.Module):
     def _example(self) -> Columns:
         def sampled(space: spaces.Space) -> Any:
             reader = SpaceReader(space)
-            return to_tensors(reader.joined([reader.copy(space.sample()) for _ in range(_EXAMPLE_ROWS)]))
+            return to_tensors(reader.joined([space.sample() for _ in range(_EXAMPLE_ROWS)]))
 
         state = Columns(started=torch.zeros(_EXAMPLE_ROWS, dtype=torch.bool))
         if self._agent.frame_stack > 1:

@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 _FAULTS = {  # by their numbers in kernels.h
     1: (IndexError, "An index is out of range"),
     2: (ZeroDivisionError, "A whole number was divided by 0"),
-    3: (ValueError, "One of torch's checks on its arguments failed"),
+    3: (RuntimeError, "One of torch's checks on its arguments failed"),
 }
 # The compiler will not put a load of bool in vector lanes.
 _STORED_AS = {**C_TYPES, torch.bool: C_TYPES[torch.uint8]}

@@ -54,8 +54,7 @@ class TensorBackend(ABC):
             self.episodes_ended()
         ended = {index: None if success is None else bool(success[index]) for index in ends}
         valid = rows.get("valid", np.ones(len(rows.reward), bool))
-        flags = (each.tolist() for each in (rows.terminated, rows.truncated, valid))
-        return Step(rows.next_obs, rows.reward.tolist(), next(flags), next(flags), next(flags), rows.obs, ended)
+        return Step(rows.next_obs, rows.reward, rows.terminated, rows.truncated, valid, rows.obs, ended)
 
     def episodes(self) -> dict[str, Any] | None:
         return None

@@ -139,7 +139,7 @@ def test_logarithms_and_sines_are_as_good_as_single_precision_allows():
         (lambda c: c.x[c.index - 21], IndexError),
         (lambda c: c.x.scatter(1, (c.index - 2) * 9, 1.0), IndexError),
         (lambda c: c.whole % (c.index - 1), ZeroDivisionError),
-        (lambda c: torch.multinomial(c.index - 0.5, 1), ValueError),
+        (lambda c: torch.multinomial(c.index - 0.5, 1), RuntimeError),
     ],
 )
 def test_what_torch_would_refuse_is_refused(function, kind):

@@ -114,6 +114,8 @@ def compiled_calls(monkeypatch):
 
     def counting(function, example, *checking):
         compiled = native_program(function, example, *checking)
+        if "reward" not in example:  # it is for acting
+            return compiled
         left = map(str, compiled._program.left_to_torch)
         assert [each for each in left if not re.search("convolution", each)] == []
         return lambda batch: calls.append(1) or compiled(batch)

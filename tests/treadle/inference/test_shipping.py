@@ -71,7 +71,7 @@ def test_onnxruntime_acts_as_the_agent_does(case, monkeypatch):
             agents[1].reset()
             for column in state.values():
                 column[1] = 0
-        obs = {".".join(path): part for path, part in leaves(reader.joined([*map(reader.copy, observed)]), ("obs",))}
+        obs = {".".join(path): part for path, part in leaves(reader.joined(observed), ("obs",))}
         names = [each.name for each in session.get_outputs()]
         results = dict(zip(names, session.run(None, obs | state), strict=True))
         state = {name: results[f"next_{name}"] for name in state}

@@ -51,7 +51,9 @@ class TensorRollout(Rollout):
         if not (self._acts_as_built(exploration) and self._shares_device()):
             self._come_to_host()
             return super().collect(steps, exploration, gamma)
-        backend, self._gamma, self._left_host = self._backend, gamma, True
+        backend, self._gamma = self._backend, gamma
+        if not self._left_host:
+            backend.state, self._left_host = opened(backend.state), True
         carried = Columns(env=backend.state, obs=self._envs.obs, memory=self._memory)
         with self._policy.acting() as actor:
             given = Columns(carried=carried, exploration=actor.exploration_arrays(exploration))
@@ -127,7 +129,7 @@ class TensorRollout(Rollout):
                 parts.append(made["row"])
                 self._coordinator.stepped(count * self._envs.num_envs)
         fragment = parts[0] if len(parts) == 1 else map_columns(lambda *columns: torch.cat(columns), *parts)
-        return Columns(carried=carried, row=opened(fragment))
+        return opened(Columns(carried=carried, row=fragment))
 
     def _run(self, actor: Actor, steps: int, given: Columns) -> Columns:
         function, compile_plan = partial(self._steps, actor, steps), self._policy.compile_plan

@@ -2,13 +2,12 @@
 
     python benchmarks/checks.py [WORKLOAD ...]
 
-Two runs differ by more than that share, so it is timed within one: each call that is held against eager, whole, and
-the look at Python's state before every call. It exits with 1 if a share is over its limit.
+Two runs differ by more than that share, so it is timed within one: all that a check adds to the compiled call that the
+run makes anyway, and the look at Python's state before every call. It exits with 1 if a share is over its limit.
 """
 
 import sys
 from collections import Counter
-from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from unittest.mock import patch
@@ -19,39 +18,48 @@ from runs import show, use_cores, workload_file
 
 import treadle
 from engine.compiler.checked_program import CheckedProgram
+from engine.compiler.native.program import Program
 from engine.compiler.python_state import PythonState
 
 LIMIT = 0.02
 WORKLOADS = "ppo-cartpole ppo-batched ppo-halfcheetah ppo-pong dqn-cartpole sac-pendulum her-bitflip"
-TIMED = {
-    "against eager": (CheckedProgram, "_checked"),
-    "before each call": (PythonState, "changed_since"),
-}
+PARTS = ("against eager", "before each call")
 
 
-def timing(function, name, seconds):
-    def timed(*arguments):
+def timed(owner, method, seconds, running, counts=lambda: True):
+    """A patch that adds up the method's time under its name, and keeps its name in `running` meanwhile."""
+    function = getattr(owner, method)
+
+    def wrapper(*arguments):
         start = perf_counter()
-        result = function(*arguments)
-        seconds[name] += perf_counter() - start
-        return result
+        running.append(method)
+        try:
+            return function(*arguments)
+        finally:
+            running.pop()
+            seconds[method] += (perf_counter() - start) * counts()
 
-    return timed
+    return patch.object(owner, method, wrapper)
 
 
 def shares(workload):
     seconds = Counter()
-    with ExitStack() as stack:
-        for name, (owner, method) in TIMED.items():
-            stack.enter_context(patch.object(owner, method, timing(getattr(owner, method), name, seconds)))
-        scratch = stack.enter_context(TemporaryDirectory())
+    running = []
+    with (
+        timed(CheckedProgram, "vetted", seconds, running),  # whose checks throw their compiled call away
+        timed(CheckedProgram, "_checked", seconds, running),
+        timed(Program, "__call__", seconds, running, lambda: running == ["_checked"]),
+        timed(PythonState, "changed_since", seconds, running),
+        TemporaryDirectory() as scratch,
+    ):
         result = treadle.train(workload_file(workload), "run.threads=1", out=scratch, progress=False)
-    return [seconds[name] / result.train_seconds for name in TIMED]
+    parts = seconds["_checked"] - seconds["__call__"], seconds["changed_since"]
+    return [part / result.train_seconds for part in parts]
 
 
 def main():
     use_cores(1)
-    table, met = Table("workload", *TIMED, "together", box=box.MARKDOWN), True
+    table, met = Table("workload", *PARTS, "together", box=box.MARKDOWN), True
     for workload in sys.argv[1:] or WORKLOADS.split():
         shares(workload)  # fills the cache, since the compiler's seconds would flatter the share
         parts = shares(workload)

@@ -208,7 +208,9 @@ def _distance(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def _allowed(name: str, wanted: np.ndarray, before: _Outcome, program: Program) -> float:
-    size = _distance(np.where(np.isfinite(wanted), wanted, 0), np.zeros((), wanted.dtype))
+    with np.errstate(all="ignore"):
+        if not np.isfinite(size := float(np.linalg.norm(wanted))):
+            size = float(np.linalg.norm(wanted[np.isfinite(wanted)].astype(float)))
     if name != _STEP:
         return _RELATIVE * size + _ABSOLUTE * wanted.size**0.5
     weights = [float(np.linalg.norm(before.state[index])) for index in program.written_weights]

@@ -23,7 +23,7 @@ from policies.on_policy.a2c import A2CPolicy, a2c_loss
 from policies.on_policy.actor_critic import (
     ACTOR_CRITIC_KEYS,
     actor_critic_model,
-    behaviour_of,
+    behaviour_log_prob,
     check_model,
     with_initial_std,
 )
@@ -77,7 +77,7 @@ def add_advantages(
     baseline = as_array(critic(batch.obs, now)[1])
     columns = {"others": now, "value": baseline, "value_target": target, "advantage": target - baseline}
     if "behaviour" in batch:
-        columns["log_prob"] = behaviour_of(policy, batch).log_prob(batch.action)
+        columns["log_prob"] = behaviour_log_prob(policy, batch)
     return columns
 
 

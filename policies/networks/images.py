@@ -48,8 +48,9 @@ class Planes:
 
     def __call__(self, obs: Tensor) -> Tensor:
         planes = (obs.movedim(-1, -3) if self._channels_last else obs).reshape(obs.shape[0], *self.shape)
-        planes = planes.contiguous(memory_format=torch.channels_last).float()  # convolutions are faster on that
-        return planes / 255 if self._pixels else planes
+        # Convolutions are faster with channels last.
+        planes = planes.to(torch.float32, memory_format=torch.channels_last, copy=True)
+        return planes.div_(255) if self._pixels else planes
 
 
 class A3CEncoder(Encoder):

@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from engine.data.columns import Columns
+from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError
 from policies.core.built import BuiltPolicy
 from policies.core.coefficients import adapt_kl_weight
@@ -17,8 +19,10 @@ from policies.losses.policy_gradient import squared_error
 from policies.networks.distributions import ActionDistribution
 from policies.networks.outputs import ActionOutputs
 from policies.networks.shared_trunk import make_actor_critic
+from policies.on_policy.blocks import in_blocks, is_blocked
 from policies.on_policy.prediction import Prediction
 
+_LOG_PROB = "log-probability pass"
 ACTOR_CRITIC_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "model.initial_std")
 
 
@@ -78,6 +82,19 @@ def record_behaviour(policy: BuiltPolicy, step: Columns, sampled: Columns) -> di
 def behaviour_of(policy: BuiltPolicy, batch: Columns) -> ActionDistribution:
     """The distribution that each row's action was drawn from."""
     return policy.distribution(batch.obs, batch.behaviour)
+
+
+def behaviour_log_prob(policy: BuiltPolicy, batch: Columns) -> Tensor | np.ndarray:
+    """For a postprocessor: each action's log-probability under that distribution."""
+    if not is_blocked(policy, _LOG_PROB):
+        return _log_prob(policy, batch)["log_prob"]
+    mask = Columns({MASK: batch.obs[MASK]} if has_mask(policy.observation_space) else {})  # all that it reads of obs
+    rows = Columns(action=batch.action, behaviour=batch.behaviour, obs=mask)
+    return in_blocks(policy, _LOG_PROB, _log_prob, rows).log_prob
+
+
+def _log_prob(policy: BuiltPolicy, rows: Columns) -> dict[str, Tensor]:
+    return {"log_prob": behaviour_of(policy, rows).log_prob(rows.action)}
 
 
 def actor_critic_loss(policy: BuiltPolicy, current: Prediction, policy_losses: Tensor, value_target: Tensor) -> Loss:

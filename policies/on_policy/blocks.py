@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from engine.data.columns import Columns, concatenate, leaves, row_count, select, take
-from engine.data.transfers import to_host
+from engine.data.transfers import opened, to_host
 from policies.core.built import BuiltPolicy
 from policies.execution.compiled import Compiled
 
@@ -27,10 +27,12 @@ def in_blocks(
         return to_host(function(policy, *static, policy.on_device(rows)))
     if name not in policy.compiled_functions:
         policy.compiled_functions[name] = Compiled(partial(function, policy), policy.compile_plan, name)
-    rows, count = to_host(rows), row_count(rows)
+    compiled, rows, count = policy.compiled_functions[name], opened(rows), row_count(rows)
     fitting = max(_BLOCK_BYTES * count // sum(column.nbytes for _, column in leaves(rows)), 1)
-    size = min(_MANY_ROWS if count > _MANY_ROWS // 2 else _FEW_ROWS, 2 ** (fitting.bit_length() - 1))
-    blocks = [select(rows, slice(start, start + size)) for start in range(0, count, size)]
-    if count % size:
-        blocks[-1] = take(blocks[-1], np.arange(size) % (count % size))
-    return select(concatenate([policy.compiled_functions[name](block, *static) for block in blocks]), slice(count))
+    size = min(_MANY_ROWS if count > 2 * _FEW_ROWS else _FEW_ROWS, 2 ** (fitting.bit_length() - 1))
+    results = []
+    for start in range(0, count, size):
+        fits = start + size <= count  # the last block is filled up from the first rows
+        block = select(rows, slice(start, start + size)) if fits else take(rows, np.arange(start, start + size) % count)
+        results.append(compiled(block, *static))
+    return select(concatenate(results), slice(count))

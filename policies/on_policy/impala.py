@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from torch import Tensor
 
 from engine.data.columns import Columns
@@ -14,7 +15,7 @@ from policies.losses.vtrace import vtrace
 from policies.on_policy.actor_critic import (
     actor_critic_loss,
     actor_critic_model,
-    behaviour_of,
+    behaviour_log_prob,
     check_model,
     record_behaviour,
     sample_with_memory,
@@ -26,8 +27,8 @@ from policies.on_policy.settings import IMPALASettings
 @across_episodes
 def add_behaviour_log_prob(
     policy: BuiltPolicy[IMPALASettings], batch: Columns, other_agent_batches: Mapping[str, Columns]
-) -> dict[str, Tensor]:
-    return {"log_prob": behaviour_of(policy, batch).log_prob(batch.action)}
+) -> dict[str, Tensor | np.ndarray]:
+    return {"log_prob": behaviour_log_prob(policy, batch)}
 
 
 def corrected_returns(

@@ -14,6 +14,7 @@ from policies.losses.policy_gradient import clipped_surrogate, clipped_value_los
 from policies.on_policy import bonus_head
 from policies.on_policy.actor_critic import (
     adapt_kl,
+    behaviour_log_prob,
     behaviour_of,
     combined_loss,
     record_behaviour_and_value,
@@ -34,7 +35,7 @@ def add_advantages(
     advantage, target = gae(batch.reward, batch.discount, continues, value, next_value, policy.cfg.gae_lambda)
     if value_clip is not None and abs(target).mean() > 100 * value_clip:
         policy.compile_plan.warn("has a value_clip far below the size of its returns, so its critic will learn slowly")
-    log_prob = behaviour_of(policy, batch).log_prob(batch.action)
+    log_prob = behaviour_log_prob(policy, batch)
     return {"log_prob": log_prob, "value": value, "value_target": target, "advantage": advantage}
 
 

@@ -43,8 +43,8 @@ def critic_values(
     if policy.recurrent or not is_blocked(policy, _NAME):
         now, then = head_inputs(policy, batch, policy.model)
         return values_along(getattr(policy.model, head), now, then(), continues)
-    at_ends = run(Columns(obs=_rows(batch.next_obs, ends))).value
-    return _along(run(Columns(obs=batch.obs)).value, ends, at_ends)
+    value, at_ends = _without_memory(run, batch, np.arange(len(continues)), ends)
+    return _along(value, ends, at_ends)
 
 
 def values_along(
@@ -58,22 +58,22 @@ def values_along(
 
 def _along(value: np.ndarray, ends: np.ndarray, at_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """But at the `ends`, a row's next value is the following row's own."""
-    next_value = np.append(value[1:], value[-1:])
+    next_value = np.concatenate([value[1:], value[-1:]])
     next_value[ends] = at_ends
     return value, next_value
 
 
-def _without_memory(run: Pass, batch: Columns, firsts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
-    """The values of `obs` at the `firsts`, and of `next_obs` at the `ends`."""
-    obs = join_rows([_rows(batch.obs, firsts), _rows(batch.next_obs, ends)])
-    return np.split(run(Columns(obs=obs)).value, [len(firsts)])
+def _without_memory(run: Pass, batch: Columns, rows: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values of `obs` at the `rows`, and of `next_obs` at the `ends`."""
+    values = run(Columns(obs=join_rows([_rows(batch.obs, rows), _rows(batch.next_obs, ends)]))).value
+    return values[: len(rows)], values[len(rows) :]
 
 
-def _with_memory(run: Pass, batch: Columns, firsts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+def _with_memory(run: Pass, batch: Columns, rows: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The same. An end's `next_obs` meets the state that its `obs` leaves, from before any reset."""
-    now = run(_rows(Columns(obs=batch.obs, state=batch.state_in), np.append(firsts, ends)))
-    then = run(Columns(obs=_rows(batch.next_obs, ends), state=select(now.state, slice(len(firsts), None))))
-    return [now.value[: len(firsts)], then.value]
+    now = run(_rows(Columns(obs=batch.obs, state=batch.state_in), np.append(rows, ends)))
+    then = run(Columns(obs=_rows(batch.next_obs, ends), state=select(now.state, slice(len(rows), None))))
+    return now.value[: len(rows)], then.value
 
 
 def _rows(columns: Any, rows: np.ndarray) -> Any:

@@ -1,4 +1,7 @@
-"""Small convolutions as products of matrices. Torch's kernels take long to start, and win on large ones."""
+"""Convolutions. Small ones become products of matrices, since torch's kernels take long to start.
+
+Large ones stay with torch, in the form that it is fastest on.
+"""
 
 import math
 from collections.abc import Sequence
@@ -46,16 +49,28 @@ class _Windows(NamedTuple):
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> Any:
     if (windows := _windows(x, weight, *how)) is None:
-        return NotImplemented
+        if (folded := _folded(x, weight, *how)) is None:
+            return NotImplemented
+        return torch.ops.aten.convolution(*folded[:2], bias, *folded[2:])
     out = (weight.flatten(1) @ windows.patches(x)).view(len(weight), len(x), *windows.sides(x)).transpose(0, 1)
     out = out if bias is None else out + bias.view(-1, *[1] * len(windows.kernel))
     return out.contiguous(memory_format=_layout(x, weight))
 
 
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *how_and_wanted: Any) -> Any:
-    *how, (for_x, for_weight, for_bias) = how_and_wanted
+    *how, wanted = how_and_wanted
+    for_x, for_weight, for_bias = wanted
     if (windows := _windows(x, weight, *how)) is None:
-        return NotImplemented
+        if (folded := _folded(x, weight, *how)) is None:
+            return NotImplemented
+        of_x, of_weight, of_bias = torch.ops.aten.convolution_backward(
+            grad, *folded[:2], bias_shape, *folded[2:], wanted
+        )
+        return (
+            _with_channels(of_x, x.shape[1]) if for_x else None,
+            _with_channels(of_weight, x.shape[1]).contiguous() if for_weight else None,
+            of_bias,
+        )
     rows = grad.transpose(0, 1).contiguous().flatten(1)
     return (
         _scattered(weight.flatten(1).t() @ rows, x, windows) if for_x else None,
@@ -95,6 +110,35 @@ def _windows(
     pixels = len(x) * math.prod(max(side, 0) for side in windows.sides(x))
     work = pixels * math.prod(weight.shape[1:]) * max(len(weight), _FEWEST_FILTERS)
     return windows if x.dtype is weight.dtype is torch.float32 and 0 < work <= _MOST_MULTIPLICATIONS else None
+
+
+def _folded(
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> tuple[Any, ...] | None:
+    """The same convolution with no stride along a row: the pixels of one stride become the channels of one pixel.
+
+    With channels last that copies no image, and torch's kernels are faster on more channels and a stride of 1.
+    """
+    if transposed or groups != 1 or not x.ndim == weight.ndim == 4 or x.shape[1] != weight.shape[1]:
+        return None
+    step, is_plain = stride[-1], (padding[-1], dilation[-1]) == (0, 1)
+    if step == 1 or not is_plain or x.shape[3] % step or weight.shape[3] % step:
+        return None
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
+        return None
+    x, weight = (_with_channels(each, step * each.shape[1]) for each in (x, weight))
+    return x, weight, [stride[0], 1], padding, dilation, transposed, output_padding, groups
+
+
+def _with_channels(images: Tensor, channels: int) -> Tensor:
+    return images.permute(0, 2, 3, 1).reshape(len(images), images.shape[2], -1, channels).permute(0, 3, 1, 2)
 
 
 def _layout(x: Tensor, weight: Tensor) -> torch.memory_format:

@@ -68,6 +68,15 @@ def test_large_grouped_and_transposed_convolutions_are_left_to_torch(monkeypatch
     assert left_to_torch(nn.Conv2d(2, 2, 3), (2, 2, 4, 4)) == both
 
 
+def test_a_large_convolution_takes_its_stride_as_channels(monkeypatch):
+    monkeypatch.setattr(convolutions, "_MOST_MULTIPLICATIONS", 100)
+    shapes, with_channels = [], convolutions._with_channels
+    monkeypatch.setattr(convolutions, "_with_channels", lambda *args: shapes.append(args[1]) or with_channels(*args))
+    layer = nn.Conv2d(3, 5, (3, 4), stride=(3, 2), padding=(1, 0))
+    assert left_to_torch(layer, (2, 9, 10, 3), lambda x: x.permute(0, 3, 1, 2))
+    assert set(shapes) == {3, 6}
+
+
 def test_norms_are_compiled_in_each_mode():
     frozen = nn.BatchNorm1d(3, eps=0.1).eval()
     frozen.running_mean, frozen.running_var = normal(3), normal(3).exp()

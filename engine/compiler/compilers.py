@@ -5,7 +5,8 @@ where a failure means running eagerly.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +34,13 @@ class PythonStateError(ValueError):
 def next_check(calls: int) -> int:
     """The next call to hold against eager torch: each of the first three, and then 256, 1024, 4096 and so on."""
     return calls + 1 if calls < FIRST_CHECKS else max(_LATER_CHECK, calls * _CHECKS_APART)
+
+
+def load_native() -> None:
+    """Load the C++ backend now, so that the first step does not wait for it. A failure is reported when it is used."""
+    with suppress(Exception):
+        import_module("engine.compiler.scan")
+        import_module("engine.compiler.native.building").probe()
 
 
 def native_program(

@@ -83,7 +83,8 @@ def _held_by(thing: Any) -> Iterator[Any]:
     elif kind in (staticmethod, classmethod, property):
         yield thing.fget if kind is property else thing.__func__
     elif issubclass(kind, type):
-        yield from (value for each in thing.__mro__ if _is_looked_into(each) for value in vars(each).values())
+        members = (member for each in thing.__mro__ if _is_looked_into(each) for member in vars(each).items())
+        yield from (value for name, value in members if not name.startswith("__pydantic"))  # those are vast schemas
     elif issubclass(kind, Tensor):
         yield getattr(thing, "_backward_hooks", None)
     elif not issubclass(kind, ModuleType) and (issubclass(kind, nn.Module) or _is_looked_into(kind)):

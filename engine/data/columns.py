@@ -95,7 +95,10 @@ def take(tree: Any, rows: np.ndarray) -> Any:
     """`select` for arrays and integer rows, several times faster. Always copies."""
     if not isinstance(tree, dict):
         return tree.take(rows, 0)
-    return Columns({k: take(v, rows) if isinstance(v, dict) else v.take(rows, 0) for k, v in tree.items()})
+    taken = Columns()
+    for key, column in tree.items():
+        taken[key] = take(column, rows) if isinstance(column, dict) else column.take(rows, 0)
+    return taken
 
 
 def put(tree: Any, index: Any, values: Any) -> None:

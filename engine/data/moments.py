@@ -18,10 +18,7 @@ def moments_of(rows: Any, valid: Any = None) -> Columns:
     They lie where the rows do, and finding them there waits for nothing.
     """
     if not is_on_device(rows):
-        rows = as_array(rows) if valid is None else as_array(rows)[as_array(valid)]
-        if not len(rows):
-            return Columns(count=0)
-        return Columns(count=len(rows), mean=rows.mean(0, dtype=np.float64), variance=rows.var(0, dtype=np.float64))
+        return _moments_on_host(as_array(rows), None if valid is None else as_array(valid))
     valid = (
         torch.ones(len(rows), dtype=torch.bool, device=rows.device) if valid is None else to_device(valid, rows.device)
     )
@@ -29,6 +26,17 @@ def moments_of(rows: Any, valid: Any = None) -> Columns:
     count, valid = valid.sum(), valid.reshape(len(rows), *[1] * (rows.ndim - 1))
     mean = rows.where(valid, 0).sum(0) / count
     return Columns(count=count, mean=mean, variance=(rows - mean).where(valid, 0).square().sum(0) / count)
+
+
+def _moments_on_host(rows: np.ndarray, valid: np.ndarray | None) -> Columns:
+    if valid is not None:
+        rows = rows[valid] if 0 in valid.tobytes() else rows.reshape(valid.size, *rows.shape[valid.ndim :])
+    if not (count := len(rows)):
+        return Columns(count=0)
+    values = np.array(rows.T, np.float64, order="C")  # NumPy is slow to sum down the columns of a narrow array
+    mean = values.sum(-1, keepdims=True) / count
+    values -= mean
+    return Columns(count=count, mean=mean[..., 0].T, variance=(np.square(values, out=values).sum(-1) / count).T)
 
 
 def merged_moments(count: int, mean: np.ndarray, variance: np.ndarray, more: Columns) -> tuple[int, Any, Any]:

@@ -302,18 +302,19 @@ class ReplayBuffer:
         if not len(stream):
             return
         rows.pop("valid", None)
-        priorities, restarted = rows.pop("priority", None), rows.pop("restarted", np.False_)
-        if self._dtypes:
-            self._convert_observations(rows)
-        if not len(self):
-            self._allocate(rows, streams, stacking_axes(rows["obs"], rows["next_obs"]))
-        self._check_fits(rows, streams)
+        priorities, restarted = rows.pop("priority", None), rows.pop("restarted", None)
+        if not (len(self) and streams == len(self.rings.pushed) and form_of(rows) == self._fitting):
+            if self._dtypes:
+                self._convert_observations(rows)
+            if not len(self):
+                self._allocate(rows, streams, stacking_axes(rows["obs"], rows["next_obs"]))
+            self._check_fits(rows, streams)
         self._catch_up()
         rows["obs"], rows["next_obs"] = self._observations.encoded(rows["obs"], rows["next_obs"])
         follows = self._observations.follows(rows["obs"], rows["next_obs"], stream, self.rings.latest_places())
         if priorities is not None:
             rows["priority"] = priorities
-        slots, rows = self._append(rows, stream, follows & ~restarted)
+        slots, rows = self._append(rows, stream, follows if restarted is None else follows & ~restarted)
         successors = self.rings.successor[slots]
         self._observations.write(successors, rows["next_obs"])
         self._observations.write(slots, rows["obs"])

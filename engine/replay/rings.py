@@ -45,21 +45,25 @@ class Rings:
 
     def latest_places(self) -> np.ndarray:
         """Where each stream's latest next observation is."""
-        return self.successor[self.offset + (self.pushed - 1) % self.capacity]
+        _latest_places(places := np.empty_like(self.pushed), self.successor, self.capacity, self.offset, self.pushed)
+        return places
 
     def append(self, streams: np.ndarray, follows: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Give each new row a slot. `follows` is true where its observation is its stream's last `next_obs`."""
-        self._reserve(min(self.episodes + int(np.count_nonzero(ends | ~follows)) * 2 + len(self.pushed), self.size))
-        slots, self.episodes = _append(
-            streams, follows, ends, self.capacity, self.offset, self.pushed, self.running, self.serial,
+        if self.episodes + 2 * len(streams) + len(self.pushed) > len(self.last_slot):
+            self._reserve(min(self.episodes + int(np.count_nonzero(ends | ~follows)) * 2 + len(self.pushed), self.size))
+        slots = np.empty(len(streams), np.int64)
+        self.episodes, self.rows = _append(
+            slots, streams, follows, ends, self.capacity, self.offset, self.pushed, self.running, self.serial,
             self.successor, self.episode, self.first_serial, self.last_slot, self._free, self.episodes,
         )  # fmt: skip
-        self.rows = int(np.minimum(self.pushed, self.capacity).sum())
         return slots
 
     def slots_at(self, fractions: np.ndarray) -> np.ndarray:
         """The filled slot at each fraction of the way through all of them."""
-        return _slots_at(fractions, self.rows, self.capacity, self.offset, self.pushed)
+        slots = np.empty(len(fractions), np.int64)
+        _slots_at(slots, fractions, self.rows, self.capacity, self.offset, self.pushed)
+        return slots
 
     def windows(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """[B, length] slots and their validity. Past the end of a window, its last slot repeats."""
@@ -122,14 +126,24 @@ class Rings:
         self._free = np.concatenate([self._free, np.arange(have, have + extra)])
 
 
+# Those that run at every step fill an array that they are given, since numba takes microseconds to return one.
+
+
+@kernel
+def _latest_places(
+    places: np.ndarray, successor: np.ndarray, capacity: np.ndarray, offset: np.ndarray, pushed: np.ndarray
+) -> None:
+    for stream in range(len(places)):
+        places[stream] = successor[offset[stream] + (pushed[stream] - 1) % capacity[stream]]
+
+
 @kernel
 def _append(
-    streams: np.ndarray, follows: np.ndarray, ends: np.ndarray, capacity: np.ndarray, offset: np.ndarray,
-    pushed: np.ndarray, running: np.ndarray, serial: np.ndarray, successor: np.ndarray, episode: np.ndarray,
-    first_serial: np.ndarray, last_slot: np.ndarray, free: np.ndarray, episodes: int,
-) -> tuple[np.ndarray, int]:  # fmt: skip
+    slots: np.ndarray, streams: np.ndarray, follows: np.ndarray, ends: np.ndarray, capacity: np.ndarray,
+    offset: np.ndarray, pushed: np.ndarray, running: np.ndarray, serial: np.ndarray, successor: np.ndarray,
+    episode: np.ndarray, first_serial: np.ndarray, last_slot: np.ndarray, free: np.ndarray, episodes: int,
+) -> tuple[int, int]:  # fmt: skip
     size = len(serial)
-    slots = np.empty(len(streams), np.int64)
     for row in range(len(streams)):
         stream = streams[row]
         count = pushed[stream]
@@ -150,21 +164,19 @@ def _append(
         last_slot[place] = slots[row] = slot
         running[stream] = not ends[row]
         pushed[stream] += 1
-    return slots, episodes
+    return episodes, np.minimum(pushed, capacity).sum()
 
 
 @kernel
 def _slots_at(
-    fractions: np.ndarray, rows: int, capacity: np.ndarray, offset: np.ndarray, pushed: np.ndarray
-) -> np.ndarray:
+    slots: np.ndarray, fractions: np.ndarray, rows: int, capacity: np.ndarray, offset: np.ndarray, pushed: np.ndarray
+) -> None:
     filled = np.minimum(pushed, capacity)
     totals = np.cumsum(filled)
-    slots = np.empty(len(fractions), np.int64)
     for index in range(len(fractions)):
         rank = min(int(fractions[index] * rows), rows - 1)
         stream = np.searchsorted(totals, rank, side="right")
         slots[index] = offset[stream] + rank - (totals[stream] - filled[stream])
-    return slots
 
 
 @kernel

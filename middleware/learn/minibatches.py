@@ -1,5 +1,7 @@
 """One epoch's minibatches of about `size` rows. Each way uses every row once, and copies it."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from engine.data.batch import as_array
@@ -47,6 +49,7 @@ def _in_parts(rows: Columns, order: np.ndarray, size: int) -> list[Columns]:
 def _split(rows: Columns, order: np.ndarray, bounds: list[int]) -> list[Columns]:
     """The rows in this order, with a new minibatch at each of `bounds`."""
     if (device := device_of(rows)) is None:
-        return [take(rows, part) for part in np.split(order, bounds)]
+        shuffled = take(rows, order)
+        return [select(shuffled, slice(*part)) for part in pairwise([0, *bounds, len(order)])]
     parts = map_columns(lambda column: column.tensor_split(bounds), to_device(take_rows(rows, order), device))
     return [select(parts, index) for index in range(len(bounds) + 1)]

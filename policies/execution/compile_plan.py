@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from engine.compiler.compilers import MismatchError, PythonStateError
+from engine.compiler.compilers import MismatchError, PythonStateError, load_native
 from engine.compiler.native.building import missing_compiler
 from engine.compiler.user_code import users_line, with_line
 from engine.data.jit import load_numba
@@ -142,6 +142,8 @@ class CompilePlan:
     def prepare(self) -> None:
         if self._why_eager is not None:
             self.say(f"runs eagerly: {self._why_eager}")
+        if (self.compiles or self.compiles_acting) and not self.uses_graphs:
+            load_native()
         load_numba()
 
     @contextmanager

@@ -34,6 +34,11 @@ def missing_compiler() -> str | None:
     return f"there is no C++ compiler ({program} was not found); install one for faster updates"
 
 
+def probe() -> None:
+    """Ask the compiler now what `build` would ask it first."""
+    _target(_compiler())
+
+
 def build(source: str) -> ctypes.CDLL:
     source = f"{_HEADER}\nnamespace treadle {{\n{source}\n}}\n"
     name = hashlib.sha256(f"{_FLAGS}{_target(_compiler())}{source}".encode()).hexdigest()[:32]

@@ -172,10 +172,16 @@ struct Product {
         const float *a = left + row * LEFT_M, *b = right + col * RIGHT_N;
         Vec sums = {};
         for (int k = 0; k + LANES <= K; k += LANES) sums += *(const Vec*)(a + k) * *(const Vec*)(b + k);
-        float sum = across<LANES>(sums);
-        for (int k = K / LANES * LANES; k < K; k++) sum += a[k] * b[k];
+        if constexpr (K % LANES) sums += last<K % LANES>(*(const Vec*)(a + K - LANES) * *(const Vec*)(b + K - LANES));
+        const float sum = across<LANES>(sums);
         out[row * N + col] = START_M < 0 ? sum : sum + start[row * START_M + col];
       }
+  }
+
+  // With zeros in all but the last COUNT lanes.
+  template <int COUNT, int... LANE> INLINE Vec last(Vec terms) {
+    if constexpr (sizeof...(LANE) < LANES) return last<COUNT, LANE..., sizeof...(LANE)>(terms);
+    else return Vec{(LANE < LANES - COUNT ? 0 : terms[LANE])...};
   }
 
   template <int WIDTH, int... LANE> INLINE float across(Vec sums) {

@@ -90,6 +90,8 @@ class _Source:
         value = f"({kind})({assignment.code.format(*operands)})"
         if assignment.combine and not out.strides[self._axes[-1][1]]:
             name, self._sums[out] = f"total{len(self._sums)}", assignment.combine
+            is_flag = out.dtype is torch.bool and assignment.combine is not SUM  # only as a byte does it use the lanes
+            kind, value = ("unsigned char", f"(unsigned char){value}") if is_flag else (kind, value)
             self._before.append(f"{kind} {name} = {self._element(out)};")
             self._body.append(f"{name} = {assignment.combine.format(name, value)};")
         else:
@@ -100,7 +102,15 @@ class _Source:
             self._unsaved[out] = None
 
     def _values(self, views: Iterable[View]) -> list[str]:
-        return [self._held.get(view) or self._element(view) for view in views]
+        return [self._held.get(view) or self._loaded(view) for view in views]
+
+    def _loaded(self, view: View) -> str:
+        """A value that the innermost loop keeps is loaded before it. Under a condition, it would bar the lanes."""
+        if not self._axes or view.strides[self._axes[-1][1]] or any(view.buffer is w.buffer for w in self._loop.writes):
+            return self._element(view)
+        self._held[view] = name = f"kept{len(self._before)}"
+        self._before.append(f"const {C_TYPES[view.dtype]} {name} = {self._element(view)};")
+        return name
 
     def _element(self, view: View) -> str:
         """Offsets count from the first view of the buffer, so that loops that differ only in place share a kernel."""

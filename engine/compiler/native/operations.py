@@ -111,7 +111,8 @@ class Writer:
 
     def raw(self, out: Tensor, code: str, *tensors: Tensor, **how: Any) -> None:
         if out.numel():
-            written, *read = (self.view(tensor.expand(out.shape).squeeze()) for tensor in (out, *tensors))
+            shape = tuple(out.shape)
+            written, *read = (self.view(tensor).spread_over(shape) for tensor in (out, *tensors))
             self.steps.append(Assignment(read, [written], code, **how))
 
 

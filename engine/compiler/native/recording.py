@@ -159,7 +159,8 @@ class _Recorder(TorchDispatchMode):
 
     def _view(self, tensor: Tensor, lasting: bool) -> View:
         storage = tensor.untyped_storage()
-        buffer = self._buffers.setdefault(storage._cdata, Buffer(storage, lasting))
+        if (buffer := self._buffers.get(storage._cdata)) is None:
+            buffer = self._buffers[storage._cdata] = Buffer(storage, lasting)
         place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
         return View(buffer, tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
 
@@ -187,10 +188,17 @@ def _run_harmlessly(operation: Any, args: Any, kwargs: Any, lasting: list[Tensor
     """On copies of the lasting tensors, and with the random stream put back."""
     copies = {id(tensor): tensor.clone() for tensor in lasting}
     originals = {id(copies[id(tensor)]): tensor for tensor in lasting}
-    args, kwargs = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+    args, kwargs = _replaced((args, kwargs), copies)
     with torch.random.fork_rng([]) if torch.Tag.nondeterministic_seeded in operation.tags else nullcontext():
-        result = operation(*args, **kwargs)
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+        return _replaced(operation(*args, **kwargs), originals)
+
+
+def _replaced(tree: Any, by_id: Mapping[int, Tensor]) -> Any:
+    if by_id and type(tree) in (list, tuple):
+        return type(tree)([_replaced(part, by_id) for part in tree])
+    if by_id and type(tree) is dict:
+        return {name: _replaced(part, by_id) for name, part in tree.items()}
+    return by_id.get(id(tree), tree)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -33,6 +33,12 @@ class View(NamedTuple):
     conjugate: bool = False  # torch leaves these two to whatever reads the view
     negative: bool = False
 
+    def spread_over(self, shape: tuple[int, ...]) -> "View":
+        """Broadcast to that shape, less its axes of length 1."""
+        own = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        axes = [axis for axis in zip(shape, [*[0] * (len(shape) - len(self.shape)), *own], strict=True) if axis[0] != 1]
+        return self._replace(shape=tuple(size for size, _ in axes), strides=tuple(stride for _, stride in axes))
+
 
 @dataclass(eq=False)
 class Step:

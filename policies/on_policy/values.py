@@ -34,7 +34,7 @@ def critic_values(
     def run(rows: Columns) -> Columns:
         return in_blocks(policy, _NAME, _one_step, rows, head)
 
-    if head in batch and batch[head].shape == continues.shape:
+    if getattr(batch.get(head), "shape", None) == continues.shape:
         firsts = np.flatnonzero(np.append(True, as_array(batch.cut)[:-1]))
         at_firsts, at_ends = (_with_memory if policy.recurrent else _without_memory)(run, batch, firsts, ends)
         recorded = as_array(batch[head])

@@ -79,13 +79,13 @@ class LearnedRewardModel:
     @takes_columns
     def estimate(self, batch: Batch) -> Tensor:
         """It takes batches from anywhere, so that another model can call it with the host's."""
-        reward = self._evaluated("compute_reward", self._placed(batch))
+        reward = self._evaluated("compute_reward", self._placed(read_by(self.compute_reward, batch)))
         return reward.cpu() if self.device.type != "cpu" and device_of(opened(batch)) is None else reward
 
     @takes_columns
     def update(self, batch: Batch) -> Mapping[str, Any]:
         """If there is a `compute_loss`, make one pass over the batch in shuffled minibatches."""
-        return self._one_pass(read_by(self.compute_loss, self._placed(batch))) if self._has_loss() else {}
+        return self._one_pass(self._placed(read_by(self.compute_loss, batch))) if self._has_loss() else {}
 
     def learn_on_batch(self, rows: Mapping[str, Any]) -> dict[str, float]:
         """Take one step of Adam down `compute_loss(rows)`. The rows are any columns, which may be nested."""
@@ -163,7 +163,6 @@ class LearnedRewardModel:
             self._get_ready()
             function = partial(_as_column, getattr(self, method))
             self._compiled[method] = compiled(function, self._plan, method, patience=self._patience(method))
-        rows = read_by(getattr(self, method), rows)
         count = row_count(rows)
         is_padded = self._plan.allows(method) and self._may_pad(method) and len(_padding(count)[0]) > count
         padded = take(rows, _padding(count)[0]) if is_padded else rows
@@ -188,7 +187,10 @@ class LearnedRewardModel:
 
     def _one_pass(self, rows: Columns) -> dict[str, float]:
         """Train on the rows in shuffled minibatches."""
-        return self._learn(self._minibatches(take_rows(rows, self.rng.permutation(row_count(rows)))))
+        count = row_count(rows)
+        if count <= self.batch_size:  # their order then changes nothing
+            return self._learn([self._for_loss(copied(rows))])
+        return self._learn(self._minibatches(take_rows(rows, self.rng.permutation(count))))
 
     def _minibatches(self, rows: Columns) -> Iterator[Columns]:
         count, size = row_count(rows), self.batch_size

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from engine.data.columns import Columns
+from engine.data.transfers import opened
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -36,6 +37,8 @@ def reads(*names: str) -> Callable[[Method], Method]:
     return mark
 
 
-def read_by(method: Callable[..., Any], rows: Columns) -> Columns:
-    names = getattr(method, "reads", None)
-    return rows if names is None else Columns({name: rows[name] for name in names})
+def read_by(method: Callable[..., Any], batch: Any) -> Any:
+    if (names := getattr(method, "reads", None)) is None:
+        return batch
+    rows = batch if type(batch) is Columns else opened(batch)
+    return Columns({name: rows[name] for name in names})

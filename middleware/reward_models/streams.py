@@ -1,5 +1,6 @@
 """Following each environment's episode from one fresh fragment to the next."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -20,10 +21,17 @@ def flags_of(fragment: Columns) -> Columns:
 
 def rows_at(columns: Any, places: tuple[np.ndarray, ...], shape: tuple[int, ...]) -> Any:
     """The rows at these places along the first one or two axes, which have this `shape`. They may not be a copy."""
-    columns, numbers = merge_axes(columns) if len(shape) == 2 else columns, np.ravel_multi_index(places, shape)
+    numbers, count, axes = np.ravel_multi_index(places, shape), math.prod(shape), len(shape)
+
+    def taken(column: Any) -> Any:
+        if type(column) is np.ndarray and column.flags.c_contiguous:  # this is several times as quick
+            return column.reshape(count, *column.shape[axes:]).take(numbers, 0)
+        return column[places]
+
     if device_of(columns) is None:
-        return map_columns(lambda each: each.take(numbers, 0) if type(each) is np.ndarray else each[numbers], columns)
-    return columns if np.array_equal(numbers, np.arange(np.prod(shape))) else take_rows(columns, numbers)
+        return map_columns(taken, columns)
+    columns = merge_axes(columns) if axes == 2 else columns
+    return columns if np.array_equal(numbers, np.arange(count)) else take_rows(columns, numbers)
 
 
 class EpisodeStates:

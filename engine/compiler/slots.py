@@ -94,10 +94,18 @@ def _attribute(thing: Any, name: str) -> Any:
         return next((table[name] for table in _tables(thing) if name in table), MISSING)
 
 
+def _registered(attributes: dict[str, Any], table: str, name: str) -> Any:
+    return attributes[name] if name in attributes else attributes[table].get(name, MISSING)
+
+
 def attribute_slot(label: str, thing: Any, name: str) -> Slot:
     def write(value: Any) -> None:
         delattr(thing, name) if value is MISSING else setattr(thing, name, value)
 
+    # Slots are read before every call, and `_attribute` finds a module's parts only after an exception.
+    for table in ("_parameters", "_buffers", "_modules") if isinstance(thing, nn.Module) else ():
+        if name in vars(thing)[table] and name not in vars(thing) and not hasattr(type(thing), name):
+            return Slot(label, partial(_registered, vars(thing), table, name), write)
     return Slot(label, partial(_attribute, thing, name), write)
 
 

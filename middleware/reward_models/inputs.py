@@ -76,7 +76,7 @@ class Inputs:
             blocks.append(self._actions(action))
         if not blocks:
             return torch.zeros(len(_at(obs, next(iter(self.images)))), 0, device=self._device)
-        return torch.cat(blocks, dim=1)
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
 class RowInputs(Inputs):

@@ -46,12 +46,14 @@ def test_other_state(settings):
 def test_the_compiled_path(preset, monkeypatch):
     """PPO's batches are not of the configured size, so they are compiled only once they have proved steady."""
     compiled, compile_function = [], compiling.native_program
-    monkeypatch.setattr(compiling, "native_program", lambda *a: compiled.append(1) or compile_function(*a))
+    monkeypatch.setattr(
+        compiling, "native_program", lambda *a: compiled.append(a[0].func.__name__) or compile_function(*a)
+    )
     monkeypatch.setattr("policies.execution.updater.STEADY_UPDATES", 5)
     monkeypatch.setattr("policies.execution.compile_plan.WORTHWHILE_UPDATES", 1)
     own = ["policy.learn.batch_size=256"] * (preset != "dqn")
     assert_stops_change_nothing(preset, *small(preset), "run.compile=auto", *own, stops=(2, 7))
-    assert len(compiled) == 3  # the straight run, and each leg but the first
+    assert compiled.count("_update") == 3  # the straight run, and each leg but the first
 
 
 @pytest.mark.parametrize(

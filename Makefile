@@ -7,10 +7,11 @@ COMPILER_TESTS := tests/engine/compiler/test_native.py tests/policies/execution/
 RAY_TESTS := tests/roles/test_ray.py tests/roles/test_gpus.py
 NEWEST_TORCH := 2.16.0
 PYTHONS := 3.12 3.13 3.14
+PEERS := sbx rllib di-engine rltools rejax
 
 .PHONY: demo test test-devices test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 .PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
-.PHONY: test-ray test-against-sb3 test-tutorial
+.PHONY: benchmark-choices benchmark-inductor test-ray test-against-sb3 test-tutorial
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -67,9 +68,15 @@ lint: .venv/installed
 lint-workflows:
 	actionlint .github/workflows/*.yml
 
-benchmark: .venv/installed .venv/sbx/installed .venv/rllib/installed .venv/di-engine/installed
+benchmark: .venv/installed $(PEERS:%=.venv/%/installed)
 	$(PIP) --editable '.[benchmark]'
 	$(BIN)/python benchmarks/compare.py --peers .venv --chart docs/images/speed.png
+
+benchmark-choices: .venv/installed
+	$(BIN)/python benchmarks/choices.py
+
+benchmark-inductor: .venv/installed
+	$(BIN)/python benchmarks/inductor.py
 
 benchmark-solving: .venv/installed
 	$(PIP) --editable '.[benchmark]'
@@ -121,6 +128,18 @@ $(UV): | .venv/installed
 	.venv/di-engine/bin/python -m pip install --quiet --constraint constraints.txt torch uv
 	.venv/di-engine/bin/uv pip install --quiet --python .venv/di-engine/bin/python --constraint constraints.txt \
 		--override benchmarks/di-engine-overrides.txt DI-engine
+	touch $@
+
+# RLtools compiles against a BLAS, such as Debian's libopenblas-dev, and must not share a process with torch.
+.venv/rltools/installed: | .venv/installed
+	$(PYTHON) -m venv .venv/rltools
+	.venv/rltools/bin/python -m pip install --quiet rltools gymnasium
+	touch $@
+
+# Rejax does not work with a newer Gymnax.
+.venv/rejax/installed: | .venv/installed
+	$(PYTHON) -m venv .venv/rejax
+	.venv/rejax/bin/python -m pip install --quiet rejax gymnax==0.0.9
 	touch $@
 
 .venv/installed: setup.py engine/extras.toml constraints.txt

@@ -53,7 +53,7 @@ setup(
     ],
     extras_require={
         **EXTRAS,
-        "benchmark": ["stable-baselines3>=2.9", "ale-py", "mujoco", "imageio", "opencv-python-headless"],
+        "benchmark": ["stable-baselines3>=2.9", "sb3-contrib", "ale-py", "mujoco", "imageio", "opencv-python-headless"],
         "dev": [
             *TESTED,
             "build>=1.2",

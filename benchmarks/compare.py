@@ -2,8 +2,9 @@
 
     python benchmarks/compare.py [WORKLOAD ...] [--repeats 3] [--peers FOLDER] [--chart FILE]
 
-Stable-Baselines3 (SB3) runs in this environment. FOLDER holds one each for `sbx`, `rllib` and `di-engine`, as
-`make benchmark` sets up. It exits with 1 if a ratio misses its target, or if the sides did different amounts of work.
+Stable-Baselines3 (SB3) runs in this environment. FOLDER holds one each for `sbx`, `rllib`, `di-engine`, `rltools` and
+`rejax`, as `make benchmark` sets up. It exits with 1 if a ratio misses its target, or if the sides did different
+amounts of work.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import floor
 from chart import draw
 from rich import box
 from rich.table import Table
@@ -22,23 +24,39 @@ from runs import HERE, TREADLE, show, timed, use_cores, workload_file
 from engine.distributed.ray_cluster import PRIVATE_RAY
 from treadle import load_config
 
-# How many times as fast as each peer Treadle should be.
+# How many times as fast as each peer Treadle should be. After a slash comes the kind of environment, of `ENVIRONMENTS`.
 TARGETS = {
     "ppo-cartpole": {"SB3": 10, "SBX": 5, "RLlib": 1},
-    "dqn-cartpole": {"SB3": 4, "SBX": 1.5, "DI-engine": 1},
-    "her-bitflip": {"SB3": 6},
-    "sac-pendulum": {"SB3": 2, "SBX": 1.25},
+    "dqn-cartpole": {"SB3": 4.5, "SBX": 1.5, "DI-engine": 1},
+    "her-bitflip": {"SB3": 8},
+    "sac-pendulum": {"SB3": 2.3, "SBX": 1.25},
     "ppo-halfcheetah": {"SB3": 1},
-    "ppo-pong": {"SB3": 1},
+    "ppo-lstm": {"SB3": 12},
+    "ppo-pong": {"SB3": 1.6},
+    "ppo-pendulum-small": {"RLtools": 1},
+    "sac-pendulum-small": {"RLtools": 1},
+    "ppo-pendulum-small/tensor": {"RLtools": 1},
+    "sac-pendulum-small/tensor": {"RLtools": 1.1},
+    "ppo-cartpole/tensor": {"Rejax": 1.2},
+    "ppo-batched/tensor": {"Rejax": 1.2},
+    "ppo-batched/vector": {"Rejax": 0.81},
+}
+# Treadle's tensor environments meet the peers' compiled ones. Rejax has no other kind, so it also meets `vector`.
+ENVIRONMENTS = {
+    "": [],
+    "tensor": ["env.type=tensor"],
+    "vector": ["env.id=gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"],
 }
 CORES = {"ppo-pong": 2}
-COMPILING = ("Treadle", "SBX")
+COMPILING = ("Treadle", "SBX", "RLtools", "Rejax")
+SCRIPTS = {"RLlib": "rllib_ppo", "DI-engine": "di_engine_dqn", "RLtools": "rltools_pendulum", "Rejax": "rejax_ppo"}
 # These take minutes, so they run once. They count work in their own way, so theirs is shown and not checked.
-WITHOUT_TREADLE = {"RLlib": "rllib_ppo.py", "DI-engine": "di_engine_dqn.py"}
+SLOW = ("RLlib", "DI-engine")
 
 
 def command_for(side, workload, seed, peers):
-    config = workload_file(workload), f"seed={seed}"
+    name, _, kind = workload.partition("/")
+    config = workload_file(name), f"seed={seed}", *ENVIRONMENTS["tensor" if side == "Rejax" else kind]
     if side == "Treadle":
         return [*TREADLE, *config]
     if side == "SB3":
@@ -46,7 +64,7 @@ def command_for(side, workload, seed, peers):
     python = peers.absolute() / side.lower() / "bin" / "python"
     if side == "SBX":
         return [python, HERE / "sb3.py", "sbx", *config]
-    return [python, HERE / WITHOUT_TREADLE[side], json.dumps(load_config(*config))]
+    return [python, HERE / f"{SCRIPTS[side]}.py", json.dumps(load_config(*config))]
 
 
 def measure(workload, repeats, peers):
@@ -60,19 +78,20 @@ def measure(workload, repeats, peers):
 
     with TemporaryDirectory() as scratch:
         cold = {side: run(side, 0) for side in sides if side in COMPILING}
-        alike = [side for side in sides if side not in WITHOUT_TREADLE]
+        alike = [side for side in sides if side not in SLOW]
         turns = [{side: run(side, seed) for side in alike} for seed in range(repeats)]
-        others = {side: [run(side, 0)] for side in sides if side in WITHOUT_TREADLE}
+        others = {side: [run(side, 0)] for side in sides if side in SLOW}
     work = {(result["env_steps"], result["updates"]) for turn in turns for result in turn.values()}
-    if len(work) > 1:
+    # A vector environment spends a step on each reset. Those are not counted, so it takes a few more turns.
+    if len(work) > 1 and not workload.endswith("/vector"):
         sys.exit(f"The runs of {workload} differ in (steps, updates): {sorted(work)}")
     return cold, {side: [turn[side] for turn in turns] for side in alike} | others
 
 
-def add_rows(table, workload, cold, runs):
+def add_rows(table, floors, workload, cold, runs):
     """Returns each side's seconds of training."""
     train = {side: median(result["train_seconds"] for result in runs[side]) for side in runs}
-    targets = TARGETS[workload]
+    targets, name = TARGETS[workload], workload.partition("/")[0]
     for side, results in runs.items():
         table.add_row(
             "" if side in targets else workload,
@@ -80,6 +99,7 @@ def add_rows(table, workload, cold, runs):
             "{env_steps:,}, {updates:,}".format(**results[0]),
             f"{train[side]:.2f}",
             f"{train[side] / train['Treadle']:.2f} (target {targets[side]:g})" if side in targets else "",
+            f"{train[side] / floors[name]:.1f}" if name in floors else "",
             f"{median(result['command_seconds'] for result in results):.1f}",
             f"{cold[side]['command_seconds']:.1f}" if side in cold else "",
             ", ".join(f"{result['eval_return']:.3g}" for result in results),
@@ -96,17 +116,20 @@ def main():
     arguments = parser.parse_args()
     if arguments.repeats < 1 or not set(arguments.workloads) <= set(TARGETS):
         parser.error(f"choose workloads among {', '.join(TARGETS)}, and 1 or more repeats")
-    if find_spec("stable_baselines3") is None:
-        sys.exit("Stable-Baselines3 is missing. In the checkout, run: pip install '.[benchmark]'")
-    headings = "workload", "", "steps, updates", "train s", "ratio", "command s", "cold command s", "returns"
+    if find_spec("sb3_contrib") is None:
+        sys.exit("Stable-Baselines3 or its sb3-contrib is missing. In the checkout, run: pip install '.[benchmark]'")
+    headings = "workload", "", "steps, updates", "train s", "ratio", "floors", "command s", "cold command s", "returns"
     table = Table(*headings, box=box.MARKDOWN)
+    use_cores(1)
+    floors = floor.seconds(rate := floor.best_rate())
+    table.caption = f"A floor is the workload's wide matrix products alone, at {rate / 1e9:.0f} GFLOP/s."
     seconds = {
-        name: add_rows(table, name, *measure(name, arguments.repeats, arguments.peers))
+        name: add_rows(table, floors, name, *measure(name, arguments.repeats, arguments.peers))
         for name in arguments.workloads or TARGETS
     }
     show(table)
     if arguments.chart:
-        draw(seconds, arguments.chart)
+        draw(seconds, floors, arguments.chart)
     missed = [
         f"{name} against {side}"
         for name, sides in seconds.items()

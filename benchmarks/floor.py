@@ -14,12 +14,18 @@ from engine.compiler.native.program import Program
 from engine.data.columns import Columns
 
 # Updates, rows in a batch, and each wide layer's inputs, outputs and products in an update.
-# A product is a forward pass, or the gradient of the layer's weights or of its inputs.
+# A product is a forward pass, or the gradient of the layer's weights or of its inputs. With one or two epochs,
+# acting and the value pass add as much as two or one of them.
 WORK = {
     "ppo-cartpole": (7_820, 256, [(64, 64, 6)]),
     "dqn-cartpole": (24_704, 64, [(256, 256, 4)]),
     "her-bitflip": (4_875, 128, [(45, 256, 3), (256, 15, 4)]),
     "sac-pendulum": (5_900, 256, [(256, 256, 16)]),
+    "ppo-halfcheetah": (3_200, 64, [(17, 64, 4), (64, 64, 6)]),
+    "ppo-lstm": (800, 256, [(64, 256, 6)]),
+    "ppo-pendulum-small": (2_336, 256, [(64, 64, 7)]),
+    "sac-pendulum-small": (9_900, 100, [(64, 64, 16)]),
+    "ppo-batched": (4_000, 1_024, [(64, 64, 8)]),
 }
 
 
@@ -32,12 +38,18 @@ def best_rate():
     return max(operations / min(repeat(run, number=1, repeat=100)) for operations, run in trials)
 
 
+def seconds(rate):
+    return {
+        name: 2 * updates * rows * sum(inputs * outputs * products for inputs, outputs, products in layers) / rate
+        for name, (updates, rows, layers) in WORK.items()
+    }
+
+
 def main():
     use_cores(1)
     print(f"{(rate := best_rate()) / 1e9:.0f} GFLOP/s")
-    for name, (updates, rows, layers) in WORK.items():
-        operations = 2 * updates * rows * sum(inputs * outputs * products for inputs, outputs, products in layers)
-        print(f"{name}: {operations / rate:.2f} s")
+    for name, least in seconds(rate).items():
+        print(f"{name}: {least:.2f} s")
 
 
 if __name__ == "__main__":

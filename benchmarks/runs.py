@@ -25,7 +25,7 @@ def timed(label, command, scratch, threads=1, **environment):
     caches = {"TREADLE_CACHE_DIR": f"{scratch}/treadle", "NUMBA_CACHE_DIR": f"{scratch}/numba"}
     caches |= {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     environment = {**os.environ, **thread_limits(threads), **caches, "TMPDIR": scratch, **environment}
-    environment["PYTHONPATH"] = str(HERE)  # for the environments here
+    environment["PYTHONPATH"] = os.pathsep.join([str(HERE), str(HERE.parent)])  # the parts here, and this checkout
     start = perf_counter()
     done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
     seconds = perf_counter() - start

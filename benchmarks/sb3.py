@@ -15,6 +15,7 @@ import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from engine.config.schedules import value_at
@@ -80,16 +81,33 @@ def replay_settings(library, cfg):
     }
 
 
+class Trunk(BaseFeaturesExtractor):
+    """The layers before the memory."""
+
+    def __init__(self, space, net_arch, activation_fn):
+        super().__init__(space, net_arch[-1])
+        self.layers = torch.nn.Sequential(*create_mlp(space.shape[0], 0, net_arch, activation_fn))
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
 def ppo(library, cfg):
-    policy = cfg.policy
-    return library.PPO(
-        "CnnPolicy" if policy.model.hidden_sizes is None else "MlpPolicy",
+    policy, settings = cfg.policy, shared_settings(library, cfg)
+    kind, network = library.PPO, "CnnPolicy" if policy.model.hidden_sizes is None else "MlpPolicy"
+    if policy.model.memory == "lstm":  # as Treadle's: a trunk, one memory for actor and critic, and linear heads
+        kind, network = import_module("sb3_contrib").RecurrentPPO, "MlpLstmPolicy"
+        trunk = {"features_extractor_class": Trunk, "features_extractor_kwargs": settings["policy_kwargs"]}
+        memory = {"lstm_hidden_size": policy.model.memory_size, "shared_lstm": True, "enable_critic_lstm": False}
+        settings["policy_kwargs"] = {**trunk, **memory, "net_arch": []}
+    return kind(
+        network,
         n_steps=policy.collect.steps_per_env,
         n_epochs=policy.learn.epochs,
         gae_lambda=policy.gae_lambda,
         clip_range=scheduled(policy.learn.clip_range, cfg),
         ent_coef=policy.learn.entropy_weight,
-        **shared_settings(library, cfg),
+        **settings,
     )
 
 

@@ -1,0 +1,92 @@
+"""Times what a user's choices cost, each against the same run without it. Run it on a quiet machine.
+
+    python benchmarks/choices.py [WORD ...]
+
+With words, it runs the choices whose names hold one. It exits with 1 if one misses its target.
+"""
+
+import sys
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from rich import box
+from rich.table import Table
+from runs import TREADLE, show, timed, use_cores, workload_file
+from torch.utils.flop_counter import FlopCounterMode
+
+import treadle
+
+REPEATS = 3
+ALLOWANCE = 1.3  # a reward model may take this many times as long as its extra products explain
+
+
+def shortened(workload, steps, *settings):
+    return workload_file(workload), f"run.env_steps={steps}", "eval.episodes=1", *settings
+
+
+def preset(name, steps):
+    return name, f"run.env_steps={steps}", "run.compile=true", "eval.every=null", "eval.episodes=1"
+
+
+DQN = shortened("dqn-cartpole", 12_000, "run.compile=auto")
+SCREENS = "env.id=own_parts:Screens policy.model.type=own_parts:SmallConvolution policy.learn.batch_size=32"
+PIXELS = (*preset("dqn", 4_000), *SCREENS.split(), "policy.learn.updates_per_step=1")
+OPTIMIZERS = ["betas=[0.5,0.99]", "type=adamw", "type=radam", "type=rmsprop", "type=sgd"]
+FEW_LARGE = shortened("ppo-batched", 1_024_000, "env.type=tensor", "policy.learn.batch_size=8192")
+# The run without the choice, the choice, and the least speed that it should leave. None: by its extra products.
+CHOICES = {
+    **{
+        f"{name} with {model}": (preset(name, steps), f"reward_model.type={model}", None)
+        for name, steps in (("dqn", 20_000), ("sac-pendulum", 5_000))
+        for model in ("rnd", "icm")
+    },
+    "an own network": (DQN, "policy.model.type=own_parts:q_network", 0.9),
+    **{f"optimizer.{each}": (DQN, f"policy.learn.optimizer.{each}", 0.95) for each in OPTIMIZERS},
+    "auto, on 125 large updates": (FEW_LARGE, "run.compile=auto", 0.95),
+    "compiling a small convolution": ((*PIXELS, "run.compile=false"), "run.compile=true", 4),
+    "an own tensor environment": (
+        shortened("ppo-pendulum-small", 299_008, "env.type=tensor"),
+        "env.id=own_parts:Swing",
+        0.8,
+    ),
+}
+
+
+def products(settings):
+    """The multiply-adds of the matrix products for each update, between two lengths of an eager run."""
+    counts = []
+    for steps in (1_200, 1_400):
+        with TemporaryDirectory() as scratch, FlopCounterMode(display=False) as counter:
+            eager = *settings, "run.compile=false", f"run.env_steps={steps}", "eval.max_episode_steps=1"
+            counts.append((treadle.train(*eager, out=scratch, progress=False).updates, counter.get_total_flops() / 2))
+    (few, least), (many, most) = counts
+    return (most - least) / (many - few)
+
+
+def measure(name, plain, choice, scratch):
+    """Each one's seconds. They take turns, after a turn that fills the cache."""
+    sides = plain, (*plain, choice)
+    turns = [[timed(name, [*TREADLE, *side], scratch)["train_seconds"] for side in sides] for _ in range(1 + REPEATS)]
+    return [median(seconds) for seconds in zip(*turns[1:], strict=True)]
+
+
+def main():
+    use_cores(1)
+    table = Table("choice", "without s", "with s", "speed", "target", "multiply-adds an update", box=box.MARKDOWN)
+    missed = []
+    with TemporaryDirectory() as scratch:
+        for name, (plain, choice, target) in CHOICES.items():
+            if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
+                continue
+            (before, after), counted = measure(name, plain, choice, scratch), ""
+            if target is None:
+                few, many = products(plain), products((*plain, choice))
+                target, counted = few / many / ALLOWANCE, f"{few / 1e6:.2f}M to {many / 1e6:.2f}M"
+            table.add_row(name, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}", f"{target:.2f}", counted)
+            missed += [name] * (before / after < target)
+    show(table)
+    sys.exit(f"Below target: {', '.join(missed)}." if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -23,7 +23,8 @@ class _Places(NamedTuple):
 
     def write(self, writer: Writer, values: Tensor, adds: bool) -> None:
         # An assignment must give its own element a value, so it gives that the one it has.
-        code = f"{self.code} {'+=' if adds else '='} {{{len(self.operands)}}}, {{0}}"
+        how = "=" if not adds else "|=" if values.dtype is torch.bool else "+="  # a flag is stored as a byte
+        code = f"{self.code} {how} {{{len(self.operands)}}}, {{0}}"
         writer.raw(self.operands[0], code, *self.operands, values, alone=True)
 
 
@@ -68,9 +69,12 @@ def _index_put(
 ) -> bool:
     _start_from(writer, out, x)
     mask = indices[0]
-    if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and values.numel() == 1 and not adds:
-        writer.assign(out, "{0} ? {1} : {2}", mask[(..., *[None] * (x.ndim - mask.ndim))], values.squeeze(), out)
-        return True
+    if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and not adds:
+        rest = x.ndim - mask.ndim
+        if values.ndim <= rest or values.numel() == 1:  # then all that are chosen get the same
+            same = values if values.ndim <= rest else values.squeeze()
+            writer.assign(out, "{0} ? {1} : {2}", mask[(..., *[None] * rest)], same, out)
+            return True
     if (places := _indexed(out, indices)) is None or values.ndim > places.operands[0].ndim:
         return False
     places.write(writer, values, adds)

@@ -39,6 +39,7 @@ _POINTWISE: dict[str, Any] = {
     **{name: name + "({0}, {1})" for name in ("remainder", "floor_divide")},
     **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc")},
     "round": partial(_rounded, "rint"),
+    "fmod": lambda x, y: "__builtin_fmod({0}, {1})" if torch.result_type(x, y).is_floating_point else None,
     "atan2": "__builtin_atan2({0}, {1})",
     "hypot": "__builtin_hypot({0}, {1})",
     **dict.fromkeys(["sign", "sgn"], "({0} > 0) - ({0} < 0)"),
@@ -202,7 +203,7 @@ def _flip(writer: Writer, out: Tensor, x: Tensor, dims: list[int]) -> bool:
     return INDEXING["index_select"](writer, out, x, dims[0], torch.arange(x.shape[dims[0]]).flip(0))
 
 
-def _arange(writer: Writer, out: Tensor, *bounds: Any) -> None:
+def _constant(writer: Writer, out: Tensor, *numbers: Any) -> None:
     writer.assign(out, "{0}", out.clone())
 
 
@@ -235,7 +236,7 @@ def _bmm(writer: Writer, out: Tensor, left: Tensor, right: Tensor) -> bool:
 
 _OTHERS: dict[str, Callable[..., bool | None]] = {
     **dict.fromkeys(["empty", "empty_like", "empty_strided", "new_empty"], lambda *_: None),
-    "arange": _arange,
+    **dict.fromkeys(["arange", "eye"], _constant),
     "cat": _cat,
     "stack": _stack,
     "cumsum": _cumsum,

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.compiler.compilers import PythonStateError
 from engine.compiler.native.draws import FROM_PLAIN_DRAWS
-from engine.compiler.native.expansions import expansion_of
 from engine.compiler.native.operations import Writer, lower
 from engine.compiler.native.rewrites import REWRITES, is_validator
+from engine.compiler.native.shorthands import simpler
 from engine.compiler.native.steps import C_TYPES, Buffer, Step, TorchCall, View
 from engine.compiler.user_code import is_users_frame, users_line, with_line
 from engine.data.columns import Columns, leaves, map_columns
@@ -129,7 +129,8 @@ class _Recorder(TorchDispatchMode):
             return answer
         check_traceable(operation, given, kwargs)
         with self:
-            result = (FROM_PLAIN_DRAWS.get(operation) or expansion_of(operation))(*args, **kwargs)
+            draw = FROM_PLAIN_DRAWS.get(operation)
+            result = draw(*args, **kwargs) if draw else simpler(operation, args, kwargs)
         if result is not NotImplemented:
             return result
         if operation.is_view or torch.Tag.inplace_view in operation.tags or operation is _UNSAFE_VIEW:
@@ -179,8 +180,10 @@ def check_traceable(operation: Any, given: list[Tensor], kwargs: Mapping[str, An
         raise PythonStateError(with_line("it draws from a torch.Generator of its own", users_line()))
     if torch.Tag.data_dependent_output in operation.tags:
         raise untraceable("it turns a tensor into a Python number")
-    by_numbers = operation is torch.ops.aten.index.Tensor and all(each.dtype is torch.int64 for each in given[1:])
-    if torch.Tag.dynamic_output_shape in operation.tags and not by_numbers:
+    if operation is torch.ops.aten.index.Tensor:
+        if any(each.dtype in (torch.bool, torch.uint8) for each in given[1:]):
+            raise untraceable("it reads `x[mask]`, whose shape depends on values; use torch.where(mask, a, b)")
+    elif torch.Tag.dynamic_output_shape in operation.tags:
         raise untraceable(f"the shape of what {operation} gives depends on values")
 
 

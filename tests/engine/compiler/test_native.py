@@ -77,6 +77,16 @@ FORWARD = {
     "counted": lambda c: c.whole.clone().index_put_((c.index[:, 0],), c.index, accumulate=True),
     "where set": lambda c: c.x.index_put((c.flag[:, 0],), torch.tensor(3.0)),
     "scatter": lambda c: c.x.scatter(1, c.index[:9, :1], 7.0) + c.x.clone().scatter_add_(0, c.index[:4, :3], c.y),
+    "rows set": lambda c: c.x.index_put((c.flag[:, 0],), c.y[0]) + c.x[c.index[:, 0].int()],
+    "flags added": lambda c: c.flag.scatter_add(1, c.index, c.flag).view(torch.uint8),
+    "least": lambda c: torch.cat([c.x.argmin(1), c.byte.argmin(0), c.whole.min(1).indices, (-c.x).min(-1).indices]),
+    "extremes": lambda c: c.x.min(0).values + c.x.min() + c.whole.max() + c.whole.count_nonzero(0),
+    "norms": lambda c: c.x.norm(1, 1) + c.x.norm(torch.inf, 1) + c.x.norm(torch.inf) + c.x.count_nonzero(),
+    "distances": lambda c: torch.cdist(c.x.repeat(2, 1), c.y[1:4] + 9)[:20] + torch.cdist(c.x, c.y[:3], p=1),
+    "small products": lambda c: c.x[:, :4].view(20, 2, 2) @ c.y[:, :2, None] + (c.x @ c.y[0]).dot(c.y[:, 0]),
+    "rolled": lambda c: c.x.roll(1, 1) + c.y.t().roll((-7, 20), (0, 1)).t(),
+    "sundries": lambda c: c.x.fmod(-0.7) + c.x.deg2rad() + torch.eye(5)[c.index[:, 0]],
+    "checked": lambda c: torch.distributions.Normal(c.x, c.y.exp()).entropy(),
     "empty": lambda c: torch.cat([c.x[:0] + 1, c.x]),
 }
 DIFFERENTIATED = {

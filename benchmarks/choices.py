@@ -31,6 +31,7 @@ def preset(name, steps):
 DQN = shortened("dqn-cartpole", 12_000, "run.compile=auto")
 SCREENS = "env.id=own_parts:Screens policy.model.type=own_parts:SmallConvolution policy.learn.batch_size=32"
 PIXELS = (*preset("dqn", 4_000), *SCREENS.split(), "policy.learn.updates_per_step=1")
+OWN_NETWORK = "policy.model.type=own_parts:q_network policy.model.hidden_sizes=null policy.dueling=true"
 OPTIMIZERS = ["betas=[0.5,0.99]", "type=adamw", "type=radam", "type=rmsprop", "type=sgd"]
 FEW_LARGE = shortened("ppo-batched", 1_024_000, "env.type=tensor", "policy.learn.batch_size=8192")
 # The run without the choice, the choice, and the least speed that it should leave. None: by its extra products.
@@ -40,7 +41,7 @@ CHOICES = {
         for name, steps in (("dqn", 20_000), ("sac-pendulum", 5_000))
         for model in ("rnd", "icm")
     },
-    "an own network": (DQN, "policy.model.type=own_parts:q_network", 0.9),
+    "an own network": (DQN, OWN_NETWORK, 0.9),
     **{f"optimizer.{each}": (DQN, f"policy.learn.optimizer.{each}", 0.95) for each in OPTIMIZERS},
     "auto, on 125 large updates": (FEW_LARGE, "run.compile=auto", 0.95),
     "compiling a small convolution": ((*PIXELS, "run.compile=false"), "run.compile=true", 4),
@@ -65,7 +66,7 @@ def products(settings):
 
 def measure(name, plain, choice, scratch):
     """Each one's seconds. They take turns, after a turn that fills the cache."""
-    sides = plain, (*plain, choice)
+    sides = plain, (*plain, *choice.split())
     turns = [[timed(name, [*TREADLE, *side], scratch)["train_seconds"] for side in sides] for _ in range(1 + REPEATS)]
     return [median(seconds) for seconds in zip(*turns[1:], strict=True)]
 
@@ -80,7 +81,7 @@ def main():
                 continue
             (before, after), counted = measure(name, plain, choice, scratch), ""
             if target is None:
-                few, many = products(plain), products((*plain, choice))
+                few, many = products(plain), products((*plain, *choice.split()))
                 target, counted = few / many / ALLOWANCE, f"{few / 1e6:.2f}M to {many / 1e6:.2f}M"
             table.add_row(name, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}", f"{target:.2f}", counted)
             missed += [name] * (before / after < target)

@@ -42,11 +42,11 @@ def unfit_to_postprocess(policy: Policy) -> Marks:
 def postprocessed(ctx: Context, policy: Policy) -> Any:
     """This iteration's fresh data as rows with the policy's columns; None if there is none."""
     fresh = _fresh_rows(ctx)
-    return None if fresh is None else policy.postprocess_trajectory(*fresh)
+    return None if fresh is None else policy.postprocess_trajectory(make_batch(fresh[0]), *fresh[1:])
 
 
 def _fresh_rows(ctx: Context) -> list[Any] | None:
-    """The arguments of `postprocess_trajectory`."""
+    """The arguments of `postprocess_trajectory`, with columns for the batch."""
     name, batch = flow.collected(ctx)
     if batch is None:
         return None
@@ -56,8 +56,8 @@ def _fresh_rows(ctx: Context) -> list[Any] | None:
         return None
     rows["cut"] = last_of_stream(stream)
     if ctx.other_agents is None:
-        return [make_batch(rows)]
-    return [make_batch(rows), ctx.other_agents(np.nonzero(columns["valid"].T)[1], stream)]
+        return [rows]
+    return [rows, ctx.other_agents(np.nonzero(columns["valid"].T)[1], stream)]
 
 
 @stage(
@@ -77,14 +77,17 @@ def postprocessor(cfg: Mapping[str, Any], policy: Policy) -> Middleware:
         if (rows := postprocessed(ctx, policy)) is not None:
             ctx.train_data = rows
 
-    def postprocess_on_device(ctx: Context) -> None:
-        """The rows wait there for the trainer. A stage that reads them first gets them where they came from."""
+    def postprocess_columns(ctx: Context) -> None:
+        """The rows wait on the policy's device for the trainer.
+
+        A stage that reads them first gets them where they came from.
+        """
         if (fresh := _fresh_rows(ctx)) is not None:
             rows = cast(BuiltPolicy, policy).postprocessed_on_device(*fresh)
-            set_lazy(ctx, "train_data", rows, make_batch if device_of(opened(fresh[0])) else batch_on_host)
+            set_lazy(ctx, "train_data", rows, make_batch if device_of(fresh[0]) else batch_on_host)
 
     built_in = isinstance(policy, BuiltPolicy) and is_built_in(policy, "postprocess_trajectory")
-    return postprocess_on_device if built_in and cast(BuiltPolicy, policy).device.type != "cpu" else postprocess
+    return postprocess_columns if built_in else postprocess
 
 
 def batch_on_host(columns: Columns) -> Batch:

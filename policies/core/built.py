@@ -16,7 +16,7 @@ from engine.config.schedules import value_at
 from engine.data.batch import make_batch, to_arrays, to_tensors
 from engine.data.columns import Columns, concatenate, map_columns, row_count, select
 from engine.data.returns import trace_continues
-from engine.data.transfers import device_of, opened, to_device, to_host
+from engine.data.transfers import copied, device_of, opened, to_device, to_host
 from engine.devices import choose_device
 from engine.envs.masks import has_mask
 from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
@@ -304,11 +304,11 @@ class BuiltPolicy(Policy, Generic[S_co]):
     def postprocess_trajectory(self, batch: Any, other_agent_batches: Mapping[str, Any] | None = None) -> Any:
         if self.hooks.postprocess_fn is None:
             return batch
-        rows = self.postprocessed_on_device(batch, other_agent_batches)
+        rows = self.postprocessed_on_device(copied(to_tensors(batch)), other_agent_batches)
         return make_batch(rows if device_of(to_tensors(batch)) else to_host(rows))
 
     def postprocessed_on_device(self, batch: Any, other_agent_batches: Mapping[str, Any] | None = None) -> Columns:
-        """The columns of `postprocess_trajectory`, left where the update will want them."""
+        """The columns of `postprocess_trajectory`, left where the update will want them. They may be the batch's."""
         rows, postprocess = self.on_device(batch), self.hooks.postprocess_fn
         if postprocess is None:
             return rows
@@ -323,7 +323,11 @@ class BuiltPolicy(Policy, Generic[S_co]):
             for start, end in zip([0, *ends], ends, strict=False):
                 part, others = slice(start, end), other_agent_batches or {}
                 others = others.rows(part, self.device) if isinstance(others, OtherAgents) else others
-                fragments.append(self._postprocessed(select(rows, part), others))
+                fragments.append(self._postprocessed(rows if len(ends) == 1 else select(rows, part), others))
+        if len(ends) == 1:  # only what the hook made is copied, since it may write there again
+            return Columns(
+                {name: made if made is rows.get(name) else copied(made) for name, made in fragments[0].items()}
+            )
         return map_columns(lambda *parts: torch.cat(parts), *fragments)
 
     def prepare(self) -> None:

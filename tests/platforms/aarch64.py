@@ -35,7 +35,7 @@ class EmulatedLibrary:
         self._names[len(self._names) + 1] = name
         return len(self._names)
 
-    def run(self, table):
+    def run(self, table, first, last):
         entries = [self._names.get(address) or str(self._offset(address)) for address in table[:-1]]
         memory = bytearray(self._offsets[-1])
         for (address, size), offset in zip(self._blocks, self._offsets, strict=False):
@@ -70,7 +70,7 @@ def runner(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def emulated(runner, monkeypatch, pytestconfig):
     """The libraries that the test's programs have built."""
-    libraries, usual_parts = [], program._parts
+    libraries, usual = [], program._built
 
     def build(storages, source):
         with (
@@ -82,15 +82,16 @@ def emulated(runner, monkeypatch, pytestconfig):
             libraries.append(building.build(source))
         return libraries[-1]
 
-    def parts(steps, memory):
-        with mock.patch.object(program, "build", partial(build, memory.storages)):
-            return usual_parts(steps, memory)
+    def built(steps):
+        storages = {view.buffer.storage.data_ptr(): view.buffer.storage for step in steps for view in step.views}
+        with mock.patch.object(program, "build", partial(build, storages.values())):
+            return usual(steps)
 
-    monkeypatch.setattr(program, "_parts", parts)
+    monkeypatch.setattr(program, "_built", built)
     return libraries
 
 
-@pytest.mark.parametrize("function", [lambda x: x @ x, torch.tanh, torch.exp], ids=["product", "tanh", "exp"])
+@pytest.mark.parametrize("function", [lambda x: x @ x, torch.tanh, torch.exp, torch.log], ids=["product", "tanh", "exp", "log"])
 def test_kernels_use_neon(function, emulated):
     program.Program(lambda columns: {"out": function(columns.x)}, Columns(x=torch.ones(64, 64)))
     (library,) = emulated

@@ -17,7 +17,7 @@ int main(int count, char** arguments) {
   for (char** entry = arguments + 3; entry < arguments + count; entry++)
     table.push_back(std::isdigit(**entry) ? memory + std::atol(*entry) : dlsym(library, *entry));
   table.push_back(nullptr);
-  const int result = ((int (*)(void**))dlsym(library, "run"))(table.data());
+  const int result = ((int (*)(void**, int, int))dlsym(library, "run"))(table.data(), 0, 1);
   std::fwrite(memory, 1, size, stdout);
   std::putchar(result);
 }

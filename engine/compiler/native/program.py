@@ -131,16 +131,16 @@ class _Memory:
                 if last_use[buffer] is step:
                     free.setdefault(size, []).append(self._starts[buffer])
         self._block = torch.zeros(end, dtype=torch.uint8).untyped_storage()
+        for buffer in self._starts:
+            buffer.storage = self._block  # which frees what the recording made
 
     def address(self, view: View) -> int:
-        """It holds for as long as this memory and the view's buffer are kept."""
-        storage = view.buffer.storage if view.buffer.lasting else self._block
-        return storage.data_ptr() + self._starts.get(view.buffer, 0) + view.offset * view.dtype.itemsize
+        """It holds for as long as the view is kept."""
+        return view.buffer.storage.data_ptr() + self._starts.get(view.buffer, 0) + view.offset * view.dtype.itemsize
 
     def tensor(self, view: View) -> Tensor:
-        storage = view.buffer.storage if view.buffer.lasting else self._block
         offset = self._starts.get(view.buffer, 0) // view.dtype.itemsize + view.offset
-        tensor = torch.empty(0, dtype=view.dtype).set_(storage, offset, view.shape, view.strides)
+        tensor = torch.empty(0, dtype=view.dtype).set_(view.buffer.storage, offset, view.shape, view.strides)
         tensor = tensor.conj() if view.conjugate else tensor
         return torch.ops.aten._neg_view(tensor) if view.negative else tensor
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from engine.data.batch import as_array
-from engine.data.columns import Columns, concatenate, map_columns, merge_axes, row_count
+from engine.data.columns import Columns, concatenate, map_columns, merge_axes, row_count, select
 from engine.data.transfers import is_on_device, take_rows
 
 
@@ -15,12 +15,14 @@ def valid_of(columns: Columns) -> np.ndarray:
     return columns["valid"] if "valid" in columns else np.ones(columns["reward"].shape, bool)
 
 
-def stream_rows(columns: Columns, time_axis: int) -> tuple[Columns, np.ndarray]:
-    """A copy of the valid rows, one environment or episode after another, and the number of each row's stream."""
+def stream_rows(columns: Columns, time_axis: int, copy: bool = True) -> tuple[Columns, np.ndarray]:
+    """The valid rows, one environment or episode after another, and the number of each row's stream."""
     valid = as_array(valid_of(columns))
     if time_axis == 0 and 0 not in valid.tobytes():  # as is usual
         steps, streams = valid.shape
         stream = np.zeros(steps, np.int64) if streams == 1 else np.arange(streams).repeat(steps)
+        if not copy and 1 in valid.shape:
+            return select(columns, 0 if steps == 1 else np.s_[:, 0]), stream
         return map_columns(_streams_in_turn, columns), stream
     stream, time = np.nonzero(valid.T if time_axis == 0 else valid)
     flat = time * valid.shape[1] + stream if time_axis == 0 else stream * valid.shape[1] + time
@@ -28,8 +30,6 @@ def stream_rows(columns: Columns, time_axis: int) -> tuple[Columns, np.ndarray]:
 
 
 def _streams_in_turn(column: Any) -> Any:
-    if type(column) is np.ndarray and column.shape[1] == 1:
-        return column[:, 0].copy()
     turned = column.swapaxes(0, 1)
     turned = turned.clone(memory_format=torch.contiguous_format) if is_on_device(column) else turned.copy()
     return turned.reshape(column.shape[0] * column.shape[1], *column.shape[2:])

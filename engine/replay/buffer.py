@@ -124,7 +124,7 @@ class ReplayBuffer:
                 self._store_on_device(columns, numbers, streams)
                 return
             columns = to_host(columns)
-        rows, env = stream_rows(columns, time_axis=0)
+        rows, env = stream_rows(columns, time_axis=0, copy=self._observations.shares_frames or not len(self))
         self._store(rows, env if numbers is None else numbers[env], streams)
 
     def push_episodes(self, episodes: Any) -> None:
@@ -316,9 +316,10 @@ class ReplayBuffer:
             rows["priority"] = priorities
         slots, rows = self._append(rows, stream, follows if restarted is None else follows & ~restarted)
         successors = self.rings.successor[slots]
-        self._observations.write(successors, rows["next_obs"])
-        self._observations.write(slots, rows["obs"])
-        put(self._columns, slots, rows)
+        self._observations.write(_as_slice(successors) if len(slots) == 1 else successors, rows["next_obs"])
+        index = _as_slice(slots) if streams == 1 and slots[0] <= slots[-1] else slots
+        self._observations.write(index, rows["obs"])
+        put(self._columns, index, rows)
         if self._device_cache is not None:
             wide = [Rows(array, slots) for _, array in leaves(self._wide_columns())]
             self._device_cache.refresh([*wide, *self._observations.written(np.union1d(slots, successors))])
@@ -414,6 +415,12 @@ def _complete(columns: Columns) -> Columns:
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise TreadleError(f"Replay needs the columns {missing}; the batch has {sorted(columns)}.")
     return columns
+
+
+def _as_slice(consecutive: np.ndarray) -> slice:
+    """NumPy writes through one several times as fast."""
+    first = consecutive.item(0)
+    return slice(first, first + len(consecutive))
 
 
 def _is_wide(stored: Any) -> bool:

@@ -73,7 +73,7 @@ class Observations:
         map_columns(compare, obs, next_obs, self._arrays)
         return follows
 
-    def write(self, places: np.ndarray, obs: Any) -> None:
+    def write(self, places: np.ndarray | slice, obs: Any) -> None:
         put(self._arrays, places, obs)
 
     def read(self, places: np.ndarray, key: str | None = None) -> Any:
@@ -130,7 +130,7 @@ def stacking_axes(obs: Any, next_obs: Any) -> dict[Path, int]:
 
 
 def _as_bytes(column: np.ndarray) -> np.ndarray:
-    return column.reshape(len(column), -1).view(np.uint8)
+    return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
 
 
 @kernel

@@ -91,7 +91,9 @@ def emulated(runner, monkeypatch, pytestconfig):
     return libraries
 
 
-@pytest.mark.parametrize("function", [lambda x: x @ x, torch.tanh, torch.exp, torch.log], ids=["product", "tanh", "exp", "log"])
+@pytest.mark.parametrize(
+    "function", [lambda x: x @ x, torch.tanh, torch.exp, torch.log], ids=["product", "tanh", "exp", "log"]
+)
 def test_kernels_use_neon(function, emulated):
     program.Program(lambda columns: {"out": function(columns.x)}, Columns(x=torch.ones(64, 64)))
     (library,) = emulated

@@ -13,8 +13,9 @@ class Scan:
     """
 
     def __init__(self, function: Function, columns: Columns, times: int, guard: Guard) -> None:
-        self._checked, self._times = CheckedProgram(function, _first_turn(columns), guard), times
-        self._guard = guard
+        # An eager first call would draw other numbers, and so would the first after a resume.
+        self._checked = CheckedProgram(function, _first_turn(columns), guard, retries=False)
+        self._times, self._guard = times, guard
         self._loop: Loop | None = None
 
     @property

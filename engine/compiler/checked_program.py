@@ -45,6 +45,7 @@ class CheckedProgram:
     ) -> None:
         self._function, self._guard, self._stat_names = function, guard, stat_names
         self._python = PythonState(function)
+        self.numbers_read = self._python.numbers_read
         self._calls, self._next_check = 0, 1
         self._program: Program | None = None
         self._tries_again = False

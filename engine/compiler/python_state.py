@@ -8,6 +8,7 @@ import sys
 from collections import UserDict, UserList
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from numbers import Real
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -51,6 +52,10 @@ def no_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def has_changed(name: str) -> str:
+    return f"it reads `{name}`, which has changed, and compiled code would keep the old value"
 
 
 class PythonState:
@@ -102,8 +107,13 @@ class PythonState:
         """What the user's code reads that is no longer as it was in `watching()`, if anything."""
         for slot in self._guarded:
             if slot.has_changed():
-                return f"it reads `{slot.name}`, which has changed, and compiled code would keep the old value"
+                return has_changed(slot.name)
         return None
+
+    def numbers_read(self) -> set[tuple[str, str]]:
+        """The name and value of each number that it read. Unlike objects, they can be compared in another process."""
+        numbers = (slot for slot in self._guarded if isinstance(slot.value, Real))
+        return {(slot.name, repr(float(slot.value))) for slot in numbers}
 
     def undo(self) -> None:
         """Take back what was changed in `watching()`."""

@@ -16,6 +16,7 @@ class Scan:
         # An eager first call would draw other numbers, and so would the first after a resume.
         self._checked = CheckedProgram(function, _first_turn(columns), guard, retries=False)
         self._times, self._guard = times, guard
+        self.numbers_read = self._checked.numbers_read
         self._loop: Loop | None = None
 
     @property

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.compiler.compilers import Function, native_scan
+from engine.compiler.compilers import Function, Guard, native_scan
 from engine.data.columns import Columns
 from engine.devices import seeded_draws
 from engine.envs.tensor.copies import TensorCopies
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from engine.compiler.scan import Scan
 
 ROLLOUT = "rollout"
+_MANY_COMPILATIONS = 8
 _ROWS_DRAWN_AT_ONCE = 1024  # for a short fragment, seeding torch would take longer than the steps do
 
 
@@ -28,7 +29,7 @@ class NativeSteps:
     def __init__(self, turn: Function, times: int, copies: TensorCopies, plan: CompilePlan) -> None:
         self._turn, self._times, self._copies, self._plan = turn, times, copies, plan
         self._scan: Scan | None = None
-        self._calls = copies.calls
+        self._calls, self._compilations = copies.calls, 0
         self._fragments_at_once = max(1, _ROWS_DRAWN_AT_ONCE // (times * copies.num_envs))
         self._draws: list[np.ndarray] = []
         self._drawn_for: tuple[Loop, int] | None = None
@@ -59,5 +60,18 @@ class NativeSteps:
             self._scan = None if self._scan is None or self._scan.is_outdated else self._scan
         if self._scan is None:
             with guard():
-                self._scan = native_scan(self._turn, given, self._times, guard)
+                self._scan = self._compiled(given, guard)
         return None if self._scan is None else self._scan.loop_for(given)
+
+    def _compiled(self, given: Columns, guard: Guard) -> Scan:
+        scan = native_scan(self._turn, given, self._times, guard)
+        if self._copies.calls:
+            self._plan.forget_numbers(ROLLOUT)
+        self._plan.note_numbers(ROLLOUT, scan.numbers_read())
+        self._compilations += 1
+        if self._compilations == _MANY_COMPILATIONS:
+            self._plan.warn(
+                f"compiles its rollout again each time that a method changes an attribute of {self._copies.name}, "
+                "which is slow. Keep the value in a tensor, and change that in place, with `fill_` or `copy_`"
+            )
+        return scan

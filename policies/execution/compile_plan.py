@@ -13,6 +13,7 @@ from torch import nn
 
 from engine.compiler.compilers import MismatchError, PythonStateError, load_native
 from engine.compiler.native.building import missing_compiler
+from engine.compiler.python_state import has_changed
 from engine.compiler.user_code import users_line, with_line
 from engine.data.jit import load_numba
 from engine.devices import choose_device, has_graphs
@@ -76,6 +77,8 @@ class CompilePlan:
         self.mismatches: dict[str, str] = {}  # by a function's name, why it went back to eager torch
         self.sizes: defaultdict[str, Sizes] = defaultdict(Sizes)
         self.name, self.device, self.uses_graphs = name, device, has_graphs(device)
+        self._numbers: dict[str, set[tuple[str, str]]] = {}  # by a function's name, the Python numbers compiled into it
+        self._loaded_numbers: dict[str, set[tuple[str, str]]] = {}
         self._notices = Notices()
         self._why_eager: str | None = None
         self._worthwhile = self.asked or work >= (_WORTHWHILE_REPLAYS if self.uses_graphs else WORTHWHILE_UPDATES)
@@ -113,10 +116,23 @@ class CompilePlan:
         self.compiles = False
         self.warn(f"runs eagerly: {reason}")
 
+    def note_numbers(self, name: str, numbers: set[tuple[str, str]]) -> None:
+        """Call it within `compiling`. Had the run not stopped, a number that has changed would have made it eager."""
+        loaded = self._loaded_numbers.get(name, set())
+        if changed := {label for label, _ in numbers - loaded} & {label for label, _ in loaded}:
+            raise PythonStateError(has_changed(min(changed)))
+        self._numbers[name] = self._numbers.get(name, set()) | numbers
+
+    def forget_numbers(self, name: str) -> None:
+        """The function may be compiled again with other ones."""
+        self._numbers.pop(name, None)
+        self._loaded_numbers.pop(name, None)
+
     def state_dict(self) -> dict[str, Any]:
         """Compiled and eager code round differently, so a resumed run must choose between them as this would."""
         others = {name: each.state_dict() for name, each in self.sizes.items() if name != UPDATE and each.last}
-        extras = {"mismatches": dict(self.mismatches), "others": others}
+        numbers = {name: sorted(map(list, each)) for name, each in self._numbers.items() if each}
+        extras = {"mismatches": dict(self.mismatches), "others": others, "numbers": numbers}
         return self.sizes[UPDATE].state_dict() | {key: value for key, value in extras.items() if value}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -124,6 +140,8 @@ class CompilePlan:
         for name in {*saved, *self.sizes}:
             self.sizes[name].load_state_dict(saved.get(name, Sizes().state_dict()))
         self.mismatches = dict(state.get("mismatches", {}))
+        self._loaded_numbers = {name: set(map(tuple, each)) for name, each in state.get("numbers", {}).items()}
+        self._numbers = dict(self._loaded_numbers)
         self.compiles_acting &= "acting" not in self.mismatches
         if "update" in self.mismatches:
             self.stay_eager(f"before it was saved, {self.mismatches['update']}")

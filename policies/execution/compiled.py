@@ -84,7 +84,9 @@ class Compiled:
             return cuda_graph(function, example, self._plan.device, guard)
         names = partial(self._stat_names, *static) if self._stat_names else list
         # An eager first call would be repeated after a resume, and round in another way, so that takes consent.
-        return native_program(function, example, guard, names, not self._plan.on_trial)
+        program = native_program(function, example, guard, names, not self._plan.on_trial)
+        self._plan.note_numbers(self._name, getattr(program, "numbers_read", set)())
+        return program
 
 
 compiled = Compiled  # it reads as a function where one is wrapped

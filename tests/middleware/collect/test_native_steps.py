@@ -140,7 +140,9 @@ def test_a_wrong_kernel_is_caught_before_a_step_is_taken(monkeypatch, loops):
     assert loops == []
 
 
-def test_a_method_that_changes_a_number_takes_effect(loops):
+def test_a_method_that_changes_a_number_takes_effect(loops, monkeypatch, caplog):
+    monkeypatch.setattr("middleware.collect.native_steps._MANY_COMPILATIONS", 2)
+
     def step(self, state, action):
         return state, torch.full((1,), self.pay), state[:, 0] > 9
 
@@ -151,6 +153,7 @@ def test_a_method_that_changes_a_number_takes_effect(loops):
         task.use(lambda ctx: paid.append(ctx.trajectories.reward[1, 0].item()) or envs.call("set_pay", 2.0))
         task.run(max_step=3)
     assert (paid, len(loops)) == ([1, 2, 2], 3)
+    assert caplog.text.count("compiles its rollout again") == 1
 
 
 def test_faults_are_refused_by_name_with_nothing_said_of_compiling(caplog):

@@ -94,6 +94,24 @@ def test_a_users_model_is_compiled_unpadded_and_resumes_exactly():
     assert compiled_sizes(resumed) == compiled_sizes(compiled)
 
 
+def test_a_number_that_changes_across_a_resume_makes_it_eager_as_it_would_have(said):
+    class Fading(Line):
+        share = 1.0
+
+        def compute_reward(self, rows):
+            return self.share * Line.compute_reward(self, rows)
+
+    straight, same, resumed = (made(Fading, True) for _ in range(3))
+    used(straight, [7])
+    for model in (same, resumed):
+        model.load_state_dict(straight.state_dict())
+    straight.share = resumed.share = 0.9
+    torch.testing.assert_close(used(resumed, [7]), used(straight, [7]), rtol=0, atol=0)
+    used(same, [7])
+    assert [len(compiled_sizes(each)) for each in (straight, resumed, same)] == [0, 0, 2]
+    assert sum(said("it reads `Fading.share`, which has changed")) == 4
+
+
 def test_a_loss_that_draws_its_own_rows_runs_eagerly_and_says_where(said):
     tried, eager = made(Drawing, True), made(Drawing, False)
     assert [tried.update(rows(7)) for _ in range(2)] == [eager.update(rows(7)) for _ in range(2)]

@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
     def starting(self) -> np.ndarray:
         """Where `obs` does not follow on from what was last acted on."""
-        return self.terminated | self.truncated | ~self.valid
+        return np.logical_or(self.terminated, self.truncated) | np.logical_not(self.valid)
 
 
 class VectorBackend(Protocol):

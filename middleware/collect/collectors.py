@@ -12,7 +12,6 @@ from engine.config.schema import setting
 from engine.config.types import Scheduled, Settings
 from engine.data.batch import make_batch, to_arrays
 from engine.data.columns import Columns
-from engine.data.layouts import pad_episodes
 from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.errors import ConfigError
@@ -25,7 +24,7 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from middleware import flow
 from middleware.collect.agent_rollout import rollout_of
-from middleware.collect.episodes import Pieces, ended_episodes, pieces_from_state, pieces_to_state
+from middleware.collect.episodes import Pieces, ended_episodes, padded, pieces_from_state, pieces_to_state
 from middleware.collect.rollout import Collected, Rollout
 from policies.core.contract import Policy
 from policies.core.group import PolicyGroup
@@ -156,7 +155,7 @@ class EpisodeCollector(_Collector):
                 self._unfinished, self._count(ctx, rollout.collected(transitions, self._gamma))
             )
         episodes = [self._ready.popleft() for _ in range(wanted or len(self._ready))]
-        ctx.episodes = make_batch(pad_episodes(episodes))
+        ctx.episodes = padded(episodes)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "unfinished": pieces_to_state(self._unfinished), "ready": list(self._ready)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.batch import make_batch, to_arrays
+from engine.data.batch import Batch, make_batch, to_arrays
 from engine.data.columns import Columns, concatenate, row_count, select
 from engine.data.layouts import pad_episodes
 from engine.runner.context import Context
@@ -32,15 +32,27 @@ def ended_episodes(unfinished: Pieces, fragment: Columns) -> list[Columns]:
 
     for time, stream in np.argwhere(fragment["terminated"] | fragment["truncated"]):
         add_piece(stream, time + 1)
-        episodes.append(concatenate(unfinished[stream]))
+        episodes.append(concatenate(_alike(unfinished[stream])))
         unfinished[stream].clear()
     for stream in range(len(unfinished)):
         add_piece(stream, row_count(fragment))
     return episodes
 
 
+def padded(episodes: list[Columns]) -> Batch:
+    return make_batch(pad_episodes(_alike(episodes)))
+
+
+def _alike(parts: list[Columns]) -> list[Columns]:
+    """With only the columns that all have. Rows from a checkpoint may lack one that the policy now records."""
+    if all(part.keys() == parts[0].keys() for part in parts):
+        return parts
+    names = [name for name in parts[0] if all(name in part for part in parts)]
+    return [Columns({name: part[name] for name in names}) for part in parts]
+
+
 def pieces_to_state(unfinished: Pieces) -> Pieces:
-    return [[concatenate(pieces)] if pieces else [] for pieces in unfinished]
+    return [[concatenate(_alike(pieces))] if pieces else [] for pieces in unfinished]
 
 
 def pieces_from_state(state: Any) -> Pieces:
@@ -60,7 +72,7 @@ class _EpisodeJoiner(HoldsRowsBack):
             unfinished[stream].clear()
         episodes = ended_episodes(unfinished, fragment)
         ctx.trajectories = ctx.other_agents = None
-        ctx.episodes = make_batch(pad_episodes(episodes)) if episodes else None
+        ctx.episodes = padded(episodes) if episodes else None
         self._has_given |= bool(episodes)
 
     def on_finish(self, ctx: Context) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from engine.data.columns import Columns, leaves, row_count
 from engine.errors import TreadleError
 from policies.execution.compile_plan import UPDATE
-from policies.networks.layout import Layout
+from policies.networks.layers import batch_norms
+from policies.networks.layout import END_FLAGS, Layout
 
 if TYPE_CHECKING:
     from policies.core.built import BuiltPolicy
@@ -34,12 +35,15 @@ def with_layout(policy: BuiltPolicy, batch: Columns) -> Columns:
     """Rows in time order, ready for an update. Without a memory, that is not worth waiting for a device."""
     plan, unrolls = policy.compile_plan, any("state_in" in path for path, _ in leaves(batch))
     is_wanted = policy.runtime.learners == 1 if unrolls else plan.compiles and not plan.uses_graphs
-    if not is_wanted or not batch.keys() >= {"terminated", "truncated", "cut"}:
+    if not is_wanted or not batch.keys() >= END_FLAGS:
         return batch
-    if (layout := Layout.measure(batch, unrolls)).steps <= _MOST_STEPS:
+    if unrolls and batch_norms(policy.model):
+        reason = "its batch norm would count the padding of sequences that have a fixed shape"
+    elif (layout := Layout.measure(batch, unrolls)).steps > _MOST_STEPS:
+        reason = f"its memory is unrolled for over {_MOST_STEPS} steps, which is slow to compile"
+    else:
         return layout.added_to(batch)
     if plan.compiles:
-        reason = f"its memory is unrolled for over {_MOST_STEPS} steps, which is slow to compile"
         plan.mismatches[UPDATE] = reason  # so that a resumed run does the same
         plan.stay_eager(reason)
         plan.say(f"runs eagerly: {reason}")

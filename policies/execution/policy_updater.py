@@ -18,6 +18,7 @@ from policies.execution.data_parallel import Share, follow_lead
 from policies.execution.optimizers import Optimizer, TorchOptimizer, make_optimizer
 from policies.execution.policy_plan import usual_rows
 from policies.execution.updater import Updater, scalar
+from policies.networks.layout import drop_stale_layout
 
 if TYPE_CHECKING:
     from policies.core.built import BuiltPolicy
@@ -131,8 +132,10 @@ class PolicyUpdater(Updater):
     def _prepared(self, batch: Columns) -> Columns:
         batch = self._policy.normalized(batch)
         if self._hooks.prepare_batch_fn:
+            given = Columns(batch)
             with torch.no_grad():
                 batch.update(self._hooks.prepare_batch_fn(self._policy, batch) or {})
+            drop_stale_layout(batch, given)
         return batch
 
     def _optimizer(self, phase: Phase) -> Optimizer | TorchOptimizer:

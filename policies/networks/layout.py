@@ -17,6 +17,7 @@ from engine.data.returns import trace_ends
 
 Pick = Callable[[Tensor], Tensor]
 
+END_FLAGS = frozenset({"terminated", "truncated", "cut"})
 _COLUMN = "_layout"
 _ROWS_FOR_AN_END = 8  # a batch with more ends than one in this many rows has room for all its rows
 
@@ -50,6 +51,12 @@ class Layout(NamedTuple):
 
     def added_to(self, batch: Columns) -> Columns:
         return Columns(batch, **{_COLUMN: np.empty((len(batch.cut), *self, 0), bool)})
+
+
+def drop_stale_layout(batch: Columns, measured: Columns) -> None:
+    """A layout holds only for the ends that it was measured on."""
+    if any(batch.get(name) is not measured.get(name) for name in END_FLAGS):
+        batch.pop(_COLUMN, None)
 
 
 def or_last(flags: Tensor) -> Tensor:

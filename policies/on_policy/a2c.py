@@ -14,7 +14,7 @@ from policies.on_policy.actor_critic import (
     actor_critic_model,
     check_model,
     record_value,
-    sample_with_memory,
+    sample_with_value,
 )
 from policies.on_policy.prediction import Prediction, predict_rows
 from policies.on_policy.settings import A2CSettings
@@ -42,7 +42,7 @@ A2CPolicy = build_policy(
     settings=A2CSettings,
     make_model=actor_critic_model,
     before_loss_init=check_model,
-    action_sampler_fn=sample_with_memory,
+    action_sampler_fn=sample_with_value,
     extra_action_out_fn=record_value,
     postprocess_fn=add_advantages,
     loss_fn=a2c_loss,

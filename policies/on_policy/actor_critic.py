@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from engine.data.columns import Columns
 from engine.envs.masks import MASK, has_mask
 from engine.errors import ConfigError
-from policies.core.built import BuiltPolicy
+from policies.core.built import BuiltPolicy, is_built_in
 from policies.core.coefficients import adapt_kl_weight
 from policies.core.defaults import draw_action, sample_action
 from policies.core.hooks import Loss, reads_settings
@@ -54,16 +54,24 @@ def require_method(policy: BuiltPolicy, method: str) -> None:
 
 
 def sample_with_memory(policy: BuiltPolicy, step: Columns) -> dict[str, Any]:
+    return _remembering(policy, step)[0] if policy.recurrent else sample_action(policy, step)
+
+
+def sample_with_value(policy: BuiltPolicy, step: Columns) -> dict[str, Any]:
     """If the critic shares the actor's layers, its `value` comes for little more, and is given too."""
     model = policy.model
-    if policy.recurrent:
-        features, state = model.remember(model.encode(step.obs), step.state)
-        sampled = {**draw_action(policy.distribution(step.obs, model(features)), step), "state": state}
-        return {**sampled, "value": model.value(features)} if step.explore and hasattr(model, "value") else sampled
-    if step.explore and hasattr(model, "forward_with_value") and "model_noise" not in step:
+    if step.explore and policy.recurrent and hasattr(model, "value"):
+        sampled, features = _remembering(policy, step)
+        return {**sampled, "value": model.value(features)}
+    if step.explore and not policy.recurrent and hasattr(model, "forward_with_value") and "model_noise" not in step:
         outputs, value = model.forward_with_value(step.obs)
         return {**draw_action(policy.distribution(step.obs, outputs), step), "value": value}
-    return sample_action(policy, step)
+    return sample_with_memory(policy, step)
+
+
+def _remembering(policy: BuiltPolicy, step: Columns) -> tuple[dict[str, Any], Tensor]:
+    features, state = policy.model.remember(policy.model.encode(step.obs), step.state)
+    return {**draw_action(policy.distribution(step.obs, policy.model(features)), step), "state": state}, features
 
 
 def record_value(policy: BuiltPolicy, step: Columns, sampled: Columns) -> dict[str, Tensor]:
@@ -86,7 +94,7 @@ def behaviour_of(policy: BuiltPolicy, batch: Columns) -> ActionDistribution:
 
 def behaviour_log_prob(policy: BuiltPolicy, batch: Columns) -> Tensor | np.ndarray:
     """For a postprocessor: each action's log-probability under that distribution."""
-    if not is_blocked(policy, _LOG_PROB):
+    if not (is_blocked(policy, _LOG_PROB) and is_built_in(policy, "distribution")):
         return _log_prob(policy, batch)["log_prob"]
     mask = Columns({MASK: batch.obs[MASK]} if has_mask(policy.observation_space) else {})  # all that it reads of obs
     rows = Columns(action=batch.action, behaviour=batch.behaviour, obs=mask)

@@ -18,7 +18,7 @@ from policies.on_policy.actor_critic import (
     behaviour_of,
     combined_loss,
     record_behaviour_and_value,
-    sample_with_memory,
+    sample_with_value,
     with_kl_penalty,
 )
 from policies.on_policy.prediction import Prediction, predict_rows
@@ -63,7 +63,7 @@ PPOPolicy = build_policy(
     settings=PPOSettings,
     make_model=bonus_head.make_model,
     before_loss_init=bonus_head.check_heads,
-    action_sampler_fn=sample_with_memory,
+    action_sampler_fn=sample_with_value,
     extra_action_out_fn=record_behaviour_and_value,
     postprocess_fn=bonus_head.with_bonus_advantage(add_advantages),
     prepare_batch_fn=standardize_advantages,

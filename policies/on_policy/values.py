@@ -29,7 +29,7 @@ def critic_values(
     A column of that name, recorded while acting, is used if the model still gives the same at the first row of each
     stream. That row is the oldest, so it would differ if the weights or the normaliser had changed since.
     """
-    ends = np.flatnonzero(~continues)
+    ends = _ends(continues)
 
     def run(rows: Columns) -> Columns:
         return in_blocks(policy, _NAME, _one_step, rows, head)
@@ -51,9 +51,14 @@ def values_along(
     value_of: Callable[[Any], Tensor], now: Any, then: Any, continues: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same in eager torch, for any function of what each row has `now` and `then`."""
-    ends = np.flatnonzero(~continues)
+    ends = _ends(continues)
     values = as_array(_checked(value_of(map_columns(lambda rows, nexts: torch.cat([rows, nexts[ends]]), now, then))))
     return _along(values[: len(continues)], ends, values[len(continues) :])
+
+
+def _ends(continues: np.ndarray) -> np.ndarray:
+    """The last row is one, whatever its flags say."""
+    return np.append(np.flatnonzero(~continues[:-1]), len(continues) - 1)
 
 
 def _along(value: np.ndarray, ends: np.ndarray, at_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -48,7 +48,9 @@ class _Windows(NamedTuple):
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> Any:
-    if (windows := _windows(x, weight, *how)) is None:
+    if not _is_plain(x, weight, how):
+        return NotImplemented
+    if (windows := _windows(x, weight, *how[:3])) is None:
         if (folded := _folded(x, weight, *how)) is None:
             return NotImplemented
         return torch.ops.aten.convolution(*folded[:2], bias, *folded[2:])
@@ -60,7 +62,9 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> An
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *how_and_wanted: Any) -> Any:
     *how, wanted = how_and_wanted
     for_x, for_weight, for_bias = wanted
-    if (windows := _windows(x, weight, *how)) is None:
+    if not _is_plain(x, weight, how):
+        return NotImplemented
+    if (windows := _windows(x, weight, *how[:3])) is None:
         if (folded := _folded(x, weight, *how)) is None:
             return NotImplemented
         of_x, of_weight, of_bias = torch.ops.aten.convolution_backward(
@@ -92,19 +96,14 @@ def _scattered(patches: Tensor, x: Tensor, windows: _Windows) -> Tensor:
     return total
 
 
-def _windows(
-    x: Tensor,
-    weight: Tensor,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-) -> _Windows | None:
-    """None for a convolution that is left to torch, which also names the fault in a wrong one."""
-    if transposed or groups != 1 or not x.ndim == weight.ndim in (3, 4) or x.shape[1] != weight.shape[1]:
-        return None
+def _is_plain(x: Tensor, weight: Tensor, how: Sequence[Any]) -> bool:
+    """Any other convolution is left to torch, which also names the fault in a wrong one."""
+    *_, transposed, _, groups = how
+    return not transposed and groups == 1 and x.ndim == weight.ndim in (3, 4) and x.shape[1] == weight.shape[1]
+
+
+def _windows(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]) -> _Windows | None:
+    """None unless the convolution is a small one."""
     sides = x.ndim - 2
     windows = _Windows(weight.shape[2:], *(each * (sides // len(each)) for each in (stride, padding, dilation)))
     pixels = len(x) * math.prod(max(side, 0) for side in windows.sides(x))
@@ -113,28 +112,19 @@ def _windows(
 
 
 def _folded(
-    x: Tensor,
-    weight: Tensor,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
+    x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], *rest: Any
 ) -> tuple[Any, ...] | None:
     """The same convolution with no stride along a row: the pixels of one stride become the channels of one pixel.
 
     With channels last that copies no image, and torch's kernels are faster on more channels and a stride of 1.
     """
-    if transposed or groups != 1 or not x.ndim == weight.ndim == 4 or x.shape[1] != weight.shape[1]:
-        return None
-    step, is_plain = stride[-1], (padding[-1], dilation[-1]) == (0, 1)
-    if step == 1 or not is_plain or x.shape[3] % step or weight.shape[3] % step:
+    step, is_dense = stride[-1], (padding[-1], dilation[-1]) == (0, 1)
+    if x.ndim != 4 or step == 1 or not is_dense or x.shape[3] % step or weight.shape[3] % step:
         return None
     if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
         return None
     x, weight = (_with_channels(each, step * each.shape[1]) for each in (x, weight))
-    return x, weight, [stride[0], 1], padding, dilation, transposed, output_padding, groups
+    return x, weight, [stride[0], 1], padding, dilation, *rest
 
 
 def _with_channels(images: Tensor, channels: int) -> Tensor:

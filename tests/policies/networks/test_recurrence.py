@@ -14,7 +14,17 @@ from engine.data.columns import Columns
 from engine.data.returns import trace_ends
 from middleware import StepCollector, postprocessor, trainer
 from middleware.collect.rollout import initial_memory
-from policies import A2CPolicy, A3CPolicy, APPOPolicy, DQNPolicy, IMPALAPolicy, PGPolicy, PPOPolicy, predict_rows
+from policies import (
+    A2CPolicy,
+    A3CPolicy,
+    APPOPolicy,
+    DQNPolicy,
+    IMPALAPolicy,
+    PGPolicy,
+    PPOPolicy,
+    R2D2Policy,
+    predict_rows,
+)
 from policies.networks.layout import Layout
 from policies.networks.unroll import unroll
 from tests.helpers import Counter, Spy, config, counters, episode, joined, listed, run
@@ -236,3 +246,48 @@ def test_each_of_ppos_sequences_starts_from_the_state_that_acted():
         inputs = predict_rows(policy, minibatch).distribution.inputs
         torch.testing.assert_close(inputs, minibatch.behaviour, rtol=1e-4, atol=1e-8)
     assert len(spy.batches) > 2
+
+
+def to_learn_from():
+    return three_pieces() | dict.fromkeys(["advantage", "value_target", "log_prob"], np.zeros(6, np.float32))
+
+
+@pytest.mark.parametrize("policy_class", [A2CPolicy, IMPALAPolicy])
+def test_batch_norm_in_a_users_encoder_counts_no_padding(policy_class, said):
+    class Normed(Adder):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(1, momentum=1)
+
+        def encode(self, obs):
+            return self.norm(obs)
+
+    policy = policy_class(ONE_INPUT, TWO, model=Normed(), compile=True)
+    policy.learn_on_batch(to_learn_from())
+    assert policy.model.norm.running_mean.item() == pytest.approx(np.mean([3, 4, 5, 1, 2, 3, 4, 10, 11]))
+    assert any(said("runs eagerly: its batch norm"))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_hook_may_cut_the_rows_into_more_sequences(compile):
+    def cut_everywhere(policy, batch):
+        return {"cut": torch.ones_like(batch.cut)}
+
+    def loss(policy, batch):
+        return predict_rows(policy, batch).value.sum()
+
+    policy_class = A2CPolicy.with_updates("Short", prepare_batch_fn=cut_everywhere, loss_fn=loss)
+    policy, rows = policy_class(ONE_INPUT, TWO, model=Adder(), compile=compile), to_learn_from()
+    assert policy.learn_on_batch(rows)["loss"] == (rows["state_in"] + rows["obs"]).sum()
+    assert not policy.compile_plan.compiles
+
+
+def test_r2d2_leaves_alone_a_layer_that_is_called_value():
+    class Dueling(Adder):
+        def value(self, hidden):
+            raise AssertionError
+
+    action, *_ = R2D2Policy(ONE_INPUT, TWO, model=Dueling()).compute_actions(
+        np.float32([[-1]]), np.float32([[0]]), epsilon=0
+    )
+    assert action.tolist() == [1]

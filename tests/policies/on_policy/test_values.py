@@ -7,10 +7,11 @@ from torch import nn
 
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns
+from middleware import StepCollector, episode_joiner
 from policies import A2CPolicy, IMPALAPolicy, PPOPolicy, predict_rows
 from policies.networks.layout import Layout
 from policies.on_policy.prediction import next_values_in_order
-from tests.helpers import episode, joined, listed
+from tests.helpers import config, counters, episode, joined, listed, run
 from tests.policies.networks.test_recurrence import ONE_INPUT, TWO, second_rollout
 
 
@@ -84,3 +85,37 @@ def test_impala_runs_its_critic_again_only_at_the_ends():
     batch = to_tensors(Layout.measure(rows, unrolls=False).added_to(rows))
     assert next_values_in_order(policy, batch, predict_rows(policy, batch)).tolist() == batch.next_obs[:, 0].tolist()
     assert policy.model.rows == 22
+
+
+def test_the_last_row_bootstraps_even_if_it_is_not_cut():
+    policy = A2CPolicy(ONE_INPUT, TWO, {"gae_lambda": 0, "normalize": {"rewards": False}}, model=Shared())
+    rows = episode([0, 0], start=1) | {"cut": np.zeros(2, bool)}
+    assert listed(policy.postprocess_trajectory(rows), "value_target") == [1, 1.5]
+
+
+def test_a_subclasss_distribution_is_given_the_observations():
+    class Tilted(IMPALAPolicy):
+        def distribution(self, obs, outputs=None):
+            return super().distribution(obs, outputs + torch.cat([obs, 0 * obs], 1))
+
+    rows = episode([0, 0], start=1) | {"behaviour": np.zeros((2, 2), np.float32)}
+    batch = Tilted(ONE_INPUT, TWO, compile=True).postprocess_trajectory(rows)
+    torch.testing.assert_close(batch.log_prob, torch.tensor([1.0, 2.0]).sigmoid().log())
+
+
+def test_episodes_that_were_saved_without_values_join_those_that_have_them():
+    cfg, joiner, ended = config("a2c", "policy.collect.steps_per_env=1"), episode_joiner(), []
+    collector = StepCollector(cfg, A2CPolicy(ONE_INPUT, TWO, model=Shared()), counters(cfg, 1, 2))
+
+    def forget_values(ctx):
+        ended.append(ctx.episodes)
+        state = joiner.state_dict()
+        for pieces in state["unfinished"][0]:
+            for piece in pieces:
+                del piece["value"]
+        joiner.load_state_dict(state)
+
+    run(collector, joiner, forget_values, steps=2)
+    assert "value" in ended[0]
+    assert "value" not in ended[1]
+    assert ended[1].valid.tolist() == [[True, False], [True, True]]

@@ -41,14 +41,17 @@ class Sizes:
     """The row counts that one function has been given."""
 
     compiled: set[int] = field(default_factory=set)
+    forms: set[int] = field(default_factory=set)  # checksums of those that were compiled, since a size may have many
     last: int = 0  # of the latest eager call
     streak: int = 0  # how many calls in a row have had it
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sizes": sorted(self.compiled), "last_size": self.last, "streak": self.streak}
+        forms = {"forms": sorted(self.forms)} if self.forms else {}
+        return {"sizes": sorted(self.compiled), "last_size": self.last, "streak": self.streak, **forms}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.compiled, self.last, self.streak = set(state["sizes"]), state["last_size"], state["streak"]
+        self.forms = set(state.get("forms", ()))
 
 
 class CompilePlan:

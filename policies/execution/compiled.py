@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 from engine.compiler.compilers import Function, cuda_graph, native_program
-from engine.data.columns import Columns, form_of, row_count
+from engine.data.columns import Columns, form_of, leaves, row_count
 from engine.data.transfers import to_device, to_host
 from policies.execution.compile_plan import UPDATE, CompilePlan
 
@@ -54,7 +55,7 @@ class Compiled:
             return None
         key = static, form_of(columns) if form is None else form
         if key not in self._programs:
-            if not self._is_worth_compiling(row_count(columns)):
+            if not self._is_worth_compiling(columns, static):
                 return None
             with self._plan.compiling(self._name):
                 self._programs[key] = self._compile(columns, static)
@@ -65,15 +66,18 @@ class Compiled:
         outputs = self._function(*static, to_device(columns, self._plan.device))
         return to_host(outputs) if self._plan.device.type == "cpu" else Columns(outputs)
 
-    def _is_worth_compiling(self, size: int) -> bool:
-        sizes = self._sizes
+    def _is_worth_compiling(self, columns: Columns, static: tuple[Hashable, ...]) -> bool:
+        sizes, size = self._sizes, row_count(columns)
         varies = bool(sizes.compiled) or sizes.last not in (0, size)
         sizes.last, sizes.streak = size, sizes.streak + 1 if size == sizes.last else 1
         is_steady = sizes.streak >= self._patience or (self._plan.asked and not sizes.compiled)
         if (is_steady or size == self._rows) and len(sizes.compiled) < _MOST_SIZES:
             sizes.compiled.add(size)
-        if size in sizes.compiled and len(self._programs) < _MOST_FORMS:
-            return True
+        if size in sizes.compiled:
+            checksum = _checksum(columns, static)
+            if checksum in sizes.forms or len(sizes.forms) < _MOST_FORMS:
+                sizes.forms.add(checksum)
+                return True
         if varies and self._name == UPDATE:
             self._plan.say("gets batches of varying size, and runs the odd ones eagerly")
         return False
@@ -87,6 +91,11 @@ class Compiled:
         program = native_program(function, example, guard, names, not self._plan.on_trial)
         self._plan.note_numbers(self._name, getattr(program, "numbers_read", set)())
         return program
+
+
+def _checksum(columns: Columns, static: tuple[Hashable, ...]) -> int:
+    """Of a form. Unlike its hash, it is the same in every process."""
+    return crc32(repr((static, sorted((path, *each.shape) for path, each in leaves(columns)))).encode())
 
 
 compiled = Compiled  # it reads as a function where one is wrapped

@@ -25,6 +25,7 @@ from policies import (
     R2D2Policy,
     predict_rows,
 )
+from policies.execution.compiled import Compiled
 from policies.networks.layout import Layout
 from policies.networks.unroll import unroll
 from tests.helpers import Counter, Spy, config, counters, episode, joined, listed, run
@@ -291,3 +292,17 @@ def test_r2d2_leaves_alone_a_layer_that_is_called_value():
         np.float32([[-1]]), np.float32([[0]]), epsilon=0
     )
     assert action.tolist() == [1]
+
+
+def test_a_resumed_policy_compiles_the_same_layouts(monkeypatch):
+    """Compiled and eager updates round differently, and only so many layouts are compiled."""
+    compiled = []
+    monkeypatch.setattr("policies.execution.compiled._MOST_FORMS", 1)
+    monkeypatch.setattr(Compiled, "_compile", lambda self, rows, due: compiled.append(Layout.of(rows)))
+    first, second = to_learn_from(), to_learn_from() | {"cut": np.arange(6) % 2 == 1}
+    policy, resumed = (A2CPolicy(ONE_INPUT, TWO, model=Adder(), compile=True) for _ in range(2))
+    policy.learn_on_batch(first)
+    resumed.load_state_dict(policy.state_dict())
+    for rows in (second, first):
+        resumed.learn_on_batch(rows)
+    assert compiled == [Layout.measure(Columns(first), unrolls=True)] * 2

@@ -14,6 +14,7 @@ from torch import Tensor
 from engine.data.batch import as_array
 from engine.data.columns import Columns
 from engine.data.returns import trace_ends
+from engine.data.transfers import indexable
 
 Pick = Callable[[Tensor], Tensor]
 
@@ -70,7 +71,11 @@ def flagged_rows(flags: Tensor, room: int) -> Tensor:
 
 
 def picking(rows: Tensor) -> Pick:
-    return lambda column: column.index_select(0, rows)
+    def pick(column: Tensor) -> Tensor:
+        signed = indexable(column)
+        return column.index_select(0, rows) if signed is column else signed.index_select(0, rows).view(column.dtype)
+
+    return pick
 
 
 def at_next_obs(batch: Columns, at_obs: Tensor, compute: Callable[[Pick], Tensor]) -> Tensor:

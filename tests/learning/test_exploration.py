@@ -22,10 +22,10 @@ def best_training_success(length, reward_model, seed):
     return max(logged(result, "collect/success"))
 
 
-@pytest.mark.parametrize(("model", "length"), [("rnd", 20), ("icm", 18)])
-def test_novelty_finds_a_reward_that_chance_would_not(model, length):
-    constant = partial(best_training_success, length, constant_bonus)
-    check(partial(best_training_success, length, model), lambda success: success > 0, ablation=constant)
+@pytest.mark.parametrize("model", ["rnd", "icm"])
+def test_novelty_finds_a_reward_that_chance_would_not(model):
+    constant = partial(best_training_success, 20, constant_bonus)
+    check(partial(best_training_success, 20, model), lambda success: success > 0, ablation=constant)
 
 
 def test_a_bonus_finds_the_way_through_minigrids_rooms():

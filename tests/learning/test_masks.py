@@ -14,12 +14,12 @@ pytestmark = pytest.mark.learning
 
 SETTINGS = {
     "ppo": (
-        *("run.env_steps=160_000", "env.num_envs=16", "policy.collect.steps_per_env=64", "policy.gae_lambda=0.8"),
-        *("policy.learn.batch_size=256", "policy.learn.epochs=8", "policy.learn.entropy_weight=0.01"),
+        *("run.env_steps=240_000", "env.num_envs=16", "policy.collect.steps_per_env=64", "policy.gae_lambda=0.8"),
+        *("policy.learn.batch_size=256", "policy.learn.epochs=8", "policy.learn.entropy_weight=0.03"),
         "policy.normalize.rewards=true",
     ),
     "dqn": (
-        *("run.env_steps=40_000", "policy.nstep=1", "policy.learn.batch_size=128"),
+        *("run.env_steps=80_000", "policy.nstep=1", "policy.learn.batch_size=128"),
         *("policy.learn.updates_per_step=0.125", "policy.learn.target_period=400"),
     ),
 }

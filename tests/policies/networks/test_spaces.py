@@ -18,6 +18,7 @@ from engine import ConfigError, checkpoint
 from engine.envs.spaces import each_env_action, leaf_spaces, no_action, space_from_state, to_env_actions
 from policies import DQNPolicy, Joint, PPOPolicy
 from policies.networks.flattening import holds_pixels
+from policies.networks.layout import picking
 from tests.helpers import episode
 from tests.policies.batches import THREE, VECTOR, observations
 from tests.policies.recipes import (
@@ -236,3 +237,8 @@ def test_random_legal_spaces(examples):
     unshrunk = {"phases": [Phase.generate], "deadline": None, "suppress_health_check": list(HealthCheck)}
     seeded = settings(max_examples=examples, derandomize=True, **unshrunk)
     seeded(given(st.data())(trains_and_acts_after_a_reload))()
+
+
+def test_rows_of_wide_unsigned_observations_are_picked_for_a_memory():
+    column = torch.from_numpy(np.array([1, 2**63 + 5, 3], np.uint64))
+    assert picking(torch.tensor([1, 0]))(column).tolist() == [2**63 + 5, 1]

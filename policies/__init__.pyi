@@ -87,9 +87,11 @@ from .on_policy.settings import PGSettings as PGSettings
 from .on_policy.settings import PPOSettings as PPOSettings
 from .q_learning.dqn import DQNPolicy as DQNPolicy
 from .q_learning.ngu import NGUPolicy as NGUPolicy
+from .q_learning.pqn import PQNPolicy as PQNPolicy
 from .q_learning.r2d2 import R2D2Policy as R2D2Policy
 from .q_learning.settings import DQNSettings as DQNSettings
 from .q_learning.settings import NGUSettings as NGUSettings
+from .q_learning.settings import PQNSettings as PQNSettings
 from .q_learning.settings import R2D2Settings as R2D2Settings
 from .q_learning.settings import SimpleQSettings as SimpleQSettings
 from .q_learning.simple_q import SimpleQPolicy as SimpleQPolicy

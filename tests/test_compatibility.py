@@ -35,6 +35,7 @@ WORKS = {
     **dict.fromkeys(["pg", "ppo", "a2c", "a3c", "impala", "appo"], "Discrete, Box, Reward model"),
     **dict.fromkeys(["simple-q", "dqn", "rainbow"], f"Discrete, {REPLAYING}"),
     **dict.fromkeys(["r2d2", "ngu"], "Discrete, N-step, Prioritised, Reward model"),
+    "pqn": "Discrete, Reward model",
     **dict.fromkeys(["ddpg", "td3"], f"Box, {REPLAYING}"),
     "td3-vae": REPLAYING,
     "sac": f"Discrete, Box, {REPLAYING}",

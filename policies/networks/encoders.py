@@ -16,7 +16,7 @@ from engine.errors import ConfigError
 from engine.notices import log
 from policies.extensible import is_own_key
 from policies.networks.flattening import Encoder
-from policies.networks.images import is_image, looks_like_image, shorter_side
+from policies.networks.images import ImageEncoder, is_image, looks_like_image, shorter_side
 from policies.networks.own_encoder import KEY, OwnEncoder
 from policies.networks.settings import ENCODERS, HIDDEN_SIZES, ModelSettings
 
@@ -45,7 +45,8 @@ def encoder_and_sizes(
     usual_sizes = () if all_images else HIDDEN_SIZES
     sizes = usual_sizes if settings.hidden_sizes is None else settings.hidden_sizes
     has_layers = bool(sizes or settings.critic_sizes(()))
-    for key in ("activation", "norm"):
+    norms_encoder = settings.normalizes_convolutions and has_convolutions(space, settings)
+    for key in ("activation",) if norms_encoder else ("activation", "norm"):
         changed = getattr(settings, key) != type(settings).model_fields[key].default and not is_own_key(settings, key)
         if changed and not has_layers and key not in settings.read_elsewhere:
             raise ConfigError(
@@ -72,6 +73,9 @@ def make_encoder(space: Space, settings: ModelSettings, action_space: Space | No
         return ENCODERS.build(_FLAT, KEY, observation_space=space)
     parts = _parts(space, settings)
     encoders = {path: ENCODERS.build(parts[path], KEY, observation_space=leaf) for path, leaf in leaf_spaces(space)}
+    for encoder in encoders.values() if settings.normalizes_convolutions and settings.norm == "layer" else ():
+        if isinstance(encoder, ImageEncoder):
+            encoder.add_layer_norms()
     return encoders[()] if () in encoders else PartsEncoder(encoders)
 
 

@@ -1,6 +1,7 @@
 """Images, and stacks of them, as feature vectors through convolutions."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -9,6 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from engine.config.types import Count
+from engine.errors import ConfigError
 from policies.networks.flattening import Encoder, holds_pixels
 from policies.networks.layers import make_orthogonal
 
@@ -53,14 +55,33 @@ class Planes:
         return planes.div_(255) if self._pixels else planes
 
 
-class A3CEncoder(Encoder):
-    """Images to [B, size], through four 3 by 3 convolutions that each halve the sides (Mnih 2016)."""
+class ChannelNorm(nn.LayerNorm):
+    """Layer normalisation over the channels of each pixel, or over a dense layer's features."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features.movedim(1, -1)).movedim(-1, 1)
+
+
+class ImageEncoder(Encoder):
+    """A built-in encoder with convolutions. Each of its activations follows one of `norms`, which start as none."""
 
     SMALLEST_SIDE = 1
 
-    def __init__(self, observation_space: spaces.Box, channels: Count = 32) -> None:
+    def __init__(self, observation_space: spaces.Box, widths: Sequence[int]) -> None:
+        """`widths` are the channels or the features at each activation."""
         super().__init__()
-        self.planes = Planes(observation_space)
+        self.planes, self._widths = Planes(observation_space), widths
+        self.norms = nn.ModuleList(nn.Identity() for _ in widths)
+
+    def add_layer_norms(self) -> None:
+        self.norms = nn.ModuleList(map(ChannelNorm, self._widths))
+
+
+class A3CEncoder(ImageEncoder):
+    """Images to [B, size], through four 3 by 3 convolutions that each halve the sides (Mnih 2016)."""
+
+    def __init__(self, observation_space: spaces.Box, channels: Count = 32) -> None:
+        super().__init__(observation_space, [channels] * 4)
         planes, *sides = self.planes.shape
         layers = [nn.Conv2d(*widths, 3, stride=2, padding=1) for widths in pairwise([planes, *[channels] * 4])]
         for layer in layers:
@@ -71,29 +92,76 @@ class A3CEncoder(Encoder):
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.planes(obs)
-        for layer in self.layers:
-            features = F.elu(layer(features))
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            features = F.elu(norm(layer(features)))
         return features.flatten(1)
 
 
-class NatureEncoder(Encoder):
+class _ConvolutionsAndDense(ImageEncoder):
+    """Convolutions with no padding, each given as (channels, kernel, stride), and a dense layer, all with ReLU."""
+
+    def __init__(self, observation_space: spaces.Box, shapes: Sequence[tuple[int, int, int]], features: int) -> None:
+        super().__init__(observation_space, [*(width for width, _, _ in shapes), features])
+        self.size, (channels, *sides) = features, self.planes.shape
+        self.layers = nn.ModuleList()
+        for width, kernel, stride in shapes:
+            self.layers.append(nn.Conv2d(channels, width, kernel, stride))
+            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
+        self.dense = nn.Linear(channels * math.prod(sides), features)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features, norms = self.planes(obs), iter(self.norms)
+        for layer in self.layers:
+            features = next(norms)(layer(features)).relu()
+        return next(norms)(self.dense(features.flatten(1))).relu()
+
+
+class NatureEncoder(_ConvolutionsAndDense):
     """Images to [B, features], through three convolutions and a dense layer, all with ReLU (Mnih 2015)."""
 
     SMALLEST_SIDE = 36  # the convolutions leave one pixel of that
 
     def __init__(self, observation_space: spaces.Box, features: Count = 512) -> None:
-        super().__init__()
-        self.planes, self.size = Planes(observation_space), features
-        channels, *sides = self.planes.shape
-        self.layers = nn.ModuleList()
-        for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-            self.layers.append(nn.Conv2d(channels, width, kernel, stride))
-            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
-        self.dense = nn.Linear(channels * math.prod(sides), self.size)
+        super().__init__(observation_space, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], features)
         make_orthogonal([*self.layers, self.dense])
 
+
+class MinAtarEncoder(_ConvolutionsAndDense):
+    """Small grids to [B, features], through one 3 by 3 convolution and a dense layer, with ReLU (Young 2019)."""
+
+    SMALLEST_SIDE = 3
+
+    def __init__(self, observation_space: spaces.Box, channels: Count = 16, features: Count = 128) -> None:
+        super().__init__(observation_space, [(channels, 3, 1)], features)
+
+
+class IMPALAEncoder(ImageEncoder):
+    """Images to [B, features], through IMPALA's residual network (Espeholt 2018).
+
+    Each of `channels` is a section: a convolution, a max-pool that halves the sides, and two residual blocks.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Box, channels: tuple[Count, ...] = (16, 32, 32), features: Count = 256
+    ) -> None:
+        if not channels:
+            raise ConfigError("The encoder impala needs a section. Give its channels one number or more.")
+        super().__init__(observation_space, [*(width for width in channels for _ in range(4)), channels[-1], features])
+        self.size, (planes, *sides) = features, self.planes.shape
+        widths = [planes, *(width for width in channels for _ in range(5))]
+        self.layers = nn.ModuleList(nn.Conv2d(*pair, 3, padding=1) for pair in pairwise(widths))
+        pixels = math.prod(math.ceil(side / 2 ** len(channels)) for side in sides)
+        self.dense, self._sections = nn.Linear(channels[-1] * pixels, features), len(channels)
+
     def forward(self, obs: Tensor) -> Tensor:
-        features = self.planes(obs)
-        for layer in self.layers:
-            features = layer(features).relu()
-        return self.dense(features.flatten(1)).relu()
+        features, layers, norms = self.planes(obs), iter(self.layers), iter(self.norms)
+
+        def activated(inputs: Tensor) -> Tensor:
+            return next(norms)(inputs).relu()
+
+        for _ in range(self._sections):
+            features = F.max_pool2d(next(layers)(features), 3, stride=2, padding=1)
+            for _ in range(2):
+                inner = next(layers)(activated(features))
+                features = features + next(layers)(activated(inner))
+        return activated(self.dense(activated(features).flatten(1)))

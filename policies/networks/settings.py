@@ -23,6 +23,8 @@ ENCODERS = Kind(
         "flat": "policies.networks.flattening:FlatEncoder",
         "a3c": "policies.networks.images:A3CEncoder",
         "nature": "policies.networks.images:NatureEncoder",
+        "impala": "policies.networks.images:IMPALAEncoder",
+        "minatar": "policies.networks.images:MinAtarEncoder",
     },
     supplied=("observation_space", "action_space", "cfg"),
     members=(("forward", "state_dict"),),
@@ -34,6 +36,7 @@ class ModelSettings(Extensible):
     """The user's own network, or the built-in one: an encoder, dense layers, and then the heads."""
 
     newer_keys: ClassVar[tuple[str, ...]] = ("norm", "init")
+    normalizes_convolutions: ClassVar[bool] = False  # norm=layer holds for the built-in encoders' layers too
 
     type: str | None = None
     kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)

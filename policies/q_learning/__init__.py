@@ -1,1 +1,1 @@
-"""Q-learning: SimpleQ, DQN with Rainbow's switches, R2D2 and NGU."""
+"""Q-learning: SimpleQ, DQN with Rainbow's switches, R2D2, NGU and PQN."""

@@ -1,12 +1,13 @@
-"""SimpleQ, DQN, R2D2 and NGU."""
+"""SimpleQ, DQN, R2D2, NGU and PQN."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
-from policies.core.settings import Algorithms, OffPolicySettings, ReplayLearnSettings
-from policies.networks.settings import Activation, MemoryModelSettings, ModelSettings
+from policies.core.settings import Algorithms, OffPolicySettings, OnPolicySettings, ReplayLearnSettings
+from policies.execution.settings import OptimizerSettings
+from policies.networks.settings import Activation, MemoryModelSettings, ModelSettings, Norm
 
 _FALLING_EPSILON = ((0, 1.0), (10_000, 0.02))
 
@@ -113,9 +114,39 @@ class NGUSettings(R2D2Settings):
     family: Family = Family()
 
 
+class PQNSettings(OnPolicySettings):
+    class Model(SimpleQSettings.Model):
+        normalizes_convolutions: ClassVar[bool] = True
+
+        norm: Norm = "layer"
+
+    class Collect(OnPolicySettings.Collect):
+        steps_per_env: Count = 128
+
+    class Explore(SimpleQSettings.Explore):
+        pass
+
+    class Learn(OnPolicySettings.Learn):
+        learning_rate: Scheduled = 2.5e-4
+        optimizer: OptimizerSettings = OptimizerSettings(type="radam")
+        grad_clip: Positive | None = 10.0
+        batch_size: Count | None = 128
+        epochs: Count = 4
+
+    free_on_resume = ("policy.q_lambda",)
+    refuses_batch_norm: ClassVar[str | None] = "the values that it acts on would not be those that it fits"
+
+    q_lambda: Fraction = 0.65
+    model: Model = Model()
+    collect: Collect = Collect()
+    explore: Explore = Explore()
+    learn: Learn = Learn()
+
+
 BUILT_IN: Algorithms = {
     "simple-q": ("SimpleQPolicy", SimpleQSettings),
     "dqn": ("DQNPolicy", DQNSettings),
     "r2d2": ("R2D2Policy", R2D2Settings),
     "ngu": ("NGUPolicy", NGUSettings),
+    "pqn": ("PQNPolicy", PQNSettings),
 }

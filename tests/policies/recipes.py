@@ -29,6 +29,7 @@ def brief(preset, *assignments, **overrides):
     usual = ["run.collectors=0", "run.compile=false", "env.num_envs=2", "policy.collect.steps_per_env=10"]
     usual += {
         "ppo": ["policy.learn.batch_size=10", "policy.learn.epochs=2"],
+        "pqn": ["policy.learn.batch_size=10"],  # RAdam adapts only from its sixth update
         "a3c": ["policy.model.memory=none"],
         **{name: ["policy.learn.batch_size=10"] for name in ("impala", "appo")},
         **{

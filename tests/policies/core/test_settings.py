@@ -38,6 +38,7 @@ from tests.policies.recipes import (
 CHANGES = {
     "discount_factor": 0.5,
     "gae_lambda": 0.5,
+    "q_lambda": 0.1,
     "nstep": 2,
     "double": False,
     "dueling": False,
@@ -60,7 +61,7 @@ CHANGES = {
     "model.hidden_sizes": [3],
     "model.activation": {"tanh": "relu", "relu": "tanh"}.get,
     "model.critic_hidden_sizes": [5],
-    "model.norm": "layer",
+    "model.norm": lambda norm: "none" if norm == "layer" else "layer",
     "model.init": "orthogonal",
     "model.memory": "gru",
     "model.memory_size": 3,
@@ -117,7 +118,7 @@ CHANGES = {
     "learn.target_entropy": 3,
 }
 # These are functions of the usual value.
-RELATIVE = {"model.activation", "twin", "backup_entropy"}
+RELATIVE = {"model.activation", "model.norm", "twin", "backup_entropy"}
 NEEDS = {
     "learn.target_kl": {"learn.epochs": 3},  # the first update of a batch finds a divergence of 0
     **{f"learn.optimizer.{key}": {"learn.optimizer.type": "rmsprop"} for key in ("momentum", "alpha")},

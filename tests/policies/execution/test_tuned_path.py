@@ -25,6 +25,7 @@ from policies import (
     PGPolicy,
     Phase,
     PPOPolicy,
+    PQNPolicy,
     SACPolicy,
     SimpleQPolicy,
     TD3Policy,
@@ -72,6 +73,7 @@ CASES = {
     "simple-q": (SimpleQPolicy, VECTOR, THREE, {"target_period": 300, "grad_clip": 0.1}),
     "dqn": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
     "rainbow": (DQNPolicy, MIXED, spaces.Discrete(3, start=-1), SOFT_TARGET),
+    "pqn": (PQNPolicy, spaces.Dict(grid=spaces.Box(0, 1, (4, 4, 2), bool), place=VECTOR), THREE, {}),
     "td3": (TD3Policy, VECTOR, BOUNDED, {"target_noise": FALLING, "target_tau": 0.1}),
     "sac": (SACPolicy, VECTOR, BOUNDED, {"target_entropy": 1, "actor_learning_rate": 1e-3}),
     "sac-discrete": (SACPolicy, MIXED, spaces.Discrete(3, start=-1), {}),
@@ -84,6 +86,7 @@ NORMALISED = {"dqn", "impala"}
 SWITCHES = {"rainbow": {"noisy": True, "distributional": {"atoms": 11, "low": -2, "high": 2}}}
 SWITCHES |= {case: {"model": {"hidden_sizes": [16]}} for case in ("td3", "sac", "sac-discrete", "cql")}
 SWITCHES["td3"] |= {"explore": {"random_steps": 0, "epsilon": 0.3}}
+SWITCHES["pqn"] = {"model": {"encoder": {"type": "minatar", "kwargs": {"features": 8}}, "hidden_sizes": [8]}}
 SWITCHES["cql"] |= {"lagrangian": True, "cloning_steps": 5}
 SWITCHES["own-encoder"] = {"model": {"encoder": Encoder, "hidden_sizes": [8], "norm": "layer", "activation": "gelu"}}
 SWITCHES["batch-norm"] = {"critics": 3, "model": {"hidden_sizes": [8], "norm": "batch", "activation": "leaky_relu"}}

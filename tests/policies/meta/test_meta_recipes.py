@@ -31,6 +31,7 @@ BRIEF = {
 OTHER_VALUES = {
     **{f"policy.{key}": value for key, value in CHANGES.items()},
     "policy.model.activation": "relu",
+    "policy.model.norm": "layer",
     "policy.model.init": "uniform",
     "policy.collect.tasks": 2,
     "policy.learn.inner_learning_rate": 0.2,

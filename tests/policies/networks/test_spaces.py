@@ -196,8 +196,9 @@ def trains_and_acts_after_a_reload(data):
         return data.draw(st.booleans(), label=label)
 
     preset = data.draw(st.sampled_from(ALGORITHMS))
+    is_greedy = preset in (*Q_LEARNERS, "pqn")
     observation_space = data.draw(nested(ARRAYS | IMAGES), label="observations")
-    action_space = data.draw(DISCRETES if preset in Q_LEARNERS and chance("fits") else nested(ARRAYS), label="actions")
+    action_space = data.draw(DISCRETES if is_greedy and chance("fits") else nested(ARRAYS), label="actions")
     if preset in CONTINUOUS:  # their tests have the other actions
         action_space = actions_for(preset)
     masked = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete) and chance("masked")
@@ -211,7 +212,7 @@ def trains_and_acts_after_a_reload(data):
     vector = partial(gym.vector.SyncVectorEnv, [make] * 2, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
     compiles_acting = not any(map(holds_pixels, leaves)) and chance("compiles_acting")
     train = partial(briefly_trained, cfg, vector if chance("vector") else make, compiles_acting=compiles_acting)
-    if preset in Q_LEARNERS and not isinstance(action_space, spaces.Discrete):
+    if is_greedy and not isinstance(action_space, spaces.Discrete):
         with pytest.raises(ConfigError, match="(?s)needs a Discrete action space.*Use ppo"):
             train()
         return

@@ -35,6 +35,7 @@ from .reward_models.make import make_reward_model as make_reward_model
 from .reward_models.marks import row_wise as row_wise
 from .reward_models.rnd import RndRewardModel as RndRewardModel
 from .sample.datasets import dataset_sampler as dataset_sampler
+from .sample.datasets import mixed_sampler as mixed_sampler
 from .sample.her import HerRewardModel as HerRewardModel
 from .sample.her import her_data_enhancer as her_data_enhancer
 from .sample.latent_actions import latent_action_enhancer as latent_action_enhancer

@@ -45,7 +45,7 @@ def steps_for(preset):
 
 def recorded_for(preset):
     """Settings that give an offline preset some random play to train on, and that environment to evaluate in."""
-    env_id = load_config(preset).env.id or "CartPole-v1"
+    env_id = load_config(preset).env.id or ("Pendulum-v1" if preset == "td3-bc" else "CartPole-v1")
     return [f"data.source={saved(played(gym.make(env_id), 3))}", f"env.id={env_id}"]
 
 
@@ -63,6 +63,10 @@ def cheap_enhancer(preset):
     """Settings under which an enhancer's own model takes no time."""
     mbpo = ["mbpo.model.max_updates=3", "mbpo.rollouts=20", "mbpo.refit_every=50", "mbpo.rollout_length=2"]
     own = {"td3-vae": ["policy.vae.pretrain_updates=5"], "mbpo": [*mbpo, "policy.learn.updates_per_step=0.15"]}
+    narrow = ["policy.model.hidden_sizes=[8]", "policy.model.critic_hidden_sizes=[8]"]
+    narrow += ["policy.learn.updates_per_step=0.15", "policy.collect.steps_per_env=13"]
+    own |= {f"{name}{task}": narrow for name in ("tqc", "crossq") for task in ("", "-pendulum")}
+    own |= {name: [*narrow, "policy.learn.actor_period=2"] for name in ("droq", "droq-pendulum", "rlpd")}
     own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
     own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
     own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from engine.config.schema import setting
+from engine.config.types import Fraction
 from engine.data.columns import Columns, row_count
 from engine.data.returns import discount_of, fold_to_episode_ends
+from engine.data.transfers import join_rows
 from engine.datasets.dataset import Dataset
+from engine.envs.kept_info import INFO
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.replay.buffer import ReplayBuffer
@@ -21,6 +24,8 @@ from middleware.learn.normalizing import count_recorded, note_counted
 from middleware.sample.replay import Sampler
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
+
+_NOT_LEARNED_FROM = {"state_in", INFO}  # columns of replay that a dataset may lack
 
 
 class _FixedReplay(ReplayBuffer):
@@ -109,3 +114,52 @@ def dataset_sampler(cfg: Mapping[str, Any], dataset: Dataset, policy: Policy) ->
     `reward`, `discount` and `next_obs` span the rest of each row's episode.
     """
     return _DatasetSampler(cfg, dataset, cast(BuiltPolicy, policy))
+
+
+class _MixedSampler(Sampler):
+    def __init__(
+        self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, dataset: Dataset, policy: BuiltPolicy, share: float
+    ) -> None:
+        super().__init__(cfg, buffer_)
+        self._recorded_rows = round(share * self.batch_size)
+        if not 0 < self._recorded_rows < self.batch_size:
+            raise ConfigError(
+                f"mixed_sampler's share of {share:g} takes {self._recorded_rows} of a batch's {self.batch_size} rows "
+                "from the dataset. It needs some from there, and some from replay."
+            )
+        rows = _transitions(dataset)
+        rows["discount"] = discount_of(rows.terminated, policy.cfg.discount_factor)
+        count_recorded(policy, rows)
+        self._recorded = ReplayBuffer(row_count(rows))
+        self._recorded.push(rows)
+
+    def draw(self, beta: float) -> Columns:
+        length = None if self.nstep == 1 else self.nstep
+        counts = (self._recorded, self._recorded_rows), (self.buffer, self.batch_size - self._recorded_rows)
+        recorded, own = (each.gather(each.draw(count, self.rng), length, beta, self.device) for each, count in counts)
+        if missing := own.keys() - recorded.keys() - _NOT_LEARNED_FROM:
+            raise ConfigError(
+                f"Replay has the columns {sorted(missing)}, which the dataset lacks, so mixed_sampler cannot join "
+                "their rows. Use an algorithm and stages that store only transitions, such as sac."
+            )
+        return join_rows([recorded, Columns({name: own[name] for name in recorded})])
+
+
+@stage(
+    roles=[Role.LEARNER],
+    writes=["train_data"],
+    forbids={Mark.FOLDED: "The dataset holds single steps, so move {by} to after it."},
+    adds=Mark.REPLAYED,
+)
+def mixed_sampler(
+    cfg: Mapping[str, Any], buffer_: ReplayBuffer, dataset: Dataset, policy: Policy, share: Fraction = 0.5
+) -> Middleware:
+    """In place of `replay_sampler`: draw this share of each batch from a dataset, and the rest from replay (Ball 2023).
+
+    The policy's normaliser counts the dataset once, beside the steps that are collected.
+    """
+    if buffer_.prioritized or setting(cfg, "replay.prioritized", False):
+        raise ConfigError("mixed_sampler draws its rows evenly. Set replay.prioritized=false.")
+    if policy.takes_sequences:
+        raise ConfigError(f"mixed_sampler draws transitions, but {type(policy).__name__} trains on sequences. Use dqn.")
+    return _MixedSampler(cfg, buffer_, dataset, cast(BuiltPolicy, policy), share)

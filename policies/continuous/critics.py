@@ -3,7 +3,7 @@
 Batches hold actions on the environment's scale. Actors and critics work in [-1, 1].
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -56,9 +56,11 @@ def critic_phase(policy: BuiltPolicy[PolicySettings], loss_fn: LossFunction) -> 
     return Phase("critic", loss_fn, _checked_critics(policy).parameters())
 
 
-def actor_phase(policy: BuiltPolicy[PolicySettings], loss_fn: LossFunction, every: int = 1) -> Phase:
-    """It trains what is not a critic's, so a part that they share learns from the critics alone."""
-    others, named = set(_checked_critics(policy).parameters()), policy.model.named_parameters()
+def actor_phase(
+    policy: BuiltPolicy[PolicySettings], loss_fn: LossFunction, every: int = 1, exclude: Iterable[Tensor] = ()
+) -> Phase:
+    """It trains what is neither a critic's nor in `exclude`, so a shared part learns from the critics alone."""
+    others, named = {*_checked_critics(policy).parameters(), *exclude}, policy.model.named_parameters()
     own = [parameter for name, parameter in named if parameter not in others and not name.endswith(LOG_SCALE)]
     if isinstance(policy.model, ActorAndCritics) and (norms := batch_norms(policy.model.critics)):
         loss_fn = partial(_by_running_statistics, norms, loss_fn)
@@ -93,12 +95,15 @@ def uniform_exploration(policy: BuiltPolicy[DDPGSettings | SACSettings], env_ste
     return {"epsilon": 1.0 if env_step < steps else value_at(explore.epsilon, env_step)}
 
 
-def critic_values(policy: BuiltPolicy[PolicySettings], obs: Any, action: Tensor) -> list[Tensor]:
-    """Each critic's Q(obs, action), for actions as a batch holds them."""
+def critic_values(
+    policy: BuiltPolicy[PolicySettings], obs: Any, action: Tensor, critics: Iterable[nn.Module] | None = None
+) -> list[Tensor]:
+    """Each critic's Q(obs, action), for actions as a batch holds them. By default the critics are the model's."""
+    critics = policy.model.critics if critics is None else critics
     if is_discrete(policy):
-        return [EpsilonGreedy(critic(obs), policy.action_space).value(action) for critic in policy.model.critics]
+        return [EpsilonGreedy(critic(obs), policy.action_space).value(action) for critic in critics]
     action = policy.action_scale.to_unit(action)
-    return [critic(obs, action) for critic in policy.model.critics]
+    return [critic(obs, action) for critic in critics]
 
 
 def bellman_loss(batch: Columns, values: Sequence[Tensor], next_value: Tensor) -> Loss:

@@ -4,6 +4,7 @@ It uses public names alone, so a copy of this file is a start for a variant.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -37,6 +38,7 @@ from policies import (
 
 SAC = BuiltPolicy[SACSettings]
 Soft = BuiltPolicy[SACSettings | CQLSettings]  # CQL learns with these functions too
+SoftLoss = Callable[[Any, Columns], Loss]
 TEMPERATURE = LearnedCoefficient("temperature")
 
 
@@ -86,10 +88,12 @@ def critic_loss(policy: Soft, batch: Columns) -> Loss:
 
 
 def actor_loss(policy: Soft, batch: Columns) -> Loss:
-    return soft_loss(policy, batch, *value_and_entropy(policy, policy.model.critics, batch.obs, batch.get("normal")))
+    value, entropy = value_and_entropy(policy, policy.model.critics, batch.obs, batch.get("normal"))
+    return soft_actor_loss(policy, batch, value, entropy)
 
 
-def soft_loss(policy: Soft, batch: Columns, value: Tensor, entropy: Tensor) -> Loss:
+def soft_actor_loss(policy: Soft, batch: Columns, value: Tensor, entropy: Tensor) -> Loss:
+    """From each row's value of the policy's action, and -log π of it."""
     batch["entropy"], temperature = entropy.detach(), TEMPERATURE.value(policy)  # the next phase reads the first
     return Loss(-(value + temperature * entropy).mean(), {"entropy": entropy.mean(), "temperature": temperature})
 
@@ -105,7 +109,7 @@ def target_entropy(policy: Soft, batch: Columns) -> Tensor | float:
     if policy.cfg.learn.target_entropy is not None:
         return policy.coefs.target_entropy
     if not isinstance(policy.action_space, spaces.Discrete):
-        return -policy.action_scale.size
+        return policy.cfg.entropy_per_component * policy.action_scale.size
     uniform = torch.zeros(len(batch.entropy), int(policy.action_space.n), device=policy.device)
     return 0.5 * policy.distribution(batch.obs, uniform).entropy()  # of the allowed actions, under a mask
 
@@ -113,16 +117,15 @@ def target_entropy(policy: Soft, batch: Columns) -> Tensor | float:
 # An update takes those three steps in turn
 
 
-def phases(policy: Soft) -> list[Phase]:
-    critic, actor = critic_phase(policy, critic_loss), actor_phase(policy, actor_loss)
-    return [critic, actor, *temperature_phases(policy, actor)]
-
-
-def temperature_phases(policy: Soft, actor: Phase) -> list[Phase]:
+def soft_phases(
+    policy: Soft, critic_loss: SoftLoss = critic_loss, actor_loss: SoftLoss = actor_loss, actor_period: int = 1
+) -> list[Phase]:
+    """A variant gives its own losses. The actor's must come from `soft_actor_loss`."""
+    critic, actor = critic_phase(policy, critic_loss), actor_phase(policy, actor_loss, every=actor_period)
     if policy.cfg.auto_temperature:
-        return [TEMPERATURE.phase(policy, temperature_loss, actor.learning_rate)]
+        return [critic, actor, TEMPERATURE.phase(policy, temperature_loss, actor.learning_rate, every=actor_period)]
     refuse_unused(policy, ["learn.target_entropy"], "does not tune its temperature (policy.auto_temperature)")
-    return []
+    return [critic, actor]
 
 
 # Acting
@@ -161,7 +164,7 @@ SACPolicy: type[SAC] = build_policy(
     validate_spaces=check_actions,
     make_model=make_model,
     before_loss_init=TEMPERATURE.add_to,
-    optimizer_fn=phases,
+    optimizer_fn=soft_phases,
     after_init=lambda policy: policy.add_target(policy.model.critics),
     exploration_fn=exploration,
     initial_state_fn=initial_noise,

@@ -1,4 +1,4 @@
-"""DDPG, TD3, TD3-VAE, SAC and CQL."""
+"""DDPG, TD3, SAC, their variants, and CQL."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -23,8 +23,9 @@ from policies.core.settings import (
     OffPolicySettings,
     ReplayLearnSettings,
 )
+from policies.execution.settings import OptimizerSettings
 from policies.extensible import Extensible
-from policies.networks.settings import Activation, ValueModelSettings
+from policies.networks.settings import Activation, Norm, ValueModelSettings
 
 
 class CriticModelSettings(ValueModelSettings):
@@ -129,6 +130,8 @@ class SoftLearnSettings(CriticLearnSettings):
 
 
 class SoftSettings(CriticCountSettings):
+    entropy_per_component: ClassVar[float] = -1  # of a continuous action, where learn.target_entropy is null
+
     twin: bool = True
     auto_temperature: bool = True
     backup_entropy: bool = True
@@ -153,6 +156,61 @@ class SACSettings(SoftSettings, OffPolicySettings):
 
     model: CriticModelSettings = CriticModelSettings()
     explore: Explore = Explore()
+    learn: Learn = Learn()
+
+
+class TQCSettings(SACSettings):
+    takes_memory: ClassVar = {("policy.learn.batch_size", "policy.quantiles"): "number"}
+
+    quantiles: Annotated[Count, Field(ge=2)] = 25
+    dropped_quantiles: Natural = 2  # for each critic
+
+    @model_validator(mode="after")
+    def _some_are_kept(self) -> Self:
+        if self.dropped_quantiles >= self.quantiles:
+            raise ValueError(
+                f"dropped_quantiles={self.dropped_quantiles} leaves none of a critic's {self.quantiles} quantiles. "
+                "Lower it, or raise policy.quantiles"
+            )
+        return self
+
+
+class CrossQSettings(SACSettings):
+    class Model(CriticModelSettings):
+        critic_hidden_sizes: tuple[Count, ...] | None = (1024, 1024)
+        norm: Norm = "batch"
+        renorm_momentum: Annotated[Fraction, Field(gt=0)] = 0.01
+        renorm_warmup: Natural = 100_000
+
+    class Learn(SACSettings.Learn):
+        learning_rate: Scheduled = 1e-3
+        optimizer: OptimizerSettings = OptimizerSettings(betas=(0.5, 0.999))
+        actor_period: Count = 3
+
+    head_keys: ClassVar[tuple[str, ...]] = ("model.renorm_momentum", "model.renorm_warmup")
+
+    model: Model = Model()
+    learn: Learn = Learn()
+
+
+class DroQSettings(SACSettings):
+    class Model(CriticModelSettings):
+        norm: Norm = "layer"
+        dropout: Annotated[Fraction, Field(lt=1)] = 0.01
+
+    class Collect(SACSettings.Collect):
+        steps_per_env: Count = 1
+
+    class Learn(SACSettings.Learn):
+        updates_per_step: Positive = 20.0
+        warmup_steps: Natural = 5000
+        actor_period: Count = 20
+
+    head_keys: ClassVar[tuple[str, ...]] = ("model.dropout",)
+
+    target_critics: Count | None = None  # how many are drawn for each target; by default all
+    model: Model = Model()
+    collect: Collect = Collect()
     learn: Learn = Learn()
 
 
@@ -197,5 +255,8 @@ BUILT_IN: Algorithms = {
     "td3": ("TD3Policy", TD3Settings),
     "td3-vae": ("TD3VAEPolicy", TD3VAESettings),
     "sac": ("SACPolicy", SACSettings),
+    "tqc": ("TQCPolicy", TQCSettings),
+    "crossq": ("CrossQPolicy", CrossQSettings),
+    "droq": ("DroQPolicy", DroQSettings),
     "cql": ("CQLPolicy", CQLSettings),
 }

@@ -19,7 +19,7 @@ from policies.networks.settings import Init, ModelSettings, Norm, ValueModelSett
 
 
 class MLP(nn.Module):
-    """Dense layers from `sizes[0]` to `sizes[-1]` features. The norm and the activation follow all but the last.
+    """Dense layers from `sizes[0]` to `sizes[-1]` features. Dropout, norm and activation follow all but the last.
 
     With an `output_gain` the weights start orthogonal, the last layer's at that gain, and the biases at zero.
     """
@@ -30,13 +30,14 @@ class MLP(nn.Module):
         activation: str = "relu",
         output_gain: float | None = None,
         norm: Norm = "none",
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
         if output_gain is not None:
             make_orthogonal(layers, output_gain)
         self.layers = nn.ModuleList(layers)
-        self.activations = activations_for(sizes[1:-1], activation, norm)
+        self.activations = activations_for(sizes[1:-1], activation, norm, dropout)
 
     def forward(self, features: Tensor) -> Tensor:
         layers = iter(self.layers)

@@ -1,1 +1,1 @@
-"""Algorithms that train on a dataset: BC, MARWIL and CQL."""
+"""Algorithms that train on a dataset: BC, MARWIL, CQL, TD3+BC and IQL."""

@@ -63,7 +63,7 @@ def actor_loss(policy: BuiltPolicy[CQLSettings], batch: Columns) -> Loss:
     if policy.cfg.cloning_steps:
         action = batch.action if critics.is_discrete(policy) else policy.action_scale.to_unit(batch.action)
         worth = torch.where(batch.cloning, policy.distribution(batch.obs).log_prob(action), worth)
-    return sac.soft_loss(policy, batch, worth, entropy)
+    return sac.soft_actor_loss(policy, batch, worth, entropy)
 
 
 def lagrange_loss(policy: BuiltPolicy[CQLSettings], batch: Columns) -> Tensor:
@@ -80,8 +80,7 @@ def add_coefficients(policy: BuiltPolicy[CQLSettings]) -> None:
 def phases(policy: BuiltPolicy[CQLSettings]) -> list[Phase]:
     if critics.is_discrete(policy):
         refuse_unused(policy, ["learn.action_samples"], "sums over all Discrete actions")
-    critic, actor = critics.critic_phase(policy, critic_loss), critics.actor_phase(policy, actor_loss)
-    usual = [critic, actor, *sac.temperature_phases(policy, actor)]
+    usual = sac.soft_phases(policy, critic_loss, actor_loss)
     if not policy.cfg.lagrangian:
         refuse_unused(policy, ["learn.gap_target"], "does not tune its penalty (policy.lagrangian)")
         return usual

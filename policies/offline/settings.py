@@ -1,9 +1,20 @@
-"""BC and MARWIL."""
+"""BC, MARWIL, TD3+BC and IQL."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+from pydantic import Field
 
 from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
-from policies.core.settings import Algorithms, DatasetSettings, LearnSettings, LearnsFrom
+from policies.continuous.settings import CriticCountSettings, CriticLearnSettings, CriticModelSettings
+from policies.core.settings import (
+    Algorithms,
+    DatasetLearnSettings,
+    DatasetSettings,
+    LearnSettings,
+    LearnsFrom,
+    NormalizeSettings,
+    OfflineSettings,
+)
 from policies.networks.settings import ValueModelSettings
 
 
@@ -42,4 +53,42 @@ class MARWILSettings(DatasetSettings):
     learn: Learn = Learn()
 
 
-BUILT_IN: Algorithms = {"bc": ("BCPolicy", BCSettings), "marwil": ("MARWILPolicy", MARWILSettings)}
+class TD3BCSettings(CriticCountSettings, OfflineSettings):
+    class Model(CriticModelSettings):
+        pass
+
+    class Learn(CriticLearnSettings, DatasetLearnSettings):
+        learning_rate: Scheduled = 3e-4
+        actor_period: Count = 2
+        target_period: Count = 2
+        target_noise: Scheduled = 0.2
+        target_noise_clip: Positive = 0.5
+        alpha: Scheduled = 2.5
+
+    twin: bool = True
+    normalize: NormalizeSettings = NormalizeSettings(observations="auto")
+    model: Model = Model()
+    learn: Learn = Learn()
+
+
+class IQLSettings(CriticCountSettings, OfflineSettings):
+    class Model(CriticModelSettings):
+        hidden_sizes: tuple[Count, ...] = (256, 256)
+
+    class Learn(CriticLearnSettings, DatasetLearnSettings):
+        learning_rate: Scheduled = 3e-4
+        expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.7
+        beta: Scheduled = 3.0
+        weight_cap: Positive = 100.0
+
+    twin: bool = True
+    model: Model = Model()
+    learn: Learn = Learn()
+
+
+BUILT_IN: Algorithms = {
+    "bc": ("BCPolicy", BCSettings),
+    "marwil": ("MARWILPolicy", MARWILSettings),
+    "td3-bc": ("TD3BCPolicy", TD3BCSettings),
+    "iql": ("IQLPolicy", IQLSettings),
+}

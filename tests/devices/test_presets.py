@@ -13,7 +13,9 @@ from treadle.config.presets import presets
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_trains_as_on_the_cpu(preset, device):
     """On the CPU a batch of sequences lies time first in memory, so its sums are taken in another order."""
-    assert_trains_as_on_the_cpu(device, *brief(preset), exactly="sequence" not in load_config(preset).policy)
+    policy = load_config(preset).policy
+    same_draws = ["policy.model.dropout=0"] * ("dropout" in policy.get("model", ()))  # a device has its own generator
+    assert_trains_as_on_the_cpu(device, *brief(preset), *same_draws, exactly="sequence" not in policy)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,7 @@ def test_every_preset_trains_as_on_the_cpu(preset, device):
         "r2d2",
         "sac",
         "td3",
+        "droq",
         "mappo",
         "ppo env.type=tensor",
         "dqn-her-bitflip env.type=tensor env.kwargs.bits=4",

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.learning
         ("ppo-rnd-lock", "eval_success", 1),
         ("sac-pendulum", "eval_return", -170),
         ("td3-pendulum", "eval_return", -170),
+        *((f"{name}-pendulum", "eval_return", -170) for name in ("tqc", "crossq", "droq")),
         ("sac-her-fetchreach", "eval_success", 0.95),
     ],
 )

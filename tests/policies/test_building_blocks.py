@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 import runpy
 import subprocess
 import sys
@@ -77,14 +78,16 @@ def test_a_policy_with_its_settings_is_an_annotation_at_run_time():
     assert BuiltPolicy[PPOSettings].__origin__ is BuiltPolicy
 
 
-def test_sac_is_written_with_public_names():
-    nodes = list(ast.walk(ast.parse((ROOT / "policies/continuous/sac.py").read_text(encoding="utf-8"))))
+@pytest.mark.parametrize("name", ["sac", "tqc", "crossq", "droq", "td3_bc", "iql"])
+def test_it_is_written_with_public_names(name):
+    (path,) = ROOT.glob(f"policies/*/{name}.py")
+    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     imported = [(each.name, "") for node in nodes if isinstance(node, ast.Import) for each in node.names]
     imported += [(node.module, each.name) for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names]
     ours = {each for each in imported if each[0].partition(".")[0] in ("engine", "policies", "middleware", "treadle")}
-    assert ("policies", "SquashedGaussian") in ours
+    assert ("policies", "BuiltPolicy") in ours
     assert ours <= {(package.__name__, name) for package in (engine, policies) for name in package.__all__}
-    assert [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")] == []
+    assert [node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)] == []
 
 
 def test_the_settings_are_public_and_need_no_torch():

@@ -28,7 +28,7 @@ def small(preset):
     ]
     if "replay" in cfg:
         settings += ["replay.size=150", "policy.learn.warmup_steps=60", "policy.learn.updates_per_step=0.15"]
-        settings += ["policy.learn.target_period=90"]
+        settings += ["policy.learn.target_period=90"] * (cfg.policy.type != "crossq")
     if cfg.policy.learn.get("batch_size"):
         settings += ["policy.learn.batch_size=20"]
     if cfg.policy.learn.get("epochs", 1) > 2:

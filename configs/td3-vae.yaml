@@ -10,5 +10,7 @@ policy:
   explore:
     sigma: 0.2
     epsilon: 0.1
+  vae:
+    centring_weight: 0.1
   learn:
     updates_per_step: 0.5

@@ -117,6 +117,7 @@ class VAESettings(Settings):
     dynamics_weight: NonNegative = 10.0
     central_share: Annotated[Fraction, Field(gt=0)] = 0.96
     tolerance: NonNegative = 0.1
+    centring_weight: NonNegative = 0.0
 
 
 class TD3VAESettings(TD3Settings):

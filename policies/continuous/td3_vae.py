@@ -61,9 +61,16 @@ def add_codec(policy: BuiltPolicy[TD3VAESettings]) -> None:
     policy.model.codec = ActionCodec(policy.observation_space, policy.action_space, policy.cfg.vae).to(policy.device)
 
 
+def actor_loss(policy: BuiltPolicy[TD3VAESettings], batch: Columns) -> Tensor:
+    """Q is flat around a choice's embedding, so nothing else would lead the actor away from a bad choice."""
+    vae, distribution = policy.cfg.vae, policy.distribution(batch.obs)
+    distance = distribution.inputs[:, : vae.embedding_size].square().mean()
+    return vae.centring_weight * distance - policy.model.critics[0](batch.obs, distribution.mode()).mean()
+
+
 def phases(policy: BuiltPolicy[TD3VAESettings]) -> list[Phase]:
-    codec = set(policy.model.codec.parameters())
-    return [replace(each, parameters=[p for p in each.parameters if p not in codec]) for each in ddpg.phases(policy)]
+    codec, (critic, actor) = set(policy.model.codec.parameters()), ddpg.phases(policy)
+    return [critic, replace(actor, loss_fn=actor_loss, parameters=[p for p in actor.parameters if p not in codec])]
 
 
 def act(policy: BuiltPolicy[TD3VAESettings], step: Columns) -> dict[str, Tensor]:

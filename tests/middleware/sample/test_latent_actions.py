@@ -7,11 +7,12 @@ import torch
 from gymnasium import spaces
 
 import middleware as m
-from engine import ConfigError, ReplayBuffer, TreadleError, WiringError, make_envs
+from engine import Columns, ConfigError, ReplayBuffer, TreadleError, WiringError, make_envs
 from engine.checkpoint import weights_sha256
 from policies import TD3Policy, TD3VAEPolicy
 from policies.continuous.codec import ActionCodec, HybridActions, unit_normal_kl
 from policies.continuous.settings import VAESettings
+from policies.continuous.td3_vae import actor_loss
 from tests.helpers import run
 from tests.policies.recipes import Strict, brief, briefly_trained
 from treadle.envs import Quartile
@@ -68,6 +69,19 @@ def test_only_the_stale_part_of_a_latent_action_is_encoded_afresh():
     assert (stale.tolist(), stored[1, 0].item()) == ([False, True, True], pytest.approx(-0.9))
 
 
+def test_centring_costs_the_mean_square_of_the_actors_point_and_nothing_for_its_code():
+    def loss(weight):
+        vae = {"embedding_size": 2, "latent_size": 1, "centring_weight": weight}
+        policy = TD3VAEPolicy(LINE, HYBRID, {"vae": vae}, seed=0)
+        *_, weights, bias = policy.model.actor.parameters()
+        with torch.no_grad():
+            weights.zero_()
+            bias.copy_(torch.tensor([1.0, -3, 7]))
+        return actor_loss(policy, Columns(obs=column(0, 1))).item()
+
+    assert loss(0.1) - loss(0) == pytest.approx(0.1 * (1 + 9) / 2)
+
+
 def test_random_actions_are_even_over_the_real_ones():
     policy = TD3VAEPolicy(LINE, MIXED, seed=0)
     actions = policy.compute_actions(np.zeros((3000, 1), np.float32), epsilon=1)[0]
@@ -92,7 +106,7 @@ def test_each_setting_takes_effect():
 
     changes = {"embedding_size": 2, "latent_size": 2, "hidden_sizes": [3], "learning_rate": 0, "batch_size": 3}
     changes |= {"pretrain_updates": 0, "period": 1, "kl_weight": 0, "free_nats": 9, "dynamics_weight": 0}
-    changes |= {"central_share": 0.5, "tolerance": 2}
+    changes |= {"central_share": 0.5, "tolerance": 2, "centring_weight": 1}
     assert changes.keys() == VAESettings.model_fields.keys()
     usual = weights()
     assert [name for name, value in changes.items() if weights(f"vae.{name}={value}") == usual] == []

@@ -23,7 +23,7 @@ from engine.runner.task import task
 from engine.runner.wiring import Wiring, note_of
 from middleware import flow
 from middleware.enhancers import EnhancerSettings
-from middleware.learn.minibatches import shuffled_rows, shuffled_sequences, shuffled_streams
+from middleware.learn.minibatches import filled_count, shuffled_rows, shuffled_sequences, shuffled_streams
 from middleware.learn.normalizing import needs_normalizer_updater
 from policies.core.built import BuiltPolicy, is_built_in
 from policies.core.contract import Policy
@@ -101,6 +101,8 @@ class _Trainer:
         self._batch_size = setting(cfg, "policy.learn.batch_size", None)
         self._sequence_length = setting(cfg, "policy.learn.sequence_length", None)
         self._target_kl = setting(cfg, "policy.learn.target_kl", None) if policy.stops_at_target_kl else None
+        steps = setting(cfg, "policy.collect.steps_per_env", None) if policy.trains_on == "fragments" else None
+        self._fragment_rows = steps * setting(cfg, "env.num_envs", 1) if steps else 1
         self._takes_columns = is_built_in(policy, "learn_on_batch")
 
     def on_start(self, ctx: Context) -> None:
@@ -167,10 +169,12 @@ class _Trainer:
         size = self._batch_size or count
         if in_order and self._sequence_length is not None:
             return shuffled_sequences(batch, size, self._sequence_length, self._rng)
-        if size >= count:
+        total = count if in_order else filled_count(count, self._batch_size or self._fragment_rows, self._fragment_rows)
+        if size >= count == total:
             return [batch]
-        parts = (shuffled_streams if in_order else shuffled_rows)(batch, size, self._rng)
-        if count % size == 1 and any("BatchNorm" in name for name in layers_with_modes(self._policy)):
+        size = self._batch_size or total
+        parts = shuffled_streams(batch, size, self._rng) if in_order else shuffled_rows(batch, size, self._rng, total)
+        if total % size == 1 and any("BatchNorm" in name for name in layers_with_modes(self._policy)):
             parts[-2:] = [join_rows(parts[-2:])]  # one row has no variance
         return parts
 

@@ -1,4 +1,4 @@
-"""One epoch's minibatches of about `size` rows. Each way uses every row once, and copies it."""
+"""One epoch's minibatches of about `size` rows. Each way uses every row, and copies it."""
 
 from itertools import pairwise
 
@@ -8,9 +8,21 @@ from engine.data.batch import as_array
 from engine.data.columns import Columns, map_columns, row_count, select, take
 from engine.data.transfers import device_of, take_rows, to_device
 
+_MOST_REPEATED = 1 / 16
 
-def shuffled_rows(rows: Columns, size: int, rng: np.random.Generator) -> list[Columns]:
-    return _in_parts(rows, rng.permutation(row_count(rows)), size)
+
+def shuffled_rows(rows: Columns, size: int, rng: np.random.Generator, total: int | None = None) -> list[Columns]:
+    """With a `total` beyond the number of rows, random ones come a second time to make it up."""
+    return _in_parts(rows, np.resize(rng.permutation(count := row_count(rows)), total or count), size)
+
+
+def filled_count(count: int, size: int, fragment: int) -> int:
+    """How many rows an epoch has, if `count` are left of fragments of that many.
+
+    Steps that are spent on resets would give the last minibatch another size each time, which cannot be compiled.
+    """
+    missing = min(-count % size, -count % fragment)
+    return count + missing if missing <= count * _MOST_REPEATED else count
 
 
 def shuffled_streams(rows: Columns, size: int, rng: np.random.Generator) -> list[Columns]:

@@ -54,6 +54,27 @@ def test_each_epoch_uses_every_row_once_in_a_new_order():
     assert (first != second, ctx.train_iter) == (True, 6)
 
 
+@pytest.mark.parametrize(
+    ("rows", "size", "sizes"),
+    [
+        (62, 16, [16] * 4),
+        (62, 24, [24, 24, 16]),  # as a whole fragment has
+        (62, "null", [64]),
+        (125, 32, [32] * 4),  # two collectors' fragments
+        (64, 24, [24, 24, 16]),
+        (58, 16, [16, 16, 16, 10]),  # too many would be repeated
+    ],
+)
+def test_steps_spent_on_resets_are_made_up_for_with_rows_of_the_same_epoch(rows, size, sizes):
+    shape = "env.num_envs=2", "policy.collect.steps_per_env=32", f"policy.learn.batch_size={size}"
+    cfg, policy = config("ppo", "policy.learn.epochs=1", *shape), Spy()
+    policy.trains_on = "fragments"
+    run(trainer(cfg, policy), train_data=make_batch(episode(range(rows))))
+    assert [len(batch.reward) for batch in policy.batches] == sizes
+    uses = np.bincount(np.concatenate([batch.reward for batch in policy.batches]).astype(int), minlength=rows)
+    assert set(uses) <= {1, 2}
+
+
 def test_a_trainer_with_no_batch_does_nothing():
     ctx = run(trainer(config(), Spy()), train_data=None)
     assert (ctx.train_iter, ctx.train_output) == (0, None)

@@ -153,10 +153,10 @@ class AgentRollout:
         self._coordinator.stepped(len(games))
         return {name: self._streams[name].close(each) for name, each in self._by_policy(outcomes).items()}
 
-    def collect(self, steps: int, exploration: Mapping[str, Any], gamma: None = None) -> Collected:
+    def collect(self, steps: int, exploration: Mapping[str, Any]) -> Collected:
         return self.collected([self.step(True, exploration) for _ in range(steps)])
 
-    def collected(self, steps: Sequence[Mapping[str, Closed]], gamma: None = None) -> Collected:
+    def collected(self, steps: Sequence[Mapping[str, Closed]]) -> Collected:
         """By policy, the [T, envs * its agents] columns of these latest steps. Each policy has its own `gamma`."""
         fragments = self._fragments(steps)
         figures = {"agent_steps": [float(sum(each["valid"].sum() for each in fragments.values()))]}
@@ -218,10 +218,11 @@ class AgentRollout:
         return {key: given.get(key, given[f"{key}/{name}"]) for key in own}
 
 
-def rollout_of(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs) -> Any:
+def rollout_of(policy: Policy | PolicyGroup, envs: Envs | AgentEnvs, gamma: float = 1.0) -> Any:
+    """`gamma` is for the column `discount`. In a group, each policy has its own."""
     if isinstance(policy, PolicyGroup) and isinstance(envs, AgentEnvs):
         return AgentRollout(policy, envs)
     if isinstance(policy, PolicyGroup) or isinstance(envs, AgentEnvs):
         raise WiringError("A PolicyGroup acts in make_agent_envs(cfg), and a single policy in make_envs(cfg).")
     may_give_tensors = isinstance(policy, BuiltPolicy) and isinstance(envs.example, VectorEnv)
-    return (TensorRollout if may_give_tensors else Rollout)(policy, envs)
+    return (TensorRollout if may_give_tensors else Rollout)(policy, envs, gamma)

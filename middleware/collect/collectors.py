@@ -75,7 +75,7 @@ class _Collector:
 
     @cached_property
     def _rollout(self) -> Any:
-        return rollout_of(self._policy, self._envs)
+        return rollout_of(self._policy, self._envs, self._gamma)
 
     def _exploration(self, ctx: Context) -> dict[str, float]:
         return {**self._policy.exploration(ctx.env_step), **(ctx.collect_kwargs or {})}
@@ -106,7 +106,7 @@ class StepCollector(_Collector):
 
     def __call__(self, ctx: Context) -> None:
         exploration, rollout = self._exploration(ctx), self._rollout
-        fragment = self._count(ctx, rollout.collect(self._settings.steps_per_env, exploration, self._gamma))
+        fragment = self._count(ctx, rollout.collect(self._settings.steps_per_env, exploration))
         if rollout.restarted or self._marks_restarts:
             for each in flow.fragments_in(fragment):
                 each["restarted"] = each["valid"] & False
@@ -151,9 +151,7 @@ class EpisodeCollector(_Collector):
         if rollout.restarted:
             rollout.restarted, self._unfinished = False, [[] for _ in self._unfinished]
         if transitions:
-            self._ready += ended_episodes(
-                self._unfinished, self._count(ctx, rollout.collected(transitions, self._gamma))
-            )
+            self._ready += ended_episodes(self._unfinished, self._count(ctx, rollout.collected(transitions)))
         episodes = [self._ready.popleft() for _ in range(wanted or len(self._ready))]
         ctx.episodes = padded(episodes)
 

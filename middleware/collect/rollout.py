@@ -59,24 +59,24 @@ class Rollout:
     Its first step resets the environments, unless it and they were both loaded in mid-episode.
     """
 
-    def __init__(self, policy: Policy, envs: Envs) -> None:
+    def __init__(self, policy: Policy, envs: Envs, gamma: float = 1.0) -> None:
         self.finished: list[Episode] = []  # for the caller to empty
         self.returns, self.lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
         self.restarted = False  # the loaded episodes could not go on; for the caller to clear
-        self._policy, self._envs = policy, envs
+        self._policy, self._envs, self._gamma = policy, envs, gamma
         self._coordinator = task.coordinator
         self._begun = self._has_acted = False
         self._obs: Any = None
         self._memory = self._initial_memory = initial_memory(policy, envs.action_space, envs.num_envs)
 
-    def collect(self, steps: int, exploration: Mapping[str, Any], gamma: float) -> Collected:
+    def collect(self, steps: int, exploration: Mapping[str, Any]) -> Collected:
         """The [steps, envs] columns of so many exploring steps."""
         if self._obs is None:
             self.begin()
         if not self._acts_as_built(exploration):
-            return self.collected([self.step(True, exploration) for _ in range(steps)], gamma)
+            return self.collected([self.step(True, exploration) for _ in range(steps)])
         act = cast(BuiltPolicy, self._policy).exploring(steps, self._envs.num_envs, exploration)
-        return self.collected([self._advance(*act(self._obs, self._memory)) for _ in range(steps)], gamma)
+        return self.collected([self._advance(*act(self._obs, self._memory)) for _ in range(steps)])
 
     def step(self, explore: bool, exploration: Mapping[str, Any]) -> Transition:
         if self._obs is None:
@@ -87,9 +87,9 @@ class Rollout:
             refuse_reserved(self._policy, extras)
         return self._advance(action, state, extras)
 
-    def collected(self, transitions: Sequence[Transition], gamma: float) -> Collected:
+    def collected(self, transitions: Sequence[Transition]) -> Collected:
         """These latest steps, with the episodes that have `finished`, which it empties."""
-        fragment, figures = fragment_of(transitions, gamma), figures_of(self.finished)
+        fragment, figures = fragment_of(transitions, self._gamma), figures_of(self.finished)
         self.finished.clear()
         return Collected(fragment, fragment["valid"].tobytes().count(1), figures)
 

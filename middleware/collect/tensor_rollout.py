@@ -37,21 +37,20 @@ class TensorRollout(Rollout):
 
     _policy: BuiltPolicy
 
-    def __init__(self, policy: Any, envs: Envs) -> None:
-        super().__init__(policy, envs)
-        self._gamma = 1.0  # as `collect` was last given it
+    def __init__(self, policy: Any, envs: Envs, gamma: float = 1.0) -> None:
+        super().__init__(policy, envs, gamma)
         self._graphs: dict[int, Callable[[Columns], Any]] = {}  # by their steps
         self._native: dict[int, NativeSteps] = {}  # likewise
         self._calls, self._may_capture = 0, True
         self._left_host = False  # the last `collect` may have left tensors, and went past the host's checks
         self._notices = Notices()
 
-    def collect(self, steps: int, exploration: Mapping[str, Any], gamma: float) -> Collected:
+    def collect(self, steps: int, exploration: Mapping[str, Any]) -> Collected:
         """On a device, the columns are tensors there."""
         if not (self._acts_as_built(exploration) and self._shares_device()):
             self._come_to_host()
-            return super().collect(steps, exploration, gamma)
-        backend, self._gamma = self._backend, gamma
+            return super().collect(steps, exploration)
+        backend = self._backend
         if not self._left_host:
             backend.state, self._left_host = opened(backend.state), True
         carried = Columns(env=backend.state, obs=self._envs.obs, memory=self._memory)

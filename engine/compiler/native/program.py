@@ -130,7 +130,7 @@ class _Memory:
             for buffer, size in scratch.items():
                 if last_use[buffer] is step:
                     free.setdefault(size, []).append(self._starts[buffer])
-        self._block = torch.zeros(end, dtype=torch.uint8).untyped_storage()
+        self._block = _zeros(end)
         for buffer in self._starts:
             buffer.storage = self._block  # which frees what the recording made
 
@@ -143,6 +143,12 @@ class _Memory:
         tensor = torch.empty(0, dtype=view.dtype).set_(view.buffer.storage, offset, view.shape, view.strides)
         tensor = tensor.conj() if view.conjugate else tensor
         return torch.ops.aten._neg_view(tensor) if view.negative else tensor
+
+
+def _zeros(size: int) -> torch.UntypedStorage:
+    """NumPy asks the system for huge pages, and does not touch them. Each of torch's small ones takes a fault."""
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(room[-room.ctypes.data % _ALIGNMENT :]).untyped_storage()
 
 
 def _as_array(storage: torch.UntypedStorage, dtype: torch.dtype) -> np.ndarray:

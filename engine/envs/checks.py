@@ -90,7 +90,7 @@ class CheckedObservations(gym.Wrapper):
         self._check: Callable[[Any], Any] = lambda observation: None
         self._may_lose_values = False
         with suppress(ConfigError):  # a vector wrapper may yet make the space one that Treadle can hold
-            self._check = SpaceReader(env.observation_space).copy
+            self._check = SpaceReader(env.observation_space).one
             self._may_lose_values = any(leaf.dtype.kind != "f" for _, leaf in leaf_spaces(env.observation_space))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:

@@ -69,10 +69,8 @@ class SpaceReader:
             self.put(batch, row, value)
         return batch
 
-    def copy(self, value: Any) -> Any:
-        """One value, checked. That of a Dict or Tuple is a list of its parts."""
-        if self._parts:
-            return [reader.copy(self._part(value, key)) for _, key, reader in self._parts]
+    def _copy(self, value: Any) -> Any:
+        """One value of a space of arrays, checked."""
         try:
             array = self._whole_numbers(value) if self._whole else np.array(value, self._dtype)
         except _MISFITS as error:
@@ -94,7 +92,7 @@ class SpaceReader:
         elif type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
             batch[row] = value
         else:
-            batch[row] = self.copy(value)
+            batch[row] = self._copy(value)
 
     def batch(self, values: Any) -> Any:
         """What a vector environment returns."""

@@ -9,6 +9,7 @@ from .collect.tasks import TaskCollector as TaskCollector
 from .exchange.exchangers import ContextExchanger as ContextExchanger
 from .exchange.exchangers import ModelExchanger as ModelExchanger
 from .learn.accumulator import batch_accumulator as batch_accumulator
+from .learn.assessment import policy_assessor as policy_assessor
 from .learn.gradients import gradient_applier as gradient_applier
 from .learn.gradients import gradient_worker as gradient_worker
 from .learn.learners import postprocessor as postprocessor

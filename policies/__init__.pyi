@@ -19,10 +19,14 @@ from .continuous.settings import CrossQSettings as CrossQSettings
 from .continuous.settings import DDPGSettings as DDPGSettings
 from .continuous.settings import DroQSettings as DroQSettings
 from .continuous.settings import SACSettings as SACSettings
+from .continuous.settings import SimBaSettings as SimBaSettings
 from .continuous.settings import TD3Settings as TD3Settings
 from .continuous.settings import TD3VAESettings as TD3VAESettings
+from .continuous.settings import TD7Settings as TD7Settings
 from .continuous.settings import TQCSettings as TQCSettings
+from .continuous.simba import SimBaPolicy as SimBaPolicy
 from .continuous.td3_vae import TD3VAEPolicy as TD3VAEPolicy
+from .continuous.td7 import TD7Policy as TD7Policy
 from .continuous.tqc import TQCPolicy as TQCPolicy
 from .core.adaptation import after_adapting as after_adapting
 from .core.builder import build_policy as build_policy
@@ -43,6 +47,10 @@ from .core.settings import OnPolicySettings as OnPolicySettings
 from .core.settings import PolicySettings as PolicySettings
 from .core.unused import refuse_unused as refuse_unused
 from .execution.settings import OptimizerSettings as OptimizerSettings
+from .exploration.gsde import PPOGSDEPolicy as PPOGSDEPolicy
+from .exploration.gsde import SACGSDEPolicy as SACGSDEPolicy
+from .exploration.settings import PPOGSDESettings as PPOGSDESettings
+from .exploration.settings import SACGSDESettings as SACGSDESettings
 from .losses.distributional import projected_target as projected_target
 from .losses.policy_gradient import clipped_surrogate as clipped_surrogate
 from .losses.policy_gradient import clipped_value_loss as clipped_value_loss
@@ -68,6 +76,7 @@ from .multi_agent.settings import MOAPPOSettings as MOAPPOSettings
 from .multi_agent.settings import NetworkedPGSettings as NetworkedPGSettings
 from .networks.bounded import SquashedGaussian as SquashedGaussian
 from .networks.critics import ActorAndCritics as ActorAndCritics
+from .networks.critics import make_value_network as make_value_network
 from .networks.distributions import ActionDistribution as ActionDistribution
 from .networks.distributions import Categorical as Categorical
 from .networks.distributions import EpsilonGreedy as EpsilonGreedy

@@ -67,6 +67,7 @@ def cheap_enhancer(preset):
     narrow += ["policy.learn.updates_per_step=0.15", "policy.collect.steps_per_env=13"]
     own |= {f"{name}{task}": narrow for name in ("tqc", "crossq") for task in ("", "-pendulum")}
     own |= {name: [*narrow, "policy.learn.actor_period=2"] for name in ("droq", "droq-pendulum", "rlpd")}
+    own |= {"simba": narrow, "td7": [*narrow, "policy.model.embedding_size=8"]}
     own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
     own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
     own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]

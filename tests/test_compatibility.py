@@ -37,7 +37,8 @@ WORKS = {
     **dict.fromkeys(["r2d2", "ngu"], "Discrete, N-step, Prioritised, Reward model"),
     "pqn": "Discrete, Reward model",
     **dict.fromkeys(["ddpg", "td3"], f"Box, {REPLAYING}"),
-    **dict.fromkeys(["tqc", "crossq", "droq"], f"Box, {REPLAYING}"),
+    **dict.fromkeys(["tqc", "crossq", "droq", "simba", "td7", "sac-gsde"], f"Box, {REPLAYING}"),
+    "ppo-gsde": "Box, Reward model",
     "td3-vae": REPLAYING,
     "sac": f"Discrete, Box, {REPLAYING}",
     **dict.fromkeys(["cql", "iql"], "Discrete, Box, N-step, Prioritised, Reward model"),
@@ -60,6 +61,8 @@ SMALL = {
     "policy.collect.tasks": 2,
     "mb_mpo": {"reward": "learned", "rollouts": 3, "horizon": 2, "model": {"members": 2, "max_updates": 2}},
     "replay.prioritized": False,
+    "replay.alpha": 0.6,
+    "replay.beta": None,
     "reward_model.type": "none",
 }
 

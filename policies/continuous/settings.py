@@ -19,6 +19,7 @@ from policies.core.settings import (
     Algorithms,
     DatasetLearnSettings,
     LearnSettings,
+    NormalizeSettings,
     OfflineSettings,
     OffPolicySettings,
     ReplayLearnSettings,
@@ -98,6 +99,36 @@ class TD3Settings(DDPGSettings):
         target_noise: Scheduled = 0.2
 
     twin: bool = True
+    learn: Learn = Learn()
+
+
+Layers = Annotated[tuple[Count, ...], Field(min_length=1)]
+
+
+class TD7Settings(TD3Settings):
+    class Model(CriticModelSettings):
+        hidden_sizes: Layers = (256, 256)
+        critic_hidden_sizes: Layers | None = None
+        activation: Activation = "elu"  # the actor's is ReLU
+        embedding_size: Count = 256
+
+    class Collect(TD3Settings.Collect):
+        steps_per_env: Count = 1  # so that a new candidate starts with an episode
+
+    class Learn(TD3Settings.Learn):
+        learning_rate: Scheduled = 3e-4
+        warmup_steps: Natural = 25_000
+        target_period: Count = 250
+        target_tau: Fraction = 1.0
+
+    class Assessment(Settings):
+        short_updates: Natural = 750_000  # until then an assessment is one episode
+        episodes: Count = 20
+        leniency: Fraction = 0.1  # the share by which the checkpoint's score is lowered then
+
+    assessment: Assessment | None = Assessment()
+    model: Model = Model()
+    collect: Collect = Collect()
     learn: Learn = Learn()
 
 
@@ -215,6 +246,33 @@ class DroQSettings(SACSettings):
     learn: Learn = Learn()
 
 
+class SimBaSettings(SACSettings):
+    class Model(CriticModelSettings):
+        hidden_sizes: Layers = (128,)
+        critic_hidden_sizes: Layers | None = (512, 512)
+
+        @model_validator(mode="after")
+        def _blocks_can_be_added(self) -> Self:
+            for name in ("hidden_sizes", "critic_hidden_sizes"):
+                if len(set(getattr(self, name) or ())) > 1:
+                    raise ValueError(f"{name} has the width of each residual block, so its numbers should be equal")
+            return self
+
+    class Learn(SACSettings.Learn):
+        learning_rate: Scheduled = 1e-4
+        optimizer: OptimizerSettings = OptimizerSettings(type="adamw")
+        temperature: Scheduled = 0.01
+        updates_per_step: Positive = 2.0
+        warmup_steps: Natural = 5000
+
+    entropy_per_component: ClassVar[float] = -0.5
+
+    twin: bool = False
+    normalize: NormalizeSettings = NormalizeSettings(observations="auto")
+    model: Model = Model()
+    learn: Learn = Learn()
+
+
 class CQLSettings(SoftSettings, OfflineSettings):
     takes_memory: ClassVar = {("policy.learn.batch_size", "policy.learn.action_samples"): "number"}
 
@@ -259,5 +317,7 @@ BUILT_IN: Algorithms = {
     "tqc": ("TQCPolicy", TQCSettings),
     "crossq": ("CrossQPolicy", CrossQSettings),
     "droq": ("DroQPolicy", DroQSettings),
+    "simba": ("SimBaPolicy", SimBaSettings),
+    "td7": ("TD7Policy", TD7Settings),
     "cql": ("CQLPolicy", CQLSettings),
 }

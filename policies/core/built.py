@@ -223,8 +223,11 @@ class BuiltPolicy(Policy, Generic[S_co]):
         """By phase."""
         return self._updater.optimizers
 
-    def add_target(self, network: nn.Module | None = None) -> nn.Module:
-        """A copy of `network` (by default the model) that follows it as `policy.learn.target_*` says."""
+    def add_target(self, network: nn.Module | None = None, into: nn.Module | None = None) -> nn.Module:
+        """A copy of `network` (by default the model) that follows it as `policy.learn.target_*` says.
+
+        `into` is a copy that exists already, such as one that the model acts with.
+        """
         learn = self._cfg.learn
         if not hasattr(learn, "target_tau"):
             raise ConfigError(
@@ -232,7 +235,7 @@ class BuiltPolicy(Policy, Generic[S_co]):
                 "target_tau, target_period and target_period_unit, or build on OffPolicySettings."
             )
         online = self.model if network is None else network
-        self.targets.append(Target(online, learn.target_tau, learn.target_period, learn.target_period_unit))
+        self.targets.append(Target(online, learn.target_tau, learn.target_period, learn.target_period_unit, into))
         return self.targets[-1].network
 
     def distribution(self, obs: Any, outputs: Tensor | None = None) -> ActionDistribution:

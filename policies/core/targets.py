@@ -14,8 +14,8 @@ Unit = Literal["env_steps", "updates"]
 class Target:
     """A frozen copy that moves `tau` of the way to its online network once every `period` units."""
 
-    def __init__(self, online: nn.Module, tau: float, period: int, unit: Unit) -> None:
-        self.network = deepcopy(online).requires_grad_(False).eval()
+    def __init__(self, online: nn.Module, tau: float, period: int, unit: Unit, into: nn.Module | None = None) -> None:
+        self.network = (deepcopy(online) if into is None else into).requires_grad_(False).eval()
         self._online, self._tau, self._period, self._unit = online, tau, period, unit
 
     @property

@@ -72,6 +72,13 @@ class ActorAndCritics(nn.Module):
         return self.actor(obs)
 
 
+def make_value_network(space: Space, settings: ModelSettings, action_space: Space | None = None) -> nn.Module:
+    """Observations in `space` to [B], with an encoder of its own and a critic's dense layers."""
+    encoder, sizes = encoder_and_sizes(space, settings, action_space)
+    body = make_mlp([encoder.size, *settings.critic_sizes(sizes), 1], settings, CRITIC_GAIN, auto="uniform")
+    return nn.Sequential(encoder, body, nn.Flatten(0))
+
+
 def make_critic(
     observation_space: Space,
     action_space: Space,

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from engine import Columns, ConfigError
 from policies import (
-    MLP,
     ActionDistribution,
     ActorAndCritics,
     BuiltPolicy,
@@ -24,7 +23,7 @@ from policies import (
     build_policy,
     critic_phase,
     critic_values,
-    make_encoder,
+    make_value_network,
     sample_action,
     scale_actions,
     weighted_mean,
@@ -61,10 +60,7 @@ class Networks(ActorAndCritics):
         settings, space, size = policy.cfg.model, policy.action_space, spaces.flatdim(policy.action_space)
         super().__init__(policy.input_space, space, settings, size, policy.cfg.critic_count)
         self.log_std = None if is_discrete(policy) else nn.Parameter(torch.zeros(size))
-        encoder, sizes = make_encoder(policy.input_space, settings, space), settings.critic_sizes(settings.hidden_sizes)
-        gain = 1.0 if settings.init == "orthogonal" else None
-        body = MLP([encoder.size, *sizes, 1], settings.activation, gain, settings.norm)
-        self.value = nn.Sequential(encoder, body, nn.Flatten(0))
+        self.value = make_value_network(policy.input_space, settings, space)
 
     def forward(self, obs: Any) -> Tensor:
         outputs = self.actor(obs)

@@ -73,7 +73,7 @@ class TD3BCSettings(CriticCountSettings, OfflineSettings):
 
 class IQLSettings(CriticCountSettings, OfflineSettings):
     class Model(CriticModelSettings):
-        hidden_sizes: tuple[Count, ...] = (256, 256)
+        pass
 
     class Learn(CriticLearnSettings, DatasetLearnSettings):
         learning_rate: Scheduled = 3e-4

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.learning
         ("sac-pendulum", "eval_return", -170),
         ("td3-pendulum", "eval_return", -170),
         *((f"{name}-pendulum", "eval_return", -170) for name in ("tqc", "crossq", "droq")),
+        ("sac-gsde", "eval_return", 90),
+        ("ppo-gsde", "eval_return", 90),
         ("sac-her-fetchreach", "eval_success", 0.95),
     ],
 )

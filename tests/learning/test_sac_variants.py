@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from policies import CrossQPolicy, DroQPolicy, TQCPolicy
+from policies import MLP, CrossQPolicy, DroQPolicy, SimBaPolicy, TQCPolicy
 from policies.continuous.crossq import RenormalizedMLP
 from tests.learning.checks import check
 
@@ -47,6 +47,20 @@ def test_droqs_critics_stay_near_what_they_have_seen():
     learn = {"target_tau": 0.05, "actor_period": 2}
     value = partial(own_value, DroQPolicy, reward=lambda rng, action: 10 * action[:, 0], size=1, reach=0.1, learn=learn)
     check(value, lambda value: 5 < value < 20, ablation=partial(value, model={"norm": "none", "dropout": 0}))
+
+
+def test_simbas_critics_stay_near_what_they_have_seen(monkeypatch):
+    """The rows are those of DroQ's check. The ablation has plain layers in place of the normalised residual ones."""
+    sizes = {"hidden_sizes": [16], "critic_hidden_sizes": [16, 16]}
+    learn = {"target_tau": 0.05, "actor_learning_rate": 1e-4}  # or it runs to a bound before the critics know anything
+    rows = {"reward": lambda rng, action: 10 * action[:, 0], "size": 1, "reach": 0.1}
+    value = partial(own_value, SimBaPolicy, **rows, model=sizes, learn=learn)
+
+    def plain(seed):
+        monkeypatch.setattr("policies.continuous.simba.ResidualMLP", MLP)
+        return value(seed)
+
+    check(value, lambda value: 5 < value < 30, ablation=plain)
 
 
 def test_crossq_needs_both_steps_in_one_batch(monkeypatch):

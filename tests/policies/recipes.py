@@ -19,7 +19,15 @@ ALGORITHMS.remove("ngu")  # R2D2 with a family, whose own tests have what it add
 ALGORITHMS.remove("td3-vae")
 ALGORITHMS.remove("maml")
 ALGORITHMS.remove("mb-mpo")
-VARIANTS = ["tqc", "crossq", "droq"]  # of SAC and TD3, whose own tests have what they change
+VARIANTS = [
+    "tqc",
+    "crossq",
+    "droq",
+    "simba",
+    "td7",
+    "sac-gsde",
+    "ppo-gsde",
+]  # of others, whose own tests have what they change
 ALGORITHMS = [name for name in ALGORITHMS if name not in VARIANTS]
 CONTINUOUS = ["ddpg", "td3", "sac", *VARIANTS]
 Q_LEARNERS = ["simple-q", "dqn", "r2d2"]

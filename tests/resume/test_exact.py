@@ -30,6 +30,7 @@ def test_every_preset(preset):
     "settings",
     [
         "dqn-her-bitflip policy.nstep=3 replay.prioritized=true reward_model.type=rnd",
+        "td7 env.kwargs.max_episode_steps=15 policy.assessment.short_updates=8 policy.assessment.episodes=3",
         "dqn policy.collect.episodes=1 policy.collect.steps_per_env=4",
         "ppo env.id=Pendulum-v1 env.kwargs.max_episode_steps=30 env.frame_stack=3 policy.learn.kl_target=1e-4",
         "ppo env.id=Taxi-v4 policy.model.memory=gru policy.model.memory_size=8 policy.normalize.rewards=true",

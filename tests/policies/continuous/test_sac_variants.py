@@ -1,4 +1,4 @@
-"""TQC, CrossQ and DroQ on hand-worked numbers."""
+"""TQC, CrossQ, DroQ and SimBa on hand-worked numbers."""
 
 import math
 
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from engine import ConfigError, TreadleError
-from policies import BatchRenorm, CrossQPolicy, DroQPolicy, TQCPolicy
+from policies import BatchRenorm, CrossQPolicy, DroQPolicy, SimBaPolicy, TQCPolicy
+from policies.continuous.simba import ResidualMLP
 from policies.continuous.tqc import quantile_huber_loss
 from tests.policies.batches import THREE, VECTOR, random_batch
 from tests.policies.continuous.test_continuous import ARM, LINE, Known, Line, one_row
@@ -128,6 +129,24 @@ def test_droqs_critics_and_their_targets_drop_units_and_its_actor_is_plain():
     assert not any(isinstance(each, nn.Dropout | nn.LayerNorm) for each in policy.model.actor.modules())
 
 
+def test_simbas_block_adds_a_function_of_the_normalised_features_to_them():
+    network = ResidualMLP([3, 3, 1], "relu")
+    weights = torch.eye(3), torch.eye(12, 3), torch.ones(3, 12) * torch.tensor([[2], [0], [0]]), torch.eye(1, 3)
+    for layer, weight in zip((each for each in network.modules() if type(each) is nn.Linear), weights, strict=True):
+        assert layer.weight.shape == weight.shape
+        layer.weight.data = weight
+    # The block sees (-1, 0, 1) * √1.5, and adds twice the last to the first.
+    summed = np.array([2 * math.sqrt(1.5), 10, 20])
+    assert network(torch.tensor([[0.0, 10, 20]])).item() == pytest.approx((summed[0] - summed.mean()) / summed.std())
+
+
+def test_simbas_deviation_is_bounded_by_a_tanh_and_its_target_entropy_is_half_of_sacs():
+    policy = SimBaPolicy(VECTOR, ARM, {"learn": STILL}, model=Known([0, 0, 0, 99], Line(0, 1)))
+    gradients, stats = policy.compute_gradients(one_row([5, 1], normal=[0, 0], next_normal=[0, 0]))
+    assert stats["actor/entropy"] == pytest.approx(entropy := 2 * ENTROPY - 4 + 2, abs=1e-6)
+    assert gradients["temperature"][0].item() == pytest.approx(entropy + 1)
+
+
 @pytest.mark.parametrize(
     ("policy_class", "space", "cfg", "message"),
     [
@@ -135,6 +154,7 @@ def test_droqs_critics_and_their_targets_drop_units_and_its_actor_is_plain():
         (TQCPolicy, LINE, {"quantiles": 2}, "leaves none of a critic's 2 quantiles"),
         (CrossQPolicy, LINE, {"model": SMALL, "learn": {"target_tau": 1}}, "has no target network"),
         (CrossQPolicy, LINE, {"model": {"norm": "layer", "renorm_warmup": 1}}, "renorm_warmup would have no effect"),
+        (SimBaPolicy, LINE, {"model": {"hidden_sizes": [8, 4]}}, "its numbers should be equal"),
         (DroQPolicy, LINE, {"target_critics": 3}, "more than the 2 critics"),
     ],
 )

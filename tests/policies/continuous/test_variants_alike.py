@@ -22,6 +22,9 @@ CASES = {
     "tqc": ({"quantiles": 5}, {"quantiles": 4, "dropped_quantiles": 1}),
     "crossq": ({**SOFT, "model.renorm_warmup": 2}, {"model.renorm_warmup": 1, "model.renorm_momentum": 0.5}),
     "droq": (SOFT, {"model.dropout": 0.5, "target_critics": 1, "model.norm": "none"}),
+    "simba": ({}, {"twin": True}),
+    "td7": ({"model.embedding_size": 4, "learn.target_period": 2}, {"model.embedding_size": 3}),
+    "sac-gsde": ({}, {"model.initial_std": 0.5}),
     "td3-bc": ({}, {"learn.alpha": 0.1}),
     "iql": ({}, {"learn.expectile": 0.9, "learn.beta": 0, "learn.weight_cap": 0.5}),
 }
@@ -29,6 +32,7 @@ CASES = {
 INHERITED = ("type", "nstep", "discount_factor", "normalize.", "collect.", "explore.", "action_noise", "model.type")
 INHERITED += ("model.kwargs", "model.compile", "model.encoder", "learn.optimizer.", "learn.batch_size", "learn.warmup")
 INHERITED += ("learn.updates_per_step", "learn.target_period_unit", "learn.adam_epsilon", "learn.grad_clip")
+INHERITED += ("assessment.", "noise_period")  # and these are not for an update
 
 
 def built(name, changes, **keywords):
@@ -40,7 +44,7 @@ def built(name, changes, **keywords):
 @pytest.mark.parametrize("name", CASES)
 def test_each_setting_changes_what_is_learned_or_is_refused_by_name(name):
     usual = built(name, {}, compile=False)
-    batch = random_batch(usual, rows=8)
+    batch = random_batch(built("tqc", {}, compile=False), rows=8)
 
     def outcome(changes):
         torch.manual_seed(0)
@@ -67,8 +71,9 @@ def test_each_setting_changes_what_is_learned_or_is_refused_by_name(name):
 def test_compiled_equals_eager_update_for_update(name):
     changes = {"learn.adam_epsilon": 1e-4, **({"critics": 3, "target_critics": 2} if name == "droq" else {})}
     eager, compiled = (built(name, changes, compile=mode) for mode in (False, True))
+    player = built("tqc", {}, compile=False)
     for step in range(6):
-        batch, stats = random_batch(eager, seed=step), []
+        batch, stats = random_batch(player, seed=step), []
         compiled.rng = deepcopy(eager.rng)
         for policy in (eager, compiled):
             torch.manual_seed(step)

@@ -1,0 +1,1 @@
+"""Algorithms that change how another explores: gSDE for SAC and PPO."""

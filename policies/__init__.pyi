@@ -74,6 +74,10 @@ from .multi_agent.settings import MOAA3CSettings as MOAA3CSettings
 from .multi_agent.settings import MOAIMPALASettings as MOAIMPALASettings
 from .multi_agent.settings import MOAPPOSettings as MOAPPOSettings
 from .multi_agent.settings import NetworkedPGSettings as NetworkedPGSettings
+from .multi_agent.settings import QMIXSettings as QMIXSettings
+from .multi_agent.settings import VDNSettings as VDNSettings
+from .multi_agent.value_decomposition import QMIXPolicy as QMIXPolicy
+from .multi_agent.value_decomposition import VDNPolicy as VDNPolicy
 from .networks.bounded import SquashedGaussian as SquashedGaussian
 from .networks.critics import ActorAndCritics as ActorAndCritics
 from .networks.critics import make_value_network as make_value_network

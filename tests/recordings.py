@@ -80,8 +80,10 @@ def few_agents(preset):
     if "agents" not in cfg:
         return []
     games = {"mpe2.simple_spread_v4": "{N: 2, max_cycles: 9}", "treadle.games.commons": "{agents: 2, steps: 9}"}
+    games["treadle.games.foraging"] = "{agents: 2, foods: 4, size: 3}"
     small = [f"run.env_steps={steps_for(preset)}", "env.num_envs=2", "policy.collect.steps_per_env=13"]
     small += [f"env.kwargs={games[cfg.env.id]}"] if cfg.env.id in games else []
     small += ["policy.learn.epochs=1", "policy.learn.batch_size=40"] * ("epochs" in cfg.policy.learn)
+    small += ["policy.learn.warmup_steps=120"] * ("replay" in cfg)
     small += ["agents.mapping=shared", "policy.influence.memory_size=4"] * ("influence" in cfg.policy)
     return small + ["policy.model.memory_size=4"] * (cfg.policy.model.get("memory") == "lstm")

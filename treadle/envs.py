@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from engine.errors import ConfigError
 
-__all__ = ["BitFlip", "LinearBandit", "Lock", "Navigation", "Quartile", "pendulum_reward"]
+__all__ = ["BitFlip", "LinearBandit", "Lock", "Navigation", "Quartile", "pendulum_reward", "with_agent_id"]
 
 
 class BitFlip(gym.Env):
@@ -156,6 +156,13 @@ class Navigation(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._steps, self._position = self._steps + 1, self._position + np.float32(0.1) * action
         return self._position, -math.dist(self._position, self.goal), False, self._steps >= self._limit, {}
+
+
+def with_agent_id(env: Any) -> Any:
+    """For `env.wrappers`: a parallel PettingZoo environment whose agents also observe which of them they are."""
+    from treadle.games.agent_id import AgentID  # PettingZoo is an extra
+
+    return AgentID(env)
 
 
 def pendulum_reward(obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray) -> np.ndarray:

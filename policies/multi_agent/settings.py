@@ -1,20 +1,21 @@
-"""The algorithms that need several agents: centralised critics, networked PG and social influence."""
+"""The algorithms that need several agents: centralised critics, networked PG, social influence, VDN and QMIX."""
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from engine.config.types import Count, Fraction, Positive, Scheduled, Settings
+from engine.config.types import Count, Fraction, Positive, Scheduled, ScheduledFraction, Settings
 from policies.core.settings import (
     Algorithms,
     CollectSettings,
     LearnSettings,
     NormalizeSettings,
+    OffPolicySettings,
     PolicySettings,
     TrainsOn,
 )
 from policies.execution.settings import OptimizerSettings
-from policies.networks.settings import ActorCriticModelSettings
+from policies.networks.settings import Activation, ActorCriticModelSettings, ModelSettings
 from policies.on_policy.settings import A2CSettings, A3CSettings, IMPALASettings, PPOSettings
 
 if TYPE_CHECKING:
@@ -102,6 +103,29 @@ class NetworkedPGSettings(PolicySettings):
         return 1 / (self.collect.steps_per_env * num_envs)
 
 
+class VDNSettings(OffPolicySettings):
+    class Model(ModelSettings):
+        activation: Activation = "relu"
+
+    class Explore(Settings):
+        epsilon: ScheduledFraction = ((0, 1.0), (50_000, 0.05))
+
+    needs_agents: ClassVar[bool] = True
+    refuses_batch_norm: ClassVar[str | None] = "its statistics would count the agents that are absent"
+
+    double: bool = True
+    model: Model = Model()
+    explore: Explore = Explore()
+
+
+class QMIXSettings(VDNSettings):
+    class Mixer(Settings):
+        size: Count = 32
+        hypernetwork_size: Count = 64
+
+    mixer: Mixer = Mixer()
+
+
 class InfluenceSettings(Settings):
     free_on_resume = ("policy.influence.weight",)
 
@@ -158,6 +182,8 @@ BUILT_IN: Algorithms = {
     "ca2c": ("CA2CPolicy", CA2CSettings),
     "mappo": ("MAPPOPolicy", MAPPOSettings),
     "networked-pg": ("NetworkedPGPolicy", NetworkedPGSettings),
+    "vdn": ("VDNPolicy", VDNSettings),
+    "qmix": ("QMIXPolicy", QMIXSettings),
     "moa-a3c": ("MOAA3CPolicy", MOAA3CSettings),
     "moa-ppo": ("MOAPPOPolicy", MOAPPOSettings),
     "moa-impala": ("MOAIMPALAPolicy", MOAIMPALASettings),

@@ -9,7 +9,7 @@ from pettingzoo.classic import tictactoe_v3
 
 import treadle
 from policies.multi_agent.central_critic import explained_variance
-from tests.learning.checks import SEEDS, check, logged, rows, train, train_small
+from tests.learning.checks import SEEDS, assert_mostly, check, logged, rows, train, train_small
 from tests.multi_agent.games import Echo, Follower, NameYourBit
 
 pytestmark = pytest.mark.learning
@@ -128,3 +128,23 @@ def test_self_play_seldom_loses_tic_tac_toe_to_a_random_player():
     untrained = ("run.env_steps=1", "policy.learn.learning_rate=0")
     measure = share_lost_to_random_play
     check(measure, lambda share: share < 0.1, ablation=lambda seed: measure(seed, *untrained))
+
+
+def two_step_return(preset, seed):
+    """With uniform exploration throughout, as in the paper."""
+    game = ("env.id=treadle.games.two_step", "policy.discount_factor=0.99", "policy.explore.epsilon=1")
+    return train(preset, seed, *game, "run.env_steps=8000", "eval.episodes=1").eval_return
+
+
+def test_a_monotonic_mix_finds_the_8_that_a_sum_cannot_represent():
+    assert_mostly(partial(two_step_return, "qmix"), lambda value: value == 8)
+    assert_mostly(partial(two_step_return, "vdn"), lambda value: value == 7, "VDN should stay at 7")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_decomposed_value_forages_better_than_independent_learners(seed):
+    independent = ("policy.type=dqn", "policy.dueling=false", "policy.learn.batch_size=384")
+    runs = [("vdn",), ("qmix",), ("vdn", *independent)]
+    vdn, qmix, dqn = (train(preset, seed, "eval.episodes=200", *rest).eval_return for preset, *rest in runs)
+    print(vdn, qmix, dqn)
+    assert min(vdn, qmix) > dqn + 0.03

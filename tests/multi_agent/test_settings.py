@@ -22,6 +22,9 @@ OWN_CHANGES = {
     "influence.divergence": "jensen-shannon",
     "influence.memory_size": 3,
     "learn.moa_weight": 0,
+    "mixer.size": 3,
+    "mixer.hypernetwork_size": 3,
+    "learn.warmup_steps": 5,
 }
 GAME = partial(Visits, {"a": (0, 3, "terminated"), "b": (0, 4, "truncated")}, noise=True)
 
@@ -30,6 +33,8 @@ def brief(preset, changes):
     usual = {"model.hidden_sizes": [4], "model.memory": "none", "learn.learning_rate": 0.1, "gae_lambda": 0.9}
     usual |= {"learn.batch_size": 4, "learn.epochs": 2, "influence.memory_size": 2}
     usual |= {"discount_factor": 0.9, "collect.steps_per_env": 4, "normalize.rewards": False}
+    usual |= {"learn.warmup_steps": 0, "learn.updates_per_step": 2, "explore.epsilon": 1, "model.norm": "none"}
+    usual |= {"learn.target_period": 5, "learn.target_period_unit": "updates"}
     known = set(keys(BUILT_IN[preset][1]))
     mapping = "separate" if preset == "networked-pg" else "shared"
     settings = {key: value for key, value in usual.items() if key in known} | changes
@@ -46,6 +51,7 @@ def outcome(preset, changes):
 @pytest.mark.parametrize("preset", ALGORITHMS)
 def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
     unfit = ["normalize.observations", "normalize.rewards"] * (preset == "networked-pg")
+    unfit += ["nstep"] * (preset in ("vdn", "qmix"))
     walk(preset, keys(BUILT_IN[preset][1]), outcome, brief(preset, {}), CHANGES | OWN_CHANGES, unfit)
 
 

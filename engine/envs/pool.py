@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from gymnasium.vector import AutoresetMode, VectorEnv
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from engine.data.columns import put, select
 from engine.errors import ConfigError, did_you_mean
 from engine.extras import import_extra
 
@@ -37,8 +39,9 @@ class Pool(VectorEnv):
             self._pool = self._make(seed % (_SEEDS - self.num_envs))
         return self._pool.reset(options=options)
 
-    def step(self, actions: Any) -> Any:
-        return self._pool.step(actions)
+    def step(self, actions: Any, copies: np.ndarray | None = None) -> Any:
+        """With `copies`, only those step, and the actions and the results are theirs alone."""
+        return self._pool.step(actions, copies)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.close()
@@ -52,3 +55,35 @@ class Pool(VectorEnv):
                 raise ConfigError(f"env.id: EnvPool cannot build '{self._name}': {error}. Check env.kwargs.") from error
             self.single_observation_space, self.single_action_space = pool.observation_space, pool.action_space
         return pool
+
+
+class RepeatAction(VectorWrapper):
+    """Gymnasium's wrapper of that name, for a pool. A copy takes no more steps once its episode has ended."""
+
+    env: Pool
+
+    def __init__(self, env: VectorEnv, num_repeats: int) -> None:
+        if not isinstance(env, Pool):
+            raise ValueError("with EnvPool it must be the first wrapper")
+        if type(num_repeats) is not int or num_repeats < 1:
+            raise ValueError("num_repeats should be a whole number, 1 or more")
+        super().__init__(env)
+        self._repeats, self._resetting = num_repeats, np.zeros(env.num_envs, bool)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        self._resetting[:] = False
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(actions)
+        for _ in range(self._repeats - 1):
+            if not len(copies := np.flatnonzero(~(self._resetting | terminated | truncated)).astype(np.int32)):
+                break
+            later, more, terminated[copies], truncated[copies], told = self.env.step(select(actions, copies), copies)
+            reward[copies] += more
+            if "reward" in info:  # Atari's, before it is clipped
+                told["reward"] += info["reward"][copies]
+            put(obs, copies, later)
+            put(info, copies, told)
+        self._resetting = terminated | truncated
+        return obs, reward, terminated, truncated, info

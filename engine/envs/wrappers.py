@@ -13,6 +13,7 @@ from engine.config.env_settings import EvalEnvSettings, WrapperSettings
 from engine.envs.arguments import call_with_arrays
 from engine.envs.atari import built_for_scores, with_whole_games
 from engine.envs.given_vectors import with_dict_infos
+from engine.envs.pool import Pool, RepeatAction
 from engine.envs.shaping import with_own_return, without_shaping
 from engine.envs.sources import EnvFactory
 from engine.errors import ConfigError, did_you_mean
@@ -88,6 +89,8 @@ def _as_gymnasium_wants(name: str, value: Any) -> Any:
 
 
 def _from_gymnasium(name: str, env: Any, key: str) -> Any:
+    if name == RepeatAction.__name__ and isinstance(env.unwrapped, Pool):  # Gymnasium has no vector version
+        return RepeatAction
     module = gym.wrappers.vector if isinstance(env, VectorEnv) else gym.wrappers
     if name not in module.__all__:
         raise ConfigError(

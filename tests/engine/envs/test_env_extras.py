@@ -13,6 +13,7 @@ from engine.data.layouts import stream_rows
 from middleware import HerRewardModel, StepCollector, data_pusher, her_data_enhancer
 from policies import DQNPolicy
 from tests.helpers import Spy, config, run
+from tests.learning.checks import logged
 from tests.middleware.collect.test_resumed_episodes import assert_goes_on_exactly, collected
 
 POOL = ("env.type=envpool", "env.num_envs=2")
@@ -30,6 +31,26 @@ def test_envpool_gives_whole_episodes_with_frames_and_info():
     position, speed = rows.obs[:, 1, 0], rows.obs[:, 1, 1]
     assert rows.next_obs[:, 1, 0] == pytest.approx(position + 0.02 * speed, abs=1e-6)  # the last of each too
     assert ctx.metrics["info/elapsed_step"] == [1, 1, 2, 2, 3, 3] * 2
+
+
+def test_envpool_repeats_actions_and_stops_each_copy_at_its_own_end():
+    """CartPole pays 1 a step, so a row's reward is the number of steps that it took."""
+
+    def episodes(repeats, steps):
+        wrappers = f"env.wrappers=[{{type: RepeatAction, kwargs: {{num_repeats: {repeats}}}}}]"
+        cfg = config("dqn", *POOL, wrappers, "env.info_keys=elapsed_step", f"policy.collect.steps_per_env={steps}")
+        with task.start():
+            ctx = run(StepCollector(cfg, Spy(), make_envs(cfg)))
+        rows, stream = stream_rows(to_arrays(ctx.trajectories), 0)
+        ends = [np.flatnonzero(rows.terminated & (stream == env))[:5] for env in (0, 1)]
+        totals = [rows.reward[stream == env].cumsum()[each - np.argmax(stream == env)] for env, each in enumerate(ends)]
+        return np.array(totals), rows.next_obs[np.array(ends)], rows.reward, ctx.metrics["info/elapsed_step"]
+
+    (totals, last, *_), (repeated_totals, repeated_last, rewards, elapsed) = episodes(1, 70), episodes(3, 30)
+    assert (totals[0] != totals[1]).any()
+    assert repeated_totals.tolist() == totals.tolist()
+    assert repeated_last.tolist() == last.tolist()
+    assert (set(rewards), elapsed[:4]) == ({1, 2, 3}, [3, 3, 6, 6])
 
 
 def test_envpool_follows_the_seeds():
@@ -51,6 +72,13 @@ def test_envpool_resumes_with_new_episodes(said):
     assert resumed["obs",][0] != whole[0]["obs",][0]
 
 
+def test_dm_control_gets_500_decisions_in_an_episode():
+    quick = ["run.env_steps=520", "policy.learn.warmup_steps=500", "policy.learn.batch_size=8", "eval.episodes=1"]
+    result = treadle.train("sac-dmc", *quick, progress=False)
+    assert (logged(result, "final/length"), result.updates > 0) == ([500], True)
+    assert 0 < result.eval_return < 200
+
+
 def test_envpool_trains_with_continuous_actions():
     quick = ["run.env_steps=1", "policy.collect.steps_per_env=32", "run.compile=false", "eval.episodes=2"]
     result = treadle.train("ppo", *POOL, "env.id=Pendulum-v1", *quick, progress=False)
@@ -66,6 +94,8 @@ def test_envpool_trains_with_continuous_actions():
         ("env.kwargs.gravty=1", "gravty.*env.kwargs"),
         ("env.kwargs.seed=1", "kwargs.seed is set for EnvPool"),
         ("env.subprocess=true", "subprocess cannot apply"),
+        ("env.wrappers=[{type: RepeatAction, kwargs: {num_repeats: 0}}]", "1 or more"),
+        ("env.wrappers=[NormalizeReward, {type: RepeatAction, kwargs: {num_repeats: 2}}]", "the first wrapper"),
     ],
 )
 def test_what_envpool_cannot_do_is_refused(assignment, message):

@@ -29,6 +29,7 @@ from .monitor.termination import termination_checker as termination_checker
 from .multi_agent.by_policy import for_policy as for_policy
 from .multi_agent.consensus import consensus_mixer as consensus_mixer
 from .multi_agent.influence import influence_estimator as influence_estimator
+from .multi_agent.self_play import SelfPlayCollector as SelfPlayCollector
 from .multi_agent.teams import team_joiner as team_joiner
 from .reward_models.estimator import reward_estimator as reward_estimator
 from .reward_models.imitation import ImitationRewardModel as ImitationRewardModel

@@ -158,6 +158,27 @@ class Echo(Parallel):
         return obs, rewards, dict.fromkeys(obs, False), dict.fromkeys(obs, over), {}
 
 
+class Openings(Parallel):
+    """`first` draws at once with action 0, or plays one of seven bad openings, which `second` then sees.
+
+    Any opening loses 1, and 1 more if `second` answers with the same number.
+    """
+
+    def __init__(self):
+        self.spaces = dict.fromkeys(["first", "second"], (spaces.Discrete(8), spaces.Discrete(8)))
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.opening = self.possible_agents, 0
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        won = bool(self.opening) * (1.0 + (actions["second"] == self.opening))
+        self.opening = 0 if self.opening else actions["first"]
+        obs, over = dict.fromkeys(actions, self.opening), not self.opening
+        self.agents = [] if over else self.agents
+        return obs, {"first": -won, "second": won}, dict.fromkeys(obs, over), dict.fromkeys(obs, False), {}
+
+
 def repeat_or_guess(policy, step):
     return {"action": torch.where(step.obs < 2, step.obs, step.noise.argmax(1) if step.explore else 0)}
 

@@ -11,6 +11,7 @@ BUILT_FOR = {"box2d": "python_version < '3.14' and platform_machine != 'aarch64'
 TESTED = [
     f"{package}; {BUILT_FOR[extra]}" if extra in BUILT_FOR else package
     for extra, packages in EXTRAS.items()
+    if extra != "minatar"
     for package in packages
 ]
 

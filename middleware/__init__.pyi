@@ -43,6 +43,7 @@ from .sample.her import HerRewardModel as HerRewardModel
 from .sample.her import her_data_enhancer as her_data_enhancer
 from .sample.latent_actions import latent_action_enhancer as latent_action_enhancer
 from .sample.nstep import nstep_reward_enhancer as nstep_reward_enhancer
+from .sample.random_shift import random_shift as random_shift
 from .sample.replay import Sampler as Sampler
 from .sample.replay import data_pusher as data_pusher
 from .sample.replay import replay_sampler as replay_sampler

@@ -40,7 +40,9 @@ def steps_for(preset):
     cfg = load_config(preset)
     if is_offline(preset):
         return 20
-    return 200 if "agents" in cfg else 1200 if cfg.policy.learn and preset != "maml" else 120
+    return (
+        200 if "agents" in cfg or plays_from_pixels(preset) else 1200 if cfg.policy.learn and preset != "maml" else 120
+    )
 
 
 def recorded_for(preset):
@@ -73,7 +75,22 @@ def cheap_enhancer(preset):
     own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
     own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
     own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]
-    return own.get(preset, []) + few_agents(preset)
+    return own.get(preset, []) + few_agents(preset) + few_pixels(preset)
+
+
+def plays_from_pixels(preset):
+    return preset.endswith(("-atari", "-minatar"))
+
+
+def few_pixels(preset):
+    """A tiny game in place of Atari's, which are slow and cannot resume in mid-episode, and of MinAtar's."""
+    if not plays_from_pixels(preset):
+        return []
+    small = ["env.type=gymnasium", "env.id=tests.learning.tasks:ImageRecall", "env.kwargs=null", "env.num_envs=2"]
+    small += [f"run.env_steps={steps_for(preset)}", "policy.collect.steps_per_env=13"]
+    small += ["policy.model.encoder={type: minatar, kwargs: {channels: 2, features: 4}}"]
+    replays = ["policy.learn.warmup_steps=100", "policy.learn.updates_per_step=0.15"]
+    return small + (replays if "replay" in load_config(preset) else ["policy.learn.epochs=1"])
 
 
 def few_agents(preset):

@@ -35,6 +35,17 @@ def looks_like_image(space: Space) -> bool:
     return shorter_side(spaces.Box(0, 1, space.shape)) >= _SMALLEST_SIDE
 
 
+def image_axes(space: Space) -> tuple[int, int] | None:
+    """Those of the height and the width, counted from the end, if the space is an image or looks like one."""
+    if not (is_image(space) or looks_like_image(space)):
+        return None
+    return (-3, -2) if _has_channels_last(space.shape or ()) else (-2, -1)
+
+
+def _has_channels_last(shape: Sequence[int]) -> bool:
+    return len(shape) > 2 and shape[-1] < shape[-3]
+
+
 class Planes:
     """[B, ...] images to [B, planes, height, width] floats, with pixels in [0, 1].
 
@@ -44,7 +55,7 @@ class Planes:
     def __init__(self, space: spaces.Box) -> None:
         shape = space.shape
         self._pixels = holds_pixels(space)
-        self._channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        self._channels_last = _has_channels_last(shape)
         sides = shape[-3:-1] if self._channels_last else shape[-2:]
         self.shape = (math.prod(shape) // math.prod(sides), *sides)
 

@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 
+import treadle
 from engine import ConfigError
-from policies import DQNPolicy
+from engine.compiler.native.building import missing_compiler
+from policies import DQNPolicy, PQNPolicy
 from policies.networks.images import ChannelNorm, IMPALAEncoder, MinAtarEncoder
-from tests.policies.batches import THREE
+from tests.policies.batches import THREE, random_batch
 
 
 def weights_in(network):
@@ -50,3 +52,27 @@ def test_impala_needs_a_section():
     model = {"encoder": {"type": "impala", "kwargs": {"channels": []}}}
     with pytest.raises(ConfigError, match="channels"):
         DQNPolicy(spaces.Box(0, 255, (8, 8), np.uint8), THREE, {"model": model})
+
+
+@pytest.mark.learning  # it is slow to compile
+@pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
+def test_impalas_network_compiles_to_what_it_gives_eagerly(said):
+    model = {"encoder": {"type": "impala", "kwargs": {"channels": [4], "features": 8}}}
+    image, cfg = spaces.Box(0, 255, (8, 8, 3), np.uint8), {"model": model, "learn": {"batch_size": 32}}
+    eager, compiled = (PQNPolicy(image, THREE, cfg, seed=0, compile=mode) for mode in (False, True))
+    for seed in range(8):
+        batch = random_batch(eager, seed=seed)
+        torch.testing.assert_close(eager.learn_on_batch(batch), compiled.learn_on_batch(batch), rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(eager.get_weights(), compiled.get_weights(), rtol=0, atol=2e-5)
+    assert compiled.compile_plan.compiles
+    assert said("") == []
+
+
+@pytest.mark.parametrize(
+    ("preset", "package", "shape"), [("pqn-atari", "envpool", (4, 84, 84)), ("pqn-minatar", "minatar", (10, 10, 4))]
+)
+def test_a_preset_trains_on_its_own_game(preset, package, shape):
+    pytest.importorskip(package)
+    short = ["env.num_envs=1", "policy.collect.steps_per_env=4", "run.env_steps=4", "policy.learn.epochs=1"]
+    result = treadle.train(preset, *short, "eval.episodes=1", "eval.max_episode_steps=2", progress=False)
+    assert (result.updates, treadle.load(result.run_dir).observation_space.shape) == (1, shape)

@@ -1,0 +1,26 @@
+# PPO on Atari, with the standard preprocessing and CleanRL's settings
+env:
+  type: envpool
+  id: Pong-v5  # four grey frames of 84 by 84, each action held for four frames, and up to 30 no-ops at the start
+  num_envs: 8
+  kwargs:  # evaluation plays whole games, for their score
+    episodic_life: true
+    reward_clip: true
+run:
+  env_steps: 10_000_000
+eval:
+  every: 250_000
+policy:
+  type: ppo
+  normalize:
+    rewards: false  # they are clipped
+  collect:
+    steps_per_env: 128
+  learn:
+    batch_size: 256
+    epochs: 4
+    learning_rate: [[0, 2.5e-4], [100%, 0]]
+    clip_range: 0.1
+    value_clip: 0.1
+    value_weight: 0.25  # CleanRL's 0.5, on half the squared error
+    entropy_weight: 0.01

@@ -1,7 +1,7 @@
 """Self-play against a pool of past policies (Bansal 2018), so that a policy keeps what beat its earlier opponents."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine import ConfigError, Context, Count, Fraction, Mark, Role, select, stage, task
+from engine import Columns, ConfigError, Context, Count, Fraction, Mark, Role, select, stage, task
 from engine.envs.agents import AgentEnvs
 from engine.envs.multi_agent import Turn
 from middleware.collect.agent_rollout import AgentRollout, Closed, _Streams
@@ -21,7 +21,7 @@ Snapshot = dict[str, dict[str, Tensor]]  # each policy's weights
 
 
 class _Pool:
-    """The snapshots, by the env_step at which they were taken, and the one that plays each agent in each environment."""
+    """The snapshots, by the env_step of their taking, and the one that plays each agent in each environment."""
 
     def __init__(self, envs: AgentEnvs, sides: Sequence[Sequence[str]], size: int, past_share: float) -> None:
         self.snapshots: dict[int, Snapshot] = {}
@@ -40,7 +40,7 @@ class _Pool:
 
     def draw_players(self, env: int) -> None:
         opponent = self._rng.choice(self.members) if self._rng.random() < self._past_share else _PRESENT
-        learning = self._sides[self._rng.integers(len(self._sides))]
+        learning = self._sides[int(self._rng.integers(len(self._sides)))]
         for agent, players in self.players.items():
             players[env] = _PRESENT if agent in learning else opponent
 
@@ -67,14 +67,18 @@ class _MixedStreams(_Streams):
     def __init__(self, name: str, policy: BuiltPolicy, envs: AgentEnvs, pool: _Pool) -> None:
         super().__init__(policy, envs)
         self._name, self._pool = name, pool
+        self._weights_of = lru_cache(envs.num_envs)(self._on_device)  # no more can be playing
 
     def act(self, turns: Mapping[int, Turn], explore: bool, exploration: Mapping[str, Any]) -> np.ndarray:
         players, actions = self._pool.players_of(self.agents), dict[int, np.ndarray]()
         for player in np.unique(players[list(turns)]).tolist():
             own = {stream: turn for stream, turn in turns.items() if players[stream] == player}
-            past = {} if player == _PRESENT else {"params": self._pool.snapshots[player][self._name]}
+            past = {} if player == _PRESENT else {"params": self._weights_of(player)}
             actions.update(zip(own, super().act(own, explore, {**exploration, **past}), strict=True))
         return np.array([actions[stream] for stream in turns])
+
+    def _on_device(self, player: int) -> Columns:
+        return self.policy.on_device(self._pool.snapshots[player][self._name])
 
 
 class _PoolRollout(AgentRollout):

@@ -1,7 +1,7 @@
 # PPO with state-dependent exploration, tuned for MountainCarContinuous
 env:
   id: MountainCarContinuous-v0
-  num_envs: 4
+  num_envs: 8
 run:
   env_steps: 50_000
 policy:
@@ -9,7 +9,7 @@ policy:
   discount_factor: 0.999
   noise_period: 32
   model:
-    initial_std: 0.3
+    initial_std: 0.6
   normalize:
     observations: true
     rewards: true

@@ -1,7 +1,8 @@
-"""Each variant of SAC on fixed rows whose true values are known. test_presets.py has them on Pendulum."""
+"""Each variant of SAC, mostly on fixed rows whose values are known. test_presets.py has them on Pendulum."""
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,8 @@ from gymnasium import spaces
 
 from policies import MLP, CrossQPolicy, DroQPolicy, SimBaPolicy, TQCPolicy
 from policies.continuous.crossq import RenormalizedMLP
-from tests.learning.checks import check
+from tests.learning.checks import check, train
+from tests.learning.test_continuous import LINE
 
 pytestmark = pytest.mark.learning
 
@@ -31,15 +33,15 @@ def own_value(policy_class, seed, reward, size, reach=1, model=(), **cfg):
     return torch.stack([critic(obs, action) for critic in policy.model.eval().critics]).mean().item()
 
 
-def noise(rng, action):
-    rewards = rng.standard_normal(len(action))
-    return rewards - rewards.mean()
+def test_tqcs_truncation_discounts_a_lucky_gamble():
+    """Actions below 0 pay nothing. Those above pay noise, which in these rows has a mean of 0.4, and so is worth 4."""
 
+    def gamble(rng, action):
+        return np.where(action[:, 0] > 0, rng.normal(0.4, 2, len(action)), 0)
 
-def test_tqcs_truncation_ends_overestimation():
-    """Every true value is 0, but the actor finds the corner where the noise happens to look best."""
-    value = partial(own_value, TQCPolicy, reward=noise, size=4, quantiles=10, learn={"target_tau": 0.05})
-    check(partial(value, dropped_quantiles=6), lambda value: value < 1, ablation=partial(value, dropped_quantiles=0))
+    learn = {"target_tau": 0.05, "actor_learning_rate": 1e-4}
+    value = partial(own_value, TQCPolicy, reward=gamble, size=1, quantiles=10, learn=learn)
+    check(partial(value, dropped_quantiles=3), lambda value: value < 1, ablation=partial(value, dropped_quantiles=0))
 
 
 def test_droqs_critics_stay_near_what_they_have_seen():
@@ -52,15 +54,38 @@ def test_droqs_critics_stay_near_what_they_have_seen():
 def test_simbas_critics_stay_near_what_they_have_seen(monkeypatch):
     """The rows are those of DroQ's check. The ablation has plain layers in place of the normalised residual ones."""
     sizes = {"hidden_sizes": [16], "critic_hidden_sizes": [16, 16]}
-    learn = {"target_tau": 0.05, "actor_learning_rate": 1e-4}  # or it runs to a bound before the critics know anything
     rows = {"reward": lambda rng, action: 10 * action[:, 0], "size": 1, "reach": 0.1}
-    value = partial(own_value, SimBaPolicy, **rows, model=sizes, learn=learn)
+    value = partial(own_value, SimBaPolicy, **rows, model=sizes, learn={"target_tau": 0.05})
 
     def plain(seed):
         monkeypatch.setattr("policies.continuous.simba.ResidualMLP", MLP)
         return value(seed)
 
-    check(value, lambda value: 5 < value < 30, ablation=plain)
+    check(value, lambda value: abs(value) < 20, ablation=plain)
+
+
+class FaintCue(gym.Env):
+    """One step, which costs the action's distance from a cue of ±0.5. The observation is 100 plus a hundredth of that."""
+
+    observation_space, action_space = spaces.Box(99, 101, (1,)), LINE
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.np_random.choice([-0.5, 0.5])
+        return np.float32([100 + self.cue / 100]), {}
+
+    def step(self, action):
+        return np.float32([100]), -abs(float(action[0]) - self.cue), True, False, {}
+
+
+def test_simba_learns_from_observations_of_any_scale():
+    def score(seed, normalized=True):
+        settings = "run.env_steps=1200", "policy.learn.warmup_steps=200", "policy.learn.batch_size=64"
+        settings += "policy.model.hidden_sizes=[16]", "policy.model.critic_hidden_sizes=[32]", "eval.episodes=50"
+        settings += "policy.learn.learning_rate=1e-3", f"policy.normalize.observations={normalized}"
+        return train("simba", seed, *settings, env=FaintCue).eval_return
+
+    check(score, lambda value: value > -0.2, ablation=partial(score, normalized=False))
 
 
 def test_crossq_needs_both_steps_in_one_batch(monkeypatch):

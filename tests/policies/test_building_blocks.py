@@ -78,7 +78,9 @@ def test_a_policy_with_its_settings_is_an_annotation_at_run_time():
     assert BuiltPolicy[PPOSettings].__origin__ is BuiltPolicy
 
 
-@pytest.mark.parametrize("name", ["sac", "tqc", "crossq", "droq", "simba", "td7", "gsde", "td3_bc", "iql"])
+@pytest.mark.parametrize(
+    "name", ["sac", "tqc", "crossq", "droq", "simba", "td7", "gsde", "td3_bc", "iql", "pqn", "value_decomposition"]
+)
 def test_it_is_written_with_public_names(name):
     (path,) = ROOT.glob(f"policies/*/{name}.py")
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))

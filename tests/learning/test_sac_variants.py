@@ -65,7 +65,7 @@ def test_simbas_critics_stay_near_what_they_have_seen(monkeypatch):
 
 
 class FaintCue(gym.Env):
-    """One step, which costs the action's distance from a cue of ±0.5. The observation is 100 plus a hundredth of that."""
+    """One step, which costs the action's distance from a cue of ±0.5. It shows 100 plus a hundredth of the cue."""
 
     observation_space, action_space = spaces.Box(99, 101, (1,)), LINE
 

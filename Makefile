@@ -91,6 +91,7 @@ benchmark-overheads: .venv/installed
 
 results: .venv/installed
 	$(BIN)/python benchmarks/results.py
+	$(BIN)/python benchmarks/results_page.py
 
 benchmark-roles: .venv/installed .venv/rllib/installed
 	$(BIN)/python benchmarks/scaling.py --rllib .venv/rllib/bin/python

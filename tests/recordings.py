@@ -71,7 +71,8 @@ def cheap_enhancer(preset):
     own |= {name: [*narrow, "policy.learn.actor_period=2"] for name in ("droq", "droq-pendulum", "rlpd")}
     own |= {"simba": narrow, "td7": [*narrow, "policy.model.embedding_size=8"]}
     # EnvPool's episodes cannot be played again, and DM Control's spaces reach beyond single precision.
-    own["sac-dmc"] = [*narrow, "env.type=gymnasium", "env.id=Pendulum-v1"]
+    pendulum = ["env.type=gymnasium", "env.id=Pendulum-v1"]
+    own |= {f"{name}-dmc": [*own.get(name, narrow), *pendulum] for name in ("sac", "td7", "simba")}
     own["maml"] = ["env.num_envs=2", "env.kwargs.steps=5", "policy.collect.tasks=2", "policy.collect.episodes=2"]
     own["mb-mpo"] = ["mb_mpo.model.max_updates=3", "mb_mpo.model.members=2", "mb_mpo.rollouts=3", "mb_mpo.horizon=4"]
     own["mb-mpo"] += ["policy.learn.updates_per_step=0.04", "policy.learn.epochs=2"]

@@ -12,13 +12,12 @@ from engine.data.columns import Columns
 from engine.devices import seeded_draws
 from engine.envs.tensor.copies import TensorCopies
 from engine.seeding import derive_seed
-from policies.execution.compile_plan import ACTING, CompilePlan
+from policies.execution.compile_plan import ROLLOUT, CompilePlan
 
 if TYPE_CHECKING:
     from engine.compiler.native.repeating import Loop
     from engine.compiler.scan import Scan
 
-ROLLOUT = "rollout"
 _MANY_COMPILATIONS = 8
 _ROWS_DRAWN_AT_ONCE = 1024  # for a short fragment, seeding torch would take longer than the steps do
 
@@ -53,7 +52,7 @@ class NativeSteps:
 
     def _loop_for(self, given: Columns) -> Loop | None:
         plan, guard = self._plan, partial(self._plan.compiling, ROLLOUT)
-        if not plan.allows(ACTING) or ROLLOUT in plan.mismatches:
+        if not plan.allows(ROLLOUT):
             return None
         if self._calls != self._copies.calls:  # a method may have changed a number that is in the compiled code
             self._calls = self._copies.calls

@@ -27,7 +27,7 @@ WORTHWHILE_ACTING_CALLS = 20_000
 _WORTHWHILE_REPLAYS = 100  # a graph takes only a few eager calls to make
 _SMALL_UPDATE = 1_000_000  # rows times weights, below which torch's cost for each call outweighs the arithmetic
 _MOST_WEIGHTS = 16_000  # beyond these the time goes to wide products, which torch does nearly as well
-UPDATE, ACTING = "update", "acting"
+UPDATE, ACTING, ROLLOUT = "update", "acting", "rollout"
 
 
 def work_of(updates: float, rows: int, network: nn.Module) -> float:
@@ -107,7 +107,8 @@ class CompilePlan:
         """Whether the function of this name is compiled."""
         if name == UPDATE:
             return self.compiles
-        return self.compiles_acting if name == ACTING else self._compiles_others and name not in self.mismatches
+        may = self.compiles_acting if name in (ACTING, ROLLOUT) else self._compiles_others
+        return may and name not in self.mismatches
 
     def stay_eager(self, reason: str) -> None:
         if self.compiles:

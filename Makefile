@@ -11,7 +11,7 @@ PEERS := sbx rllib di-engine rltools rejax
 
 .PHONY: demo test test-devices test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 .PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
-.PHONY: benchmark-choices benchmark-inductor test-ray test-against-sb3 test-tutorial
+.PHONY: benchmark-choices benchmark-inductor test-ray test-browser test-against-sb3 test-tutorial
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -21,6 +21,9 @@ test: .venv/installed
 
 test-ray: .venv/installed
 	$(BIN)/pytest --numprocesses 2 $(RAY_TESTS)
+
+test-browser: .venv/installed
+	$(BIN)/pytest -m browser tests/preferences
 
 test-devices: .venv/installed
 	$(BIN)/pytest --numprocesses 2 tests/devices

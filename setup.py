@@ -27,6 +27,7 @@ setup(
     package_dir={"treadle.configs": "configs"},
     package_data={
         "engine.compiler.native": ["*.h"],
+        "middleware.reward_models.preferences": ["page/*"],
         "treadle.configs": ["*.yaml"],
         "treadle.starter": ["*.yaml", "*.txt"],
         **{layer: ["*.pyi", "*.toml", "py.typed"] for layer in LAYERS},
@@ -41,6 +42,7 @@ setup(
         "matplotlib>=3.8.4",
         "numba>=0.61",
         "numpy>=2",
+        "pillow>=10.4",
         "platformdirs>=4",
         "plotille>=5",
         "psutil>=6",
@@ -51,6 +53,7 @@ setup(
         "tensorboard>=2.18",
         "torch>=2.13",
         "typer>=0.16",
+        "werkzeug>=3.1",
     ],
     extras_require={
         **EXTRAS,
@@ -65,6 +68,7 @@ setup(
             "pytest>=8.4",
             "pytest-xdist>=3.8",
             "ruff>=0.14",
+            "selenium>=4.25",
             "setuptools>=77",
             "types-PyYAML>=6.0.12",
         ],

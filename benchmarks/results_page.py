@@ -1,6 +1,6 @@
 """Writes the table of docs/results.md, and draws its plots, from the files that `results.py` has kept.
 
-    python benchmarks/results_page.py
+python benchmarks/results_page.py
 """
 
 import json
@@ -26,7 +26,7 @@ def kept():
 
 
 def number(value):
-    return f"{value:,.{0 if abs(value) >= 100 else 1}f}".removesuffix(".0").replace("-", "−")
+    return f"{value:,.{0 if abs(value) >= 100 else 1}f}".removesuffix(".0").replace("-", "\N{MINUS SIGN}")
 
 
 def cells(row, runs):

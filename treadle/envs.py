@@ -3,22 +3,23 @@
 import math
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 from engine.errors import ConfigError
+from treadle.drawings import EMPTY, FILLED, GOAL, Drawn, cells, dots
 
 __all__ = ["BitFlip", "LinearBandit", "Lock", "Navigation", "Quartile", "pendulum_reward", "with_agent_id"]
 
 
-class BitFlip(gym.Env):
+class BitFlip(Drawn):
     """Flip one bit a step until the state matches the goal (Andrychowicz 2017).
 
     A match pays 0 and terminates, and any other step pays -1. The time limit is `bits` steps.
     """
 
-    def __init__(self, bits: int = 15) -> None:
+    def __init__(self, bits: int = 15, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         self.bits = bits
         parts = ("observation", "achieved_goal", "desired_goal")
         self.observation_space = spaces.Dict({name: spaces.MultiBinary(bits) for name in parts})
@@ -39,6 +40,10 @@ class BitFlip(gym.Env):
         out_of_time = not solved and self._steps >= self.bits
         return self._observation(), solved - 1.0, solved, out_of_time, {"is_success": solved}
 
+    def draw(self) -> np.ndarray:
+        """The goal, above the state."""
+        return cells([GOAL if bit else EMPTY for bit in self._goal], [FILLED if bit else EMPTY for bit in self._state])
+
     def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
         return (achieved_goal == desired_goal).all(axis=-1)
 
@@ -50,14 +55,15 @@ class BitFlip(gym.Env):
         return {"observation": state.copy(), "achieved_goal": state.copy(), "desired_goal": self._goal.copy()}
 
 
-class Lock(gym.Env):
+class Lock(Drawn):
     """Press the right one of two buttons `length` times in a row, to be paid 1 at the end.
 
     The observation is the position, one-hot, and all zeros after a mistake. Every episode has `length` steps, so a
     constant bonus changes nothing. `code_seed` picks the right buttons.
     """
 
-    def __init__(self, length: int = 20, code_seed: int = 0) -> None:
+    def __init__(self, length: int = 20, code_seed: int = 0, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         self.code = np.random.default_rng(code_seed).integers(2, size=length).tolist()
         self.observation_space = spaces.Box(0, 1, (length,), np.float32)
         self.action_space = spaces.Discrete(2)
@@ -75,11 +81,15 @@ class Lock(gym.Env):
         opened = ended and self._flawless
         return self._observation(), float(opened), ended, False, {"is_success": opened}
 
+    def draw(self) -> np.ndarray:
+        """The right presses so far, which a mistake wipes out."""
+        return cells([GOAL if self._flawless and at < self._steps else EMPTY for at in range(len(self.code))])
+
     def _observation(self) -> np.ndarray:
         return self._positions[self._steps if self._flawless else -1].copy()
 
 
-class LinearBandit(gym.Env):
+class LinearBandit(Drawn):
     """Each episode is one choice, which pays a linear function of fresh Gaussian features, plus `noise`.
 
     The observation is a context, and each arm has weights of its own. With `items` it is a row of features for each
@@ -87,8 +97,15 @@ class LinearBandit(gym.Env):
     """
 
     def __init__(
-        self, arms: int = 10, features: int = 5, items: bool = False, noise: float = 0.1, weights_seed: int = 0
+        self,
+        arms: int = 10,
+        features: int = 5,
+        items: bool = False,
+        noise: float = 0.1,
+        weights_seed: int = 0,
+        render_mode: str | None = None,
     ) -> None:
+        super().__init__(render_mode)
         weights = np.random.default_rng(weights_seed).standard_normal((1 if items else arms, features))
         self.weights = weights / np.linalg.norm(weights, axis=1, keepdims=True)
         self._items, self._noise = items, noise
@@ -106,17 +123,22 @@ class LinearBandit(gym.Env):
         reward = float(means[action] + self._noise * self.np_random.standard_normal())
         return self._observation(), reward, True, False, {"regret": float(means.max() - means[action])}
 
+    def draw(self) -> np.ndarray:
+        """The features, by their sign."""
+        return cells(*([GOAL if value > 0 else FILLED for value in row] for row in np.atleast_2d(self._features)))
+
     def _observation(self) -> Any:
         return {"item": self._features} if self._items else self._features
 
 
-class Quartile(gym.Env):
+class Quartile(Drawn):
     """One hybrid action: name the quartile of the observation s, which is uniform in [-1, 1], and give x = -s.
 
     The right quartile pays 1 - |x + s|, and any other nothing. The last observation is x.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         self.observation_space = spaces.Box(-1, 1, (1,), np.float32)
         self.action_space = spaces.Tuple([spaces.Discrete(4), spaces.Box(-1, 1, (1,), np.float32)])
 
@@ -130,14 +152,18 @@ class Quartile(gym.Env):
         named = bool(quartile == int(2 * (self._state + 1)))
         return np.array(x, np.float32), named * (1 - abs(float(x[0]) + self._state)), True, False, {}
 
+    def draw(self) -> np.ndarray:
+        return dots(1, ((self._state, 0), FILLED))
 
-class Navigation(gym.Env):
+
+class Navigation(Drawn):
     """Walk from the origin to a goal that only the reward gives away: minus the distance to it (Finn 2017).
 
     Each task is a goal, uniform in [-1, 1]². A step moves by a tenth of the action, and the time limit is `steps`.
     """
 
-    def __init__(self, steps: int = 20) -> None:
+    def __init__(self, steps: int = 20, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
         self.action_space = spaces.Box(-1, 1, (2,), np.float32)
         self.goal, self._limit = np.array([0.5, 0.5]), steps
@@ -156,6 +182,9 @@ class Navigation(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._steps, self._position = self._steps + 1, self._position + np.float32(0.1) * action
         return self._position, -math.dist(self._position, self.goal), False, self._steps >= self._limit, {}
+
+    def draw(self) -> np.ndarray:
+        return dots(1.5, (self.goal, GOAL), (self._position, FILLED))
 
 
 def with_agent_id(env: Any) -> Any:

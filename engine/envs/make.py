@@ -66,6 +66,7 @@ class Envs:
         self._build = partial(_with_method_masks, factory) if settings.reads_mask_method else factory
         self.example = example = self._build()
         self.obs: Any = None  # what to act on next; None until the first reset
+        self.source: Any = None  # what `make_envs` was given in place of `env.id`
         self.checkpoint_name = "eval_envs" if evaluation else "envs"
         self._factory, self._settings, self._evaluation = factory, settings, evaluation
         self._first_seed = self._seed = seed
@@ -334,8 +335,9 @@ def make_envs(cfg: Mapping[str, Any], evaluation: bool = False, env: Any = None)
     settings = EngineSettings.of(cfg)
     count = min(settings.eval.num_envs, settings.eval.episodes) if evaluation else settings.env.num_envs
     with naming_eval_env(settings, evaluation):
-        factory = _evaluation_factory(settings, env, count) if evaluation else _training_factory(settings, env, count)
+        factory = _evaluation_factory(settings, env, count) if evaluation else training_factory(settings, env, count)
         envs = Envs(factory, count, first_seed(settings, evaluation, count), settings.env, evaluation)
+    envs.source = env
     task.defer(envs.close)
     check_distant_members(envs.example, evaluation)
     if not evaluation and task.has_role(Role.LEARNER):
@@ -381,7 +383,7 @@ def first_seed(settings: EngineSettings, evaluation: bool, count: int) -> int:
     return derive_seed(settings.seed, "evaluation" if evaluation else "training", *again) + router.index * count
 
 
-def _training_factory(settings: EngineSettings, given: Any, count: int) -> EnvFactory:
+def training_factory(settings: EngineSettings, given: Any, count: int) -> EnvFactory:
     return for_training(_factory(settings.env, given, count), settings.env.wrappers)
 
 

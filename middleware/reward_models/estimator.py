@@ -1,7 +1,7 @@
 """The stage that puts a reward model's estimate into the data about to be trained on."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from engine.runner.stage import stage
 from engine.runner.task import task
 from engine.runner.wiring import Wiring, note_of
 from middleware import flow
+from middleware.reward_models.audit import RewardAudit, correlation
 from middleware.reward_models.combined import Combined, observe_recorded
 from middleware.reward_models.settings import RewardModelSettings, models_in
 from middleware.reward_models.streams import rows_at
@@ -35,12 +36,15 @@ _NUMBERS = {"valid", "reward", "env_reward", "bonus", "bonus_scale"}  # all that
 
 
 class _RewardEstimator:
+    may_start_fresh = True  # the first release's had no state
+
     def __init__(self, cfg: Mapping[str, Any], models: list[Weighted]) -> None:
         self._models, self._device = models, choose_device(task.settings.run.device)
         self._bonus_readers = [key for key in ("policy.bonus_head", "policy.family") if setting(cfg, key, None)]
         self.recorders = [each.name for each in models if each.records_columns]
         self._field: str | None = None
         self._observed: Any = None
+        self._audit = RewardAudit(task.settings.run.env_steps)
 
     def on_wired(self, slot: Slot) -> None:
         self._field = slot.writes[0] if slot.writes else None
@@ -94,7 +98,10 @@ class _RewardEstimator:
     def observe(self, ctx: Context) -> None:
         """Show the models each fresh batch once, however often the stage runs, and keep the columns they record."""
         name, fresh = flow.collected(ctx)
-        if fresh is None or fresh is self._observed or not (watchers := self._having("observe")):
+        if fresh is None or fresh is self._observed:
+            return
+        watchers = self._having("observe")
+        if not (watchers or any(each.is_audited for each in self._models)):
             return
         time_first = swap_axes if name == "episodes" else Columns
         columns, recorded = opened(fresh), Columns()
@@ -104,6 +111,17 @@ class _RewardEstimator:
         if recorded:
             setattr(ctx, name, batch_in_one_place(Columns({**columns, **recorded})))
         self._observed = getattr(ctx, name)
+        if audited := {each.name: partial(self._estimate, each) for each in self._models if each.is_audited}:
+            self._audit.add(ctx, Columns({**columns, **recorded}), audited)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"audit": self._audit.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._audit.load_state_dict(state["audit"])
+
+    def _estimate(self, each: Weighted, rows: Columns) -> np.ndarray:
+        return each.unweighted(self._copies_of(rows)(each, "estimate"), rows["reward"])
 
     def _copies_of(self, columns: Columns) -> Callable[[Weighted, str], Batch]:
         """Gives a method a copy to edit as it likes, where its model works. Columns cross once at most, each way."""
@@ -131,6 +149,10 @@ class _RewardEstimator:
                 bonus[rows] += part
             reward[rows] += part
             ctx.log(f"reward/{each.name}", part.sum() / len(part))
+            if (each.replaces or each.is_audited) and (
+                fit := correlation(part, columns["env_reward"][rows])
+            ) is not None:
+                ctx.log(f"reward/{each.name}/correlation", fit)
             stats = each.update(batch_for(each, "update")) if hasattr(each.model, "update") else {}
             for stat, value in stats.items():
                 ctx.log(f"reward/{each.name}/{stat}", value)
@@ -168,9 +190,9 @@ def reward_estimator(
     collected, give it the `dataset`, which the model then observes first.
 
     The model is a function of a batch of rows, or an object with `estimate(batch)` and optionally `prepare()`,
-    `observe(trajectories)`, `update(batch)`, `replaces_reward`, `records_columns` and `works_on_device`. It returns
-    one number per row, or else edits the batch's reward (in place, or in a batch that it returns), and then its change
-    is what is weighted.
+    `observe(trajectories)`, `update(batch)`, `replaces_reward`, `audited`, `records_columns` and `works_on_device`.
+    It returns one number per row, or else edits the batch's reward (in place, or in a batch that it returns), and then
+    its change is what is weighted.
     """
     if reward_model is None:
         return task.void()

@@ -42,6 +42,11 @@ class FrozenReward:
         self.prepare()
         return getattr(self._model, "works_on_device", False)
 
+    @property
+    def audited(self) -> bool:
+        self.prepare()
+        return getattr(self._model, "audited", False)
+
     def prepare(self) -> None:
         if self._model is None:
             folder, chosen = locate(self._settings.run)

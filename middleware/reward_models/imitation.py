@@ -24,6 +24,7 @@ class ImitationRewardModel(LearnedRewardModel):
     """
 
     replaces_reward = True
+    audited = True
     needs_data: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False  # of the demonstrations
     clip: ClassVar[float] = 10.0  # the features' limit, in deviations of the demonstrations

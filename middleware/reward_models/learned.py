@@ -43,6 +43,7 @@ class LearnedRewardModel:
     works_on_device: bool = True
     needs_float64: ClassVar[bool] = False  # and so the host, if the device has none
     compile: bool = True  # false keeps it eager
+    audited: bool = False  # its estimate stands in for the true reward, and is held against that
     batch_size: int = 256  # of the minibatches of `update`
     _unwatched_properties = ()  # compiled code is checked for changes to its properties
 

@@ -1,17 +1,19 @@
 """The `reward_model` group of a config. No torch, so that mistakes show at once."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from engine.config.data_settings import Location
-from engine.config.parts import Kind
-from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
+from engine.config.parts import Kind, Part
+from engine.config.types import Count, Fraction, Natural, NonNegative, Positive, Scheduled, Settings
 from engine.errors import ConfigError, did_you_mean
+from middleware.reward_models.preferences.teachers import make_teacher
 from policies.core.settings import is_schedule
 
 _Share = Annotated[Fraction, Field(gt=0, lt=1)]
@@ -30,12 +32,17 @@ REWARD_MODELS = Kind(
         "trex": "middleware.reward_models.trex:TrexRewardModel",
         "drex": "middleware.reward_models.trex:DrexRewardModel",
         "guided-cost": "middleware.reward_models.guided_cost:GuidedCostRewardModel",
+        "airl": "middleware.reward_models.airl:AirlRewardModel",
+        "preferences": "middleware.reward_models.preferences.model:PreferenceRewardModel",
+        "shaping": "middleware.reward_models.shaping:ShapingRewardModel",
         "saved": "middleware.reward_models.frozen:FrozenReward",
     },
     supplied=("cfg", "envs", "policy", "dataset", "observation_space", "action_space", "device"),
     members=(("estimate",),),
     strict=False,
 )
+POTENTIALS = Kind("potential", positional=("obs",))
+PART_KEYS = ("teacher", "potential")  # the settings that name a part
 
 
 class Call(NamedTuple):
@@ -48,7 +55,7 @@ class Call(NamedTuple):
 
 class NoRewardModelSettings(Settings):
     fixed_on_resume = ("reward_model.*",)
-    free_on_resume = (
+    free_on_resume: ClassVar[tuple[str, ...]] = (
         "reward_model.weight",
         "reward_model.*.weight",
         "reward_model.learning_rate",
@@ -72,6 +79,13 @@ class RewardModelSettings(NoRewardModelSettings):
 
     _path: str = "reward_model"
     _has_source: bool = False  # the config sets data.source
+
+    def check_parts(self) -> None:
+        """Refuse a function or class of the user's that these settings name, if it cannot be called with them."""
+
+    def shortened(self) -> dict[str, Any]:
+        """The changes under which a run of seconds, with nobody at hand, goes through all of the model's code."""
+        return {}
 
     def call(self) -> Call:
         """Import the model, and check its `kwargs`."""
@@ -102,6 +116,9 @@ class OwnRewardModelSettings(RewardModelSettings):
         """This imports the model, which reading the other settings does not."""
         call = self.call_if_found()
         return call is not None and ("dataset" in call.supplied or getattr(call.found, "needs_data", False) is True)
+
+    def check_parts(self) -> None:
+        self.call_if_found()
 
     def call_if_found(self) -> Call | None:
         """A script may load its config before the model can be imported. Making the model then says what is wrong."""
@@ -222,6 +239,86 @@ class GuidedCostSettings(_Demonstrated, _NetworkSettings):
     clone_updates: Count = 500
 
 
+class AirlSettings(_Demonstrated, _NetworkSettings):
+    trains_on, needs = GuidedCostSettings.trains_on, GuidedCostSettings.needs
+
+    actions: bool = False
+    batch_size: Count = 64
+    gradient_penalty: NonNegative = 0.0
+
+
+class PreferenceSettings(_Online, _NetworkSettings):
+    free_on_resume = tuple(
+        f"reward_model.{within}{key}"
+        for within in ("", "preferences.")
+        for key in ("labels", "round_labels", "round_steps", "teacher.kwargs", "teacher.kwargs.*")
+    )
+    when_frozen: ClassVar[dict[str, Any]] = {
+        "teacher": "scripted",
+        "labels_from": [],
+        "labels": 1,
+        "exploration_steps": 0,
+    }
+
+    teacher: Part = Part(type="scripted")
+    labels: Natural = 200
+    labels_from: tuple[Location, ...] = ()
+    exploration_steps: Natural | None = None  # a tenth of the run
+    round_labels: Count = 10
+    round_steps: Count | None = None  # so many that the rounds take half of the rest of the run
+    segment_length: Count = 50
+    recent_segments: Annotated[Count, Field(ge=2, le=2_000)] = 100
+    candidates: Count = 10  # for each pair that is asked about
+    ensemble_size: Annotated[Count, Field(ge=2)] = 3
+    updates: Count = 10  # for each new label
+    batch_size: Count = 16
+    actions: bool = True
+    output_penalty: NonNegative = 1e-3
+
+    @field_validator("teacher", mode="before")
+    @classmethod
+    def _scripted_unless_named(cls, given: object) -> object:
+        return {"type": "scripted", **given} if isinstance(given, Mapping) else given
+
+    @field_validator("labels_from", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: object) -> object:
+        return () if given is None else given if isinstance(given, list | tuple) else (given,)
+
+    @model_validator(mode="after")
+    def _has_labels(self) -> Self:
+        if not (self.labels or self.labels_from):
+            raise ValueError("labels=0 leaves nothing to learn from. Raise it, or name an earlier run in labels_from")
+        return self
+
+    def rounds_by(self, env_step: int, env_steps: int) -> int:
+        """How many have come due by this step of a run of so many. They go on once the labels are spent."""
+        first = env_steps // 10 if self.exploration_steps is None else self.exploration_steps
+        apart = self.round_steps or max(
+            (env_steps - first) // (2 * math.ceil((self.labels or 1) / self.round_labels)), 1
+        )
+        return max((env_step - first) // apart + 1, 0)
+
+    def asked_by(self, env_step: int, env_steps: int) -> int:
+        return min(self.rounds_by(env_step, env_steps) * self.round_labels, self.labels)
+
+    def check_parts(self) -> None:
+        make_teacher(self.teacher, f"{self._path}.teacher", None)
+
+    def shortened(self) -> dict[str, Any]:
+        unattended = {"teacher": "scripted"} if self.teacher.type == "browser" else {}
+        return {"exploration_steps": 8, "round_steps": 16, "round_labels": 3, "segment_length": 4, **unattended}
+
+
+class ShapingSettings(RewardModelSettings):
+    potential: Part
+    bootstraps: bool | None = None  # at a time limit; by default, unless the policy trains on whole episodes
+
+    def check_parts(self) -> None:
+        key = f"{self._path}.potential"
+        POTENTIALS.arguments(POTENTIALS.find(self.potential.type, key), self.potential.kwargs, key, {})
+
+
 BUILT_IN: dict[str, type[RewardModelSettings]] = {
     "rnd": RndSettings,
     "icm": IcmSettings,
@@ -233,6 +330,9 @@ BUILT_IN: dict[str, type[RewardModelSettings]] = {
     "trex": TrexSettings,
     "drex": DrexSettings,
     "guided-cost": GuidedCostSettings,
+    "airl": AirlSettings,
+    "preferences": PreferenceSettings,
+    "shaping": ShapingSettings,
     "saved": SavedSettings,
 }
 
@@ -334,8 +434,7 @@ def settings_for(cfg: Mapping[str, Any], kind: str) -> Any:
 def check_suits(cfg: Mapping[str, Any], algorithm: str, trains_on: str) -> None:
     """Refuse a model that cannot work under this algorithm, or that cannot be called with its `kwargs`."""
     for name, model in models_in(cfg).items():
-        if isinstance(model, OwnRewardModelSettings):  # the others would import torch
-            model.call_if_found()
+        model.check_parts()
         if trains_on not in model.trains_on:
             raise ConfigError(f"reward_model.type={name} cannot work under {algorithm}: it needs {model.needs}.")
         if model.follows_episodes and model.needs_data and cfg.get("her") is not None:

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.config.schema import EngineSettings
@@ -15,16 +14,10 @@ from engine.envs.make import Envs
 from engine.errors import ConfigError
 from middleware.collect.recording import Behaviour, recorded
 from middleware.reward_models.demonstrated import Demonstrated
-from middleware.reward_models.inputs import InputNetwork
 from middleware.reward_models.marks import row_wise
+from middleware.reward_models.rankings import ensemble_losses, ensemble_rewards, make_ensemble, pairs_of
 
 _SAMPLE = 4096  # rows that the reward's mean and deviation are taken over
-
-
-def ranking_loss(worse: Tensor, better: Tensor, real: Tensor, penalty: float) -> Tensor:
-    """The rewards of [pairs, steps] snippets. A pair has the same `real` steps, so length tells nothing."""
-    margin = ((better - worse) * real).sum(1)
-    return F.softplus(-margin).mean() + penalty * ((worse.square() + better.square()) * real).sum() / (2 * real.sum())
 
 
 class TrexRewardModel(Demonstrated):
@@ -35,16 +28,11 @@ class TrexRewardModel(Demonstrated):
     @row_wise
     def compute_reward(self, rows: Columns) -> Tensor:
         """The lowest of the networks', since each goes its own way where there was no data."""
-        fitted = self.fitted
-        return ((self._raw(self.features(rows)) - fitted["mean"]) / fitted["deviation"]).amin(1)
+        fitted, rewards = self.fitted, ensemble_rewards(self.networks, self.features(rows))
+        return ((rewards - fitted["mean"]) / fitted["deviation"]).amin(1)
 
     def compute_loss(self, rows: Columns) -> Tensor:
-        """Of each network, on snippets of its own."""
-        losses = []
-        for name, network in self.networks.items():
-            worse, better = network(rows[name].features).reshape(2, *rows[name].real.shape)
-            losses.append(ranking_loss(worse, better, rows[name].real, self.settings.output_penalty))
-        return torch.stack(losses)
+        return ensemble_losses(self.networks, rows, self.settings.output_penalty)
 
     def _ranked(self) -> tuple[Sequence[Columns], np.ndarray]:
         """Episodes, and a score for each. Only the order of the scores counts."""
@@ -62,19 +50,14 @@ class TrexRewardModel(Demonstrated):
             self._note_terminations()
         lengths, features = np.array([row_count(each) for each in episodes]), self._inputs.of(concatenate(episodes))
         for _ in range(self.settings.updates):
-            drawn = {name: self._snippets(lengths, scores) for name in self.networks}
-            stats = self.learn_on_batch(
-                {
-                    name: Columns(features=select(features, self.on_device(rows.ravel())), real=real)
-                    for name, (rows, real) in drawn.items()
-                }
-            )
+            stats = self.learn_on_batch({name: self._snippets(features, lengths, scores) for name in self.networks})
         with torch.no_grad():
-            rewards = self._raw(select(features, self.on_device(self._draw(lengths.sum(), _SAMPLE))))
+            sample = select(features, self.on_device(self._draw(lengths.sum(), _SAMPLE)))
+            rewards = ensemble_rewards(self.networks, sample)
         return {**stats, "mean": rewards.mean(0), "deviation": rewards.std(0) + 1e-8}
 
-    def _snippets(self, lengths: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of [worse and better, pairs, steps], and which of [pairs, steps] are not padding."""
+    def _snippets(self, features: Columns, lengths: np.ndarray, scores: np.ndarray) -> Columns:
+        """Pairs of a worse and a better one. The two have the same number of steps, so length tells nothing."""
         rng, order = self.rng, np.argsort(scores, kind="stable")
         first_better = np.searchsorted(scores[order], scores[order], side="right")
         chances = len(order) - first_better  # so that each pair of unequal episodes is as likely
@@ -82,16 +65,11 @@ class TrexRewardModel(Demonstrated):
         pairs = order[np.stack([lower, rng.integers(first_better[lower], len(order))])]
         length = np.minimum(lengths[pairs].min(0), self.settings.snippet_length)
         starts = (np.cumsum(lengths) - lengths)[pairs] + rng.integers(lengths[pairs] - length + 1)
-        steps = np.arange(min(lengths.max(), self.settings.snippet_length))
-        real = steps < length[:, None]
-        return starts[..., None] + steps * real, real
-
-    def _raw(self, features: Columns) -> Tensor:
-        return torch.cat([network(features) for network in self.networks.values()], dim=1)
+        steps = min(lengths.max(), self.settings.snippet_length)
+        return pairs_of(features, starts, np.stack([length, length]), np.ones(len(length)), steps)
 
     def make_networks(self) -> dict[str, nn.Module]:
-        sizes = [*self.settings.hidden_sizes, 1]
-        return {str(index): InputNetwork(self._inputs, sizes) for index in range(self.settings.ensemble_size)}
+        return make_ensemble(self._inputs, self.settings.hidden_sizes, self.settings.ensemble_size)
 
 
 class DrexRewardModel(TrexRewardModel):

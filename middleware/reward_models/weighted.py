@@ -37,6 +37,10 @@ class Weighted:
         return mode == "replace" if mode else getattr(self.model, "replaces_reward", False)
 
     @property
+    def is_audited(self) -> bool:
+        return bool(getattr(self.model, "audited", False))
+
+    @property
     def works_on_device(self) -> bool:
         return bool(getattr(self.model, "works_on_device", False))
 
@@ -45,6 +49,9 @@ class Weighted:
 
     def part(self, batch: Batch, reward: np.ndarray, env_step: int) -> np.ndarray:
         """What this model adds to the rows' `reward`, or puts in its place."""
+        return value_at(self._settings.weight, env_step) * self.unweighted(batch, reward)
+
+    def unweighted(self, batch: Batch, reward: np.ndarray) -> np.ndarray:
         batch, result = self._estimated(batch)
         edited = result is None or isinstance(result, Batch | Mapping)
         returned = batch if result is None else result
@@ -59,8 +66,7 @@ class Weighted:
         if not np.isfinite(estimate).all():
             raise NonFiniteError(f"The reward model {self.name} gave a NaN or an infinity.")
         self.silent = self.silent is not False and result is None and np.array_equal(estimate, reward)
-        weight = value_at(self._settings.weight, env_step)
-        return weight * (estimate - reward if edited and not self.replaces else estimate)
+        return estimate - reward if edited and not self.replaces else estimate
 
     def _estimated(self, batch: Batch) -> tuple[Batch, Any]:
         batch, result = self._call(self._estimate, batch)

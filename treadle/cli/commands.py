@@ -202,20 +202,24 @@ def plot(
     out: Annotated[Path | None, typer.Option(help="A .png or .svg. By default, curves.png in the first RUN.")] = None,
     terminal: Annotated[bool, typer.Option("--terminal", help="Draw here, and only with --out in a file.")] = False,
 ) -> None:
-    """Draw learning curves, with one for each group of runs that differ only by seed."""
+    """Draw learning curves, with one for each group of runs that differ only by seed, and any learned return."""
     from shutil import get_terminal_size
 
     from treadle.experiments import curves, plots
 
     check_format(out, plots.FORMATS)
     run_dirs = curves.find_runs(runs)
-    found = curves.curves(curves.grouped(run_dirs), metric)
+    found = curves.curves(groups := curves.grouped(run_dirs), metric)
     if not any(found.values()):
         raise curves.unknown_metric(run_dirs, metric)
+    names = curves.learned_returns(run_dirs) if metric == curves.RETURN else []
+    learned = {name: each for name in names if any((each := curves.curves(groups, name)).values())}
     if terminal:
-        print(plots.as_text(found, get_terminal_size().columns))
+        print(plots.as_text(found, width := get_terminal_size().columns))
+        for name, each in learned.items():
+            print(f"\n{plots.learned_title(name)}:{plots.as_text(each, width)}")
     if out or not terminal:
-        plots.draw(found, path := out or runs[0] / "curves.png", metric)
+        plots.draw(found, path := out or runs[0] / "curves.png", metric, learned)
         _report({"plot": path}, as_json=False)
 
 

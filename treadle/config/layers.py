@@ -6,6 +6,7 @@ from typing import Any
 from engine.config import documents
 from engine.config.schema import setting
 from engine.errors import ConfigError, did_you_mean
+from middleware.reward_models.settings import PART_KEYS
 from treadle.config.stages import PLACES
 
 PARTS = ("recipe", "stages", "policy.model.encoder")
@@ -18,10 +19,17 @@ def layered(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
         base.pop("reward_model", None)  # those settings were the other model's
     if setting(changes, "policy.collect.episodes", None):
         (setting(base, "policy.collect", None) or {}).pop("steps_per_env", None)  # episodes take its place
+    return with_parts_merged(base, changes)
+
+
+def with_parts_merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As `documents.merge`, but a part's name and its `kwargs` may come one after the other."""
     merged = documents.merge(base, changes)
-    stages = changes.get("stages")
+    stages, models = changes.get("stages"), changes.get("reward_model")
     paths = [("recipe",), ("policy", "model", "encoder")]
     paths += [("stages", name) for name in (stages if isinstance(stages, Mapping) else ())]
+    within = [(), *((str(name),) for name in (models if isinstance(models, Mapping) else ()))]
+    paths += [("reward_model", *group, key) for group in within for key in PART_KEYS]
     for *groups, name in paths:
         before, after = (setting(each, ".".join([*groups, name]), None) for each in (base, changes))
         if before is not None and after is not None:
@@ -48,6 +56,7 @@ def _part(before: object, after: object) -> object:
     if after == old.get("type"):
         return before
     if not isinstance(after, Mapping):
-        return {"type": after, **place} if place else after
+        kept = place if "type" in old else {**old, **place}
+        return {"type": after, **kept} if kept else after
     is_moved = any(after.get(key) is not None for key in PLACES)
     return documents.merge(old if is_moved else {**old, **place}, after)

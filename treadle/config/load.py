@@ -26,7 +26,7 @@ from policies.core.settings import PolicySettings, is_schedule
 from treadle.config.agents import checked_with_agents, has_agents
 from treadle.config.algorithms import settings_of
 from treadle.config.enhancers import ENHANCERS, enhancer_groups
-from treadle.config.layers import PARTS, layered, refuse_idle_removals
+from treadle.config.layers import PARTS, layered, refuse_idle_removals, with_parts_merged
 from treadle.config.offline import offline_groups
 from treadle.config.presets import PRESETS, installed_preset, presets
 from treadle.config.stages import checked_parts, reads_data
@@ -79,7 +79,7 @@ def _resolved(
             refuse_idle_removals(settings, changes)
             settings = layered(settings, changes)
         else:
-            texts = documents.merge(texts, changes)
+            texts = with_parts_merged(texts, changes)
     settings = layered(settings, texts)
     keywords = _named(documents.expand(_named(dict(overrides))))
     refuse_idle_removals(settings, keywords)

@@ -101,6 +101,12 @@ def curves(groups: Mapping[str, Sequence[Path]], metric: str = RETURN) -> dict[s
     return {label: curve(run_dirs, metric) for label, run_dirs in groups.items()}
 
 
+def learned_returns(run_dirs: Sequence[Path]) -> list[str]:
+    """The names under which these runs logged a reward model's own return."""
+    logged = {name for run_dir in run_dirs for row in _rows(run_dir) for name in row}
+    return sorted(name for name in logged if re.fullmatch("reward/[^/]+/return", name))
+
+
 def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:
     logged = sorted({name for run_dir in run_dirs for row in _rows(run_dir) for name in row})
     choices = f" Choose --metric among: {', '.join(logged)}." if logged else ""

@@ -20,28 +20,37 @@ _TEXT_HEIGHT = 10
 _CAPTION_LETTERS, _INCHES_A_LINE = 70, 0.21
 
 
-def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -> None:
+Curves = Mapping[str, Curve | None]
+
+
+def draw(curves: Curves, path: Path, metric: str = RETURN, learned: Mapping[str, Curves] | None = None) -> None:
+    """Each of the `learned` returns, by its metric, gets a panel under the first."""
     import matplotlib  # which is slow, and the terminal's curves need none of it
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     colours = matplotlib.rcParamsDefault["axes.prop_cycle"].by_key()["color"]
     captions = [fill(_caption(label, curve), _CAPTION_LETTERS) for label, curve in curves.items()]
-    height = 4 + _INCHES_A_LINE * len("\n".join(captions).splitlines())
+    panels = {"True return" if metric == RETURN else metric: curves}
+    panels |= {learned_title(name): each for name, each in (learned or {}).items()}
+    height = 1.5 + 2.5 * len(panels) + _INCHES_A_LINE * len("\n".join(captions).splitlines())
     # Labels are the user's text.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
         figure = Figure(figsize=(7, height), dpi=120, layout="constrained")
-        axes, lines = figure.subplots(), []
-        for index, curve in enumerate(curves.values()):
-            colour, dashes = colours[index % len(colours)], _DASHES[index // len(colours) % len(_DASHES)]
-            steps, middle = np.empty((2, 0)) if curve is None else (curve.steps, curve.middle)
-            lines += axes.plot(steps, middle, dashes, color=colour, marker="o" if len(steps) == 1 else None)
-            if curve is not None:
-                axes.fill_between(steps, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
-        axes.set(xlabel="Steps", ylabel="True return" if metric == RETURN else metric, xlim=(0, None))
-        axes.set_title("Interquartile mean over seeds, with its 95% bootstrap interval", fontsize=9, loc="left")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
+        column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+        for axes, (title, drawn) in zip(column, panels.items(), strict=True):
+            for index, curve in enumerate(drawn.values()):
+                colour, dashes = colours[index % len(colours)], _DASHES[index // len(colours) % len(_DASHES)]
+                steps, middle = np.empty((2, 0)) if curve is None else (curve.steps, curve.middle)
+                axes.plot(steps, middle, dashes, color=colour, marker="o" if len(steps) == 1 else None)
+                if curve is not None:
+                    axes.fill_between(steps, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
+            axes.set_ylabel(title)
+            axes.spines[["top", "right"]].set_visible(False)
+        column[0].set_title("Interquartile mean over seeds, with its 95% bootstrap interval", fontsize=9, loc="left")
+        column[-1].set(xlabel="Steps", xlim=(0, None))
+        column[-1].xaxis.set_major_formatter(EngFormatter(sep=""))
+        lines = column[0].get_lines()
         legend = figure.legend(lines, ["run"] * len(lines), frameon=False, loc="outside lower left")
         for text, caption in zip(legend.get_texts(), captions, strict=True):
             text.set_text(caption)  # given as a label, a name that starts with _ would be dropped
@@ -52,7 +61,11 @@ def draw(curves: Mapping[str, Curve | None], path: Path, metric: str = RETURN) -
     save(path, picture.getvalue())
 
 
-def as_text(curves: Mapping[str, Curve | None], width: int) -> str:
+def learned_title(metric: str) -> str:
+    return f"Learned return ({metric.split('/')[1]})"
+
+
+def as_text(curves: Curves, width: int) -> str:
     """A panel for each group, all on the same scales."""
     drawn = [curve for curve in curves.values() if curve is not None]
     low, high = min(each.middle.min() for each in drawn), max(each.middle.max() for each in drawn)

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from engine.config.schema import RunSettings
+from middleware.reward_models.settings import models_in
 from treadle.config.load import changed
 from treadle.config.typed import Config
 
@@ -36,6 +37,10 @@ def shortened(cfg: Config, **run: object) -> Config:
     if cfg.env.id is not None:
         longest = min(cfg.eval.max_episode_steps, 200)
         changes["eval"] = {"every": None, "stop_value": None, "episodes": 1, "max_episode_steps": longest}
+    for name, model in models_in(cfg).items():
+        if own := model.shortened():
+            group = changes.setdefault("reward_model", {})
+            (group.setdefault(name, {}) if isinstance(cfg.reward_model.type, list | tuple) else group).update(own)
     return changed(cfg, changes)
 
 

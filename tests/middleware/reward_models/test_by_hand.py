@@ -18,7 +18,8 @@ from middleware.reward_models.guided_cost import likelihood_loss
 from middleware.reward_models.inputs import ActionFeatures
 from middleware.reward_models.ngu import episodic_bonus
 from middleware.reward_models.pwil import transport_cost
-from middleware.reward_models.trex import ranking_loss
+from middleware.reward_models.rankings import ranking_loss
+from policies import PPOPolicy
 from tests.recordings import saved
 from treadle import load_config
 
@@ -188,15 +189,22 @@ def test_pdeil_reads_each_rows_own_action_from_its_classifier():
 
 
 def test_the_ranking_loss():
-    worse, better, real = torch.tensor([[1.0, 1, 50]]), torch.tensor([[2, LN3, 0]]), torch.tensor([[1, 1, 0]])
-    assert ranking_loss(worse, better, real, 0).item() == pytest.approx(-math.log(0.75))
-    assert ranking_loss(worse, better, real, 4).item() == pytest.approx(-math.log(0.75) + 6 + LN3**2)
+    """The second segment leads by ln 3, so it wins three times in four."""
+    rewards, real = torch.tensor([[[1.0, 1, 50]], [[2, LN3, 0]]]), torch.tensor([[[1, 1, 0]]] * 2)
+
+    def loss(preference, penalty=0):
+        return ranking_loss(rewards, real, torch.tensor([preference]), penalty).item()
+
+    assert [loss(1), loss(0), loss(0.5)] == pytest.approx(-np.log([0.75, 0.25, (0.75 * 0.25) ** 0.5]))
+    assert loss(1, penalty=4) == pytest.approx(-math.log(0.75) + 6 + LN3**2)
 
 
 def test_snippets_are_of_equal_length_from_one_episode_each_and_never_from_a_tie():
     trex = model("trex", [0], snippet_length=3, batch_size=500)
     lengths, scores = np.array([2, 5, 4, 6]), np.array([0.0, 1, 1, 2])
-    (worse, better), real = trex._snippets(lengths, scores)
+    pairs = trex._snippets(Columns(vector=torch.arange(lengths.sum())), lengths, scores)
+    (worse, better), real = pairs.features.vector.numpy().reshape(pairs.real.shape), pairs.real[0]
+    assert (pairs.real[1] == real).all()
     episode = np.repeat(range(4), lengths)
     assert all((episode[rows] == episode[rows[:, :1]]).all() for rows in (worse, better))
     pairs = set(zip(episode[worse[:, 0]].tolist(), episode[better[:, 0]].tolist(), real.sum(1).tolist(), strict=True))
@@ -229,3 +237,23 @@ def test_guided_cost_pays_minus_the_cost_and_the_entropy_and_learns_from_whole_e
     guided.observe(side_by_side(Columns(rows, terminated=np.array([True, False]))))
     (episode,) = guided.state_dict()["sampled"]
     assert np.exp(to_arrays(episode).log_q) == pytest.approx([0.25, 0.75, 0.25])
+
+
+def test_airls_logit_is_the_shaped_reward_less_the_log_probability_and_it_pays_the_reward_alone():
+    """With g = 2s' and h = s, a step from 1 to 3 has f = 6 + 3/2 - 1, or 6 - 1 if it terminates."""
+    cfg = load_config(
+        "ppo", "policy.discount_factor=0.5", reward_model={"type": "airl", "hidden_sizes": []}, data="data.npz"
+    )
+    policy = PPOPolicy(LINE, TWO, cfg.policy, seed=0, compile=False)
+    policy.distribution = lambda obs: torch.distributions.Categorical(torch.tensor([0.25, 0.75]).expand(len(obs), 2))
+    places = np.float32([[-1], [1]])
+    saved({"observations": places, "next_observations": places, "actions": [0, 0], "terminals": [False, True]})
+    airl = make_reward_model(cfg, SimpleNamespace(observation_space=LINE, action_space=TWO), policy=policy)
+    airl.prepare()
+    set_line(airl.networks.reward, 2)
+    set_line(airl.networks.potential, 1)
+    own = Columns(steps([1, 1], actions=[0, 1], ends=[1]), next_obs=np.float32([[3], [3]]), behaviour=np.zeros((2, 2)))
+    assert airl.estimate(own).tolist() == pytest.approx([6, 6])
+    airl._draw = lambda count, size: np.arange(size)  # the expert's two steps have f = -2 - 1/2 + 1, and 2 - 1
+    expert, ours = np.array([-1.5, 1]) - math.log(0.25), np.array([6.5, 5]) - np.log([0.25, 0.75])
+    assert airl.update(own)["loss"] == pytest.approx((np.logaddexp(0, -expert) + np.logaddexp(0, ours)).mean())

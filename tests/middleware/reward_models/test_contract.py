@@ -26,8 +26,11 @@ from tests.roles.parts import rows_of
 from treadle.cli.collecting import collect
 from treadle.config.algorithms import policy_class
 
-MODELS = [name for name in BUILT_IN if name != "saved"]
+MODELS = [name for name in BUILT_IN if name not in ("saved", "shaping")]  # those two learn nothing
+ON_POLICY = ("guided-cost", "airl")
+REPLACING = [name for name in MODELS if BUILT_IN[name].needs_data or name == "preferences"]
 QUICK = {"updates": 2, "clone_updates": 2, "episodes_per_level": 2, "hidden_sizes": [8], "expert_rows": 12}
+QUICK |= {"exploration_steps": 10, "round_steps": 15, "round_labels": 4, "labels": 16, "segment_length": 12}
 ARM = spaces.Box(-1, 1, (2,))
 ENV = partial(Strict, VECTOR, THREE)
 
@@ -63,7 +66,7 @@ def trained(cfg, env=ENV, iterations=2):
     return checkpoint.weights_sha256(policy.get_weights()), batches, task
 
 
-PAIRS = [(preset, name) for preset in ("ppo", "dqn") for name in MODELS if (preset, name) != ("dqn", "guided-cost")]
+PAIRS = [(preset, name) for preset in ("ppo", "dqn") for name in MODELS if preset == "ppo" or name not in ON_POLICY]
 
 
 @pytest.mark.parametrize(("preset", "name"), [*PAIRS, ("r2d2", "ngu"), ("r2d2", "pwil")])
@@ -73,7 +76,7 @@ def test_the_estimate_reaches_the_loss_and_replay_keeps_the_environments_reward(
     paid, step = [], Strict.step
     monkeypatch.setattr(Strict, "step", lambda *args: paid.append((result := step(*args))[1]) or result)
     weights, batches, task = trained(brief(preset, *one_step, **(chosen := with_model(name))))
-    batch, replaces = batches[-1], BUILT_IN[name].needs_data
+    batch, replaces = batches[-1], name in REPLACING
     real = batch.get("valid", np.True_) & np.ones(batch.reward.shape, bool)
     assert np.isin(batch.env_reward[real], np.float32(paid)).all()
     part = (batch.reward - (0 if replaces else batch.env_reward))[real]
@@ -87,7 +90,7 @@ def test_the_estimate_reaches_the_loss_and_replay_keeps_the_environments_reward(
     assert weights != trained(brief(preset, *one_step, **chosen))[0]
 
 
-ALL_BUT_ONE = " ".join(name for name in MODELS if name != "guided-cost")
+WITH_REPLAY = " ".join(name for name in MODELS if name not in ON_POLICY)
 BRIEF = ("run.compile=false", "env.num_envs=2", "run.env_steps=100", "eval.episodes=1", "policy.learn.batch_size=8")
 PPO = ("ppo", *BRIEF, "policy.collect.steps_per_env=7", "policy.learn.epochs=1")
 DQN = ("dqn", *BRIEF, "policy.collect.steps_per_env=7", "policy.learn.warmup_steps=20")
@@ -95,7 +98,7 @@ DQN += ("policy.learn.updates_per_step=0.1", "replay.size=60")
 POLE = partial(gym.make, "CartPole-v1")
 
 
-@pytest.mark.parametrize(("settings", "names"), [(PPO, " ".join(MODELS)), (DQN, ALL_BUT_ONE)], ids=["ppo", "dqn"])
+@pytest.mark.parametrize(("settings", "names"), [(PPO, " ".join(MODELS)), (DQN, WITH_REPLAY)], ids=["ppo", "dqn"])
 def test_a_run_with_all_the_models_resumes_exactly(settings, names):
     """Each one's part and loss is among the metrics, which must be the same too."""
     assert_stops_change_nothing(*settings, stops=(1, 4), **with_model(names, POLE))
@@ -167,7 +170,7 @@ def test_a_learned_reward_is_used_frozen_in_another_run_which_then_needs_neither
         cfg = brief("dqn", "policy.nstep=1", reward_model={"type": "saved", "run": "first", "model": name})
         _, batches, task = trained(cfg, POLE)
         assert np.ptp(batches[-1].reward) > 0
-        assert (batches[-1].bonus == 0).all() == BUILT_IN[name].needs_data  # it replaces or adds as it did there
+        assert (batches[-1].bonus == 0).all() == (name in REPLACING)  # it replaces or adds as it did there
         torch.testing.assert_close(
             *map(arrays_in, (stateful_parts(task.pipeline)["reward_model"].state_dict()["state"], learned[name]))
         )
@@ -225,6 +228,8 @@ def test_changed_demonstrations_stop_a_resume():
     ("settings", "message"),
     [
         ("dqn reward_model.type=guided-cost", "guided-cost cannot work under dqn: it needs the probability"),
+        ("sac reward_model.type=airl", "airl cannot work under sac: it needs the probability"),
+        ("cql reward_model.type=preferences", "preferences cannot work under cql"),
         ("cql reward_model.type=gail", "gail cannot work under cql"),
         ("dqn-her-bitflip reward_model.type=pwil", "her cannot relabel"),
         ("ppo reward_model.type=gail", "Set data.source"),

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from engine.config.schema import setting
 from engine.data.batch import Batch
-from engine.data.columns import Columns, row_count, select
+from engine.data.columns import Columns, row_count
+from engine.data.transfers import join_rows, opened, take_rows
 from engine.datasets.dataset import Dataset
 from engine.envs.make import Envs
 from engine.errors import ConfigError
@@ -18,21 +18,25 @@ from middleware.reward_models.demonstrated import Demonstrated
 from middleware.reward_models.gail import discriminator_loss, squared_slope
 from middleware.reward_models.inputs import InputNetwork, RowInputs
 from middleware.reward_models.marks import row_wise, takes_columns
+from middleware.reward_models.samples import EvenSample
 from middleware.reward_models.shaping import shaping_term
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
+
+_COLUMNS = ("obs", "action", "next_obs", "terminated")
 
 
 class AirlRewardModel(Demonstrated):
     """The logit is g + discount * h(s') - h(s) - log π(a|s). It pays g alone, which holds under other dynamics."""
 
     name = "airl"
-    ending_bias = "takes its zero from the episodes' ends, so it may pay for ending one, or for not ending it"
+    ending_bias = "has an arbitrary zero, so it may pay for ending an episode, or for not ending it"
 
     def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset, policy: Policy | None = None) -> None:
         super().__init__(cfg, envs)
         self._policy, self._gamma = cast(BuiltPolicy | None, policy), setting(cfg, "policy.discount_factor")
         self._states = RowInputs(envs.observation_space, self.device, clip=self.clip)
+        self._earlier = EvenSample(self.settings.earlier_rows)
 
     def make_networks(self) -> dict[str, nn.Module]:
         sizes = [*self.settings.hidden_sizes, 1]
@@ -67,29 +71,30 @@ class AirlRewardModel(Demonstrated):
 
     @takes_columns
     def update(self, batch: Batch) -> dict[str, float]:
-        """One pass over the batch, against as many of the expert's rows."""
-        rows = self.on_device(batch)
+        """One pass over the batch and as many earlier rows, without which g would forget the policy's old mistakes."""
+        rows = opened(batch)
         if "behaviour" not in rows:
             raise ConfigError(
                 "airl needs the probability of each action, and this policy records none. Use ppo or a2c."
             )
-        count = row_count(rows)
-        theirs, ours = self.on_device(
-            np.stack([self._draw(row_count(self._steps), count), self.rng.permutation(count)])
-        )
-        sides = {"expert": select(self._steps, theirs), "own": select(rows, ours)}
+        rows, count = Columns({name: rows[name] for name in _COLUMNS}), row_count(rows)
+        self._earlier.add(rows)
+        own = join_rows([rows, take_rows(self._earlier.rows(), self._draw(len(self._earlier), count))])
+        expert = take_rows(self._steps, self._draw(row_count(self._steps), 2 * count))
+        sides = self.on_device(Columns(expert=expert, own=take_rows(own, self.rng.permutation(2 * count))))
         pairs = Columns(
             {name: Columns(self._read(each), log_prob=self._log_prob(each)) for name, each in sides.items()}
         )
         return self._learn(self._minibatches(self._placed(pairs)))
 
     def saved_parts(self) -> dict[str, Any]:
-        return {**super().saved_parts(), "states": self._states.moments}
+        return {**super().saved_parts(), "states": self._states.moments, "earlier": self._earlier}
 
     @cached_property
     def _steps(self) -> Columns:
         """The demonstrations' rows that have a next observation."""
-        return self.on_device(self.demonstrations.transitions())
+        rows = self.demonstrations.transitions()
+        return opened(self.on_device(Columns({name: rows[name] for name in _COLUMNS})))
 
     def _read(self, rows: Columns) -> Columns:
         states = {name: self._states(rows[name]) for name in ("obs", "next_obs")}

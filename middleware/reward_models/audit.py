@@ -1,21 +1,21 @@
 """Holding a learned reward against the true one, to find out whether the agent is exploiting it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, merge_axes, take
-from engine.data.transfers import join_rows, take_rows, to_host
+from engine.data.transfers import to_host
 from engine.notices import log
 from engine.runner.context import Context
+from middleware.reward_models.samples import EvenSample
 
 _PERIODS, _FEWEST_STEPS, _FEWEST_EPISODES = 20, 1_000, 10
 _ROWS = 256  # that stand for a period
 _ERRORS = 3  # standard errors, beyond which a change is not chance
-_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and fall in step with no episode's length
 _OF_EXCHANGERS = {"restarted", "stream", "streams"}
 
 Estimate = Callable[[Columns], np.ndarray]
@@ -27,34 +27,6 @@ def correlation(one: np.ndarray, other: np.ndarray) -> float | None:
     count, sums = len(one), (one.sum(), other.sum())
     spread = (one @ one - sums[0] ** 2 / count) * (other @ other - sums[1] ** 2 / count)
     return (one @ other - sums[0] * sums[1] / count) / math.sqrt(spread) if spread > 0 else None
-
-
-class _Sample:
-    """An even sample. Each row has a key in [0, 1), and stays while that is under a share, which falls as rows come."""
-
-    def __init__(self, pieces: Iterable[Any] = (), keys: Iterable[float] = (), share: float = 1, seen: int = 0) -> None:
-        self._pieces, self._keys = list(map(to_arrays, pieces)), list(keys)
-        self._share, self._seen = share, seen
-
-    def add(self, fresh: Columns) -> None:
-        keys = np.arange(self._seen, self._seen + math.prod(fresh["reward"].shape)) * _GOLDEN % 1
-        self._seen, self._share = self._seen + len(keys), min(self._share, 2 * _ROWS / len(keys))
-        if len(chosen := np.flatnonzero(keys < self._share)):
-            rows = merge_axes(Columns({name: fresh[name] for name in fresh if name not in _OF_EXCHANGERS}))
-            self._pieces.append(take_rows(rows, chosen))
-            self._keys += keys[chosen].tolist()
-        if len(self._keys) > 3 * _ROWS:
-            self._share = sorted(self._keys)[2 * _ROWS]
-            kept = np.flatnonzero(np.array(self._keys) < self._share)
-            self._pieces, self._keys = [take_rows(join_rows(self._pieces), kept)], [self._keys[at] for at in kept]
-
-    def rows(self) -> Columns:
-        rows = take(to_host(join_rows(self._pieces)), np.argsort(self._keys))
-        return take(rows, np.flatnonzero(rows.valid)[:_ROWS])
-
-    def state_dict(self) -> dict[str, Any]:
-        pieces = [to_host(join_rows(self._pieces))] if self._pieces else []
-        return {"pieces": pieces, "keys": np.array(self._keys), "share": self._share, "seen": self._seen}
 
 
 class _Period(NamedTuple):
@@ -74,20 +46,21 @@ class RewardAudit:
     def __init__(self, env_steps: int) -> None:
         self._steps = max(env_steps // _PERIODS, _FEWEST_STEPS)
         self._start: int | None = None
-        self._sample, self._returns, self._length = _Sample(), list[float](), 0.0
+        self._sample, self._returns, self._length = EvenSample(_ROWS), list[float](), 0.0
         self._best: _Period | None = None
         self._warned: set[str] = set()
 
     def add(self, ctx: Context, fresh: Columns, models: Mapping[str, Estimate]) -> None:
         if self._start is None:
             self._start = ctx.env_step
-        self._sample.add(fresh)
+        self._sample.add(merge_axes(Columns({name: fresh[name] for name in fresh if name not in _OF_EXCHANGERS})))
         self._returns += ctx.metrics.get("collect/return", ())
         self._length += sum(ctx.metrics.get("collect/length", ()))
         if ctx.env_step - self._start >= self._steps and len(self._returns) >= _FEWEST_EPISODES:
-            length = self._length / len(self._returns)
-            self._judge(ctx, _Period(ctx.env_step, np.array(self._returns), length, self._sample.rows()), models)
-            self._start, self._sample, self._returns, self._length = ctx.env_step, _Sample(), [], 0.0
+            rows, length = to_host(self._sample.rows()), self._length / len(self._returns)
+            if len(valid := np.flatnonzero(rows.valid)) > 1:
+                self._judge(ctx, _Period(ctx.env_step, np.array(self._returns), length, take(rows, valid)), models)
+            self._start, self._sample, self._returns, self._length = ctx.env_step, EvenSample(_ROWS), [], 0.0
 
     def state_dict(self) -> dict[str, Any]:
         episodes = {"returns": np.array(self._returns), "length": self._length}
@@ -95,8 +68,8 @@ class RewardAudit:
         return {"start": self._start, "sample": self._sample.state_dict(), "best": best, **episodes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._start, self._sample = state["start"], _Sample(**state["sample"])
-        self._returns, self._length = state["returns"].tolist(), state["length"]
+        self._sample.load_state_dict(state["sample"])
+        self._start, self._returns, self._length = state["start"], state["returns"].tolist(), state["length"]
         self._best = state["best"] and _Period(**{**state["best"], "rows": to_arrays(state["best"]["rows"])})
 
     def _judge(self, ctx: Context, now: _Period, models: Mapping[str, Estimate]) -> None:

@@ -244,7 +244,8 @@ class AirlSettings(_Demonstrated, _NetworkSettings):
 
     actions: bool = False
     batch_size: Count = 64
-    gradient_penalty: NonNegative = 0.0
+    gradient_penalty: NonNegative = 0.1
+    earlier_rows: Count = 10_000
 
 
 class PreferenceSettings(_Online, _NetworkSettings):

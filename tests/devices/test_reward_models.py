@@ -79,9 +79,10 @@ def estimated(name, device):
 
 
 # Each waits for the fragment's flags and for its estimate. Beside those, two waits observe, and one reads a loss.
+# An imitation model's audit sends the numbers of the rows that it samples.
 @pytest.mark.parametrize(
     ("name", "uploads", "waits"),
-    [("rnd", 5, 5), ("icm", 5, 5), ("ngu", 7, 5), ("gail", 3, 3), ("red", 2, 2), ("trex", 2, 2), ("guided-cost", 3, 4)],
+    [("rnd", 5, 5), ("icm", 5, 5), ("ngu", 7, 5), ("gail", 4, 3), ("red", 3, 2), ("trex", 3, 2), ("guided-cost", 4, 4)],
 )
 def test_a_model_gives_the_cpus_rewards_and_no_observation_crosses(device, name, uploads, waits):
     (there, crossings, model), (here, _, _) = estimated(name, device), estimated(name, "cpu")
@@ -94,7 +95,7 @@ def test_a_model_gives_the_cpus_rewards_and_no_observation_crosses(device, name,
     assert max(crossings.bytes_up, crossings.bytes_down) < OBS_BYTES / 3
 
 
-@pytest.mark.parametrize(("name", "uploads", "waits"), [("pwil", 5, 4), ("pdeil", 3, 3)])
+@pytest.mark.parametrize(("name", "uploads", "waits"), [("pwil", 6, 4), ("pdeil", 4, 3)])
 def test_a_model_with_no_network_stays_there_too(device, name, uploads, waits):
     if name == "pdeil" and widest_float(torch.device(device)) is not torch.float64:
         pytest.skip("it then works on the host")

@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
@@ -25,6 +26,7 @@ class EndlessPole(CartPoleEnv):
 
 def pole(reversed_motor: bool = False):
     env = EndlessPole()
+    env.observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
     env.force_mag *= -1 if reversed_motor else 1
     return gym.wrappers.TimeLimit(env, STEPS)
 
@@ -37,7 +39,7 @@ def leaning(obs):
     return int(obs @ [0.1, 0.3, 3, 1] > 1.5)
 
 
-PPO = ["run.env_steps=200_000", "env.num_envs=8", "eval.episodes=20", "policy.discount_factor=0.95"]
+PPO = ["run.env_steps=400_000", "env.num_envs=8", "eval.episodes=20", "policy.discount_factor=0.98"]
 PPO += ["policy.collect.steps_per_env=100", "policy.learn.batch_size=200", "policy.learn.epochs=5"]
 PPO += ["policy.learn.learning_rate=[[0, 2e-3], [100%, 1e-5]]", "policy.learn.entropy_weight=0.01"]
 PPO += ["policy.normalize.rewards=true"]

@@ -57,26 +57,30 @@ def test_it_teaches_ppo():
     check(partial(true_return, 0), lambda value: value >= -8, ablation=partial(true_return, 0.5))
 
 
+class Hanging(gym.Wrapper):
+    """A pendulum that starts at rest comes near the top only if it is swung on purpose."""
+
+    def __init__(self, heights):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.heights = heights
+
+    def reset(self, **given):
+        info = super().reset(**given)[1]
+        self.unwrapped.state = np.array([np.pi, 0])
+        return np.float32([-1, 0, 0]), info
+
+    def step(self, action):
+        result = super().step(action)
+        self.heights.append(result[0][0])
+        return result
+
+
 def test_before_any_label_it_goes_where_random_actions_do_not():
-    """A pendulum that hangs at rest comes near the top only if it is swung on purpose."""
-
     def share_near_the_top(weight, seed):
-        heights = []
-
-        def hanging():
-            env = gym.make("Pendulum-v1")
-            reset = env.unwrapped.reset
-
-            def at_rest(**given):
-                info = reset(**given)[1]
-                env.unwrapped.state = np.array([np.pi, 0])
-                return np.float32([-1, 0, 0]), info
-
-            env.unwrapped.reset = at_rest
-            return gym.wrappers.TransformObservation(env, lambda obs: heights.append(obs[0]) or obs, None)
-
-        settings = "run.env_steps=4000", "reward_model.exploration_steps=4000", f"reward_model.weight={weight}"
-        pendulum(seed, *settings, "reward_model.labels=10", "eval.episodes=1", env=hanging)
+        settings, heights = ("run.env_steps=4000", "eval.episodes=1", "reward_model.exploration_steps=4000"), []
+        pendulum(
+            seed, *settings, "reward_model.labels=10", f"reward_model.weight={weight}", env=lambda: Hanging(heights)
+        )
         return np.mean(np.array(heights) > 0.5)
 
-    check(partial(share_near_the_top, 1), lambda share: share >= 0.03, ablation=partial(share_near_the_top, 0))
+    check(partial(share_near_the_top, 1), lambda share: share >= 0.1, ablation=partial(share_near_the_top, 0))

@@ -15,7 +15,7 @@ from engine import ConfigError, Task, TreadleError, checkpoint, make_envs
 from engine.compiler.native.program import Program
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns
-from middleware import RndRewardModel, make_reward_model
+from middleware import make_reward_model
 from tests.helpers import episode, fragment
 from tests.middleware.reward_models.test_by_hand import set_line
 from tests.preferences.parts import SAC, TASK, TAUGHT, answers_in, last_logged, taught
@@ -64,18 +64,19 @@ def walks(seed):
 def model_of(*settings, **overrides):
     rounds = "reward_model.exploration_steps=40", "reward_model.round_steps=20"
     cfg = treadle.load_config(*TAUGHT, *rounds, *settings, **overrides)
-    return make_reward_model(cfg, make_envs(cfg)), cfg
+    return make_reward_model(cfg, make_envs(cfg))
 
 
-def test_it_pays_for_novelty_until_the_first_labels_and_then_the_mean_of_its_networks():
+def test_it_pays_for_exploring_until_the_first_labels_and_then_the_mean_of_its_networks():
     rows = Columns({name: column[0] for name, column in to_arrays(walks(9)).items()})
     with Task().start():
-        model, cfg = model_of("reward_model.labels=30", "reward_model.updates=10", "reward_model.learning_rate=0.01")
-        rnd = {**cfg, "reward_model": {"type": "rnd", "discount_factor": 0}}
-        novelty = RndRewardModel(rnd, bundled.Navigation().observation_space)
-        for each in (model, novelty):
-            each.observe(walks(0))
-        torch.testing.assert_close(model.estimate(rows), novelty.estimate(rows))
+        model = model_of("reward_model.labels=30", "reward_model.updates=10", "reward_model.learning_rate=0.01")
+        visited = np.float32([[0, 0]] * 4 + [[1, 0]] * 2 + [[3, 0]] * 14)
+        model.observe(fragment(episode([0] * 20, obs=visited, next_obs=visited, action=visited)))
+        # The fifth nearest are 1, 0 and 2 away.
+        assert model.estimate(Columns(next_obs=np.float32([[0, 0], [3, 0], [5, 0]]))).tolist() == pytest.approx(
+            [1, 0, 2], abs=1e-2
+        )
         for seed in range(1, 11):
             model.observe(walks(seed))
         assert model.estimate(rows).argsort().tolist() == rows.reward.argsort().tolist()
@@ -93,7 +94,7 @@ def test_each_label_is_kept_from_one_network():
             return "right" if next(numbers) == flipped else "left"
 
         with Task().start():
-            model, _ = model_of("reward_model.updates=4", reward_model={"teacher": teacher})
+            model = model_of("reward_model.updates=4", reward_model={"teacher": teacher})
             for seed in range(2):
                 model.observe(walks(seed))
         return [checkpoint.weights_sha256(network.state_dict()) for network in model.networks.values()]
@@ -106,7 +107,7 @@ def test_each_label_is_kept_from_one_network():
 def test_the_accuracy_asks_that_network_alone():
     """Two networks are always right and one is always wrong, so their mean would always be right."""
     with Task().start():
-        model, _ = model_of("reward_model.hidden_sizes=[]", "reward_model.learning_rate=1e-9")
+        model = model_of("reward_model.hidden_sizes=[]", "reward_model.learning_rate=1e-9")
         for network, sign in zip(model.networks.values(), (1, 1, -1), strict=True):
             set_line(network, sign, 0, 0, 0)
         for seed in range(5):
@@ -135,7 +136,7 @@ def test_a_resumed_run_may_ask_for_more():
 def test_its_reward_and_its_loss_are_compiled(monkeypatch):
     def estimates(compiles):
         with Task().start(treadle.load_config(*TAUGHT, f"run.compile={compiles}")):
-            model, _ = model_of()
+            model = model_of()
             for seed in range(5):
                 model.observe(walks(seed))
             return model.estimate(rows)

@@ -20,19 +20,17 @@ from engine.runner.task import task
 from middleware.reward_models.inputs import InputNetwork, RowInputs
 from middleware.reward_models.learned import LearnedRewardModel
 from middleware.reward_models.marks import row_wise, takes_columns
+from middleware.reward_models.preferences.exploration import StateEntropy
 from middleware.reward_models.preferences.labels import FOLDER, Labels
 from middleware.reward_models.preferences.segments import COLUMNS, Segment, SegmentCutter
 from middleware.reward_models.preferences.teachers import ANSWERS, Browser, make_teacher
 from middleware.reward_models.rankings import ensemble_losses, ensemble_rewards, make_ensemble, pairs_of
-from middleware.reward_models.rnd import RndRewardModel
 from middleware.reward_models.settings import PreferenceSettings, settings_for
-from middleware.reward_models.streams import flags_of
+from middleware.reward_models.streams import flags_of, rows_at
 from policies.core.contract import Policy
 
 if TYPE_CHECKING:
     from middleware.reward_models.preferences.person import Person
-
-_NOVELTY = {"type": "rnd", "discount_factor": 0.0}  # undiscounted, its bonus is about as large as the learned reward
 
 
 class BoundedNetwork(InputNetwork):
@@ -47,7 +45,7 @@ def most_disputed(returns: np.ndarray, pairs: np.ndarray, count: int) -> np.ndar
 
 
 class PreferenceRewardModel(LearnedRewardModel):
-    """Until a label prefers one segment to another, it pays for novelty."""
+    """Until a label prefers one segment to another, it pays for exploring."""
 
     name = "preferences"
     replaces_reward = True
@@ -57,7 +55,7 @@ class PreferenceRewardModel(LearnedRewardModel):
         settings, spaces = self.settings, (envs.observation_space, envs.action_space)
         super().__init__(cfg, settings.learning_rate)
         self._inputs = RowInputs(spaces[0], self.device, spaces[1] if settings.actions else None)
-        self._explorer = RndRewardModel({**cfg, "reward_model": _NOVELTY}, spaces[0])
+        self._explorer = StateEntropy(spaces[0], self.device, self._seed)
         self._labels, self._earlier = Labels(*spaces), Labels(*spaces)  # this run's, and those of `labels_from`
         self._cutter = SegmentCutter(settings.segment_length)
         self._recent: deque[Segment] = deque(maxlen=settings.recent_segments)
@@ -89,13 +87,12 @@ class PreferenceRewardModel(LearnedRewardModel):
 
     @takes_columns
     def estimate(self, batch: Batch) -> Tensor:
-        return super().estimate(batch) if self._stats else self._explorer.estimate(batch)
+        return super().estimate(batch) if self._stats else self._explorer.estimate(opened(batch))
 
     @takes_columns
     def update(self, batch: Batch) -> Mapping[str, Any]:
         """The reward itself learns as labels come, in `observe`."""
-        stats = self._stats or {"novelty_loss": self._explorer.update(batch)["loss"]}
-        return {**stats, "labels": len(self._labels.answers)}
+        return {**self._stats, "labels": len(self._labels.answers)}
 
     def prepare(self) -> None:
         if task.run_dir is not None and self._has_own_folder and task.coordinator.leads:
@@ -116,8 +113,8 @@ class PreferenceRewardModel(LearnedRewardModel):
         is_cut = self._person is None and len(self._labels.pairs) < self.settings.labels
         rows = to_host(Columns(flags_of(fragment), **{name: fragment[name] for name in COLUMNS if is_cut}))
         self._steps += int(rows.valid.sum())
-        if not self._stats:
-            self._explorer.observe(trajectories)
+        if not self._stats and rows.valid.any():
+            self._explorer.visit(rows_at(Columns(next_obs=fragment.next_obs), rows.valid.nonzero(), rows.valid.shape))
         if is_cut:
             self._recent += map(Segment, self._cutter.cut(rows))
         if self._person is not None:
@@ -127,8 +124,8 @@ class PreferenceRewardModel(LearnedRewardModel):
             self._hold_round(rounds)
 
     def saved_parts(self) -> dict[str, Any]:
-        parts = {"explorer": self._explorer, "labels": self._labels, "earlier": self._earlier, "cutter": self._cutter}
-        return {**super().saved_parts(), "inputs": self._inputs.moments, **parts}
+        parts = {"labels": self._labels, "earlier": self._earlier, "cutter": self._cutter}
+        return {**super().saved_parts(), "inputs": self._inputs.moments, "visited": self._explorer.visited, **parts}
 
     def state_dict(self) -> dict[str, Any]:
         recent = [segment.rows for segment in self._recent if segment.clip is None]

@@ -5,8 +5,10 @@ import pytest
 
 import treadle
 from engine import Context, Task
+from engine.data.columns import Columns
 from middleware import reward_estimator
 from middleware.reward_models.audit import correlation
+from middleware.reward_models.samples import EvenSample
 from tests.helpers import episode, fragment
 from tests.resume.stopping import assert_stops_change_nothing
 from tests.roles.parts import rows_of
@@ -80,3 +82,17 @@ def test_it_hears_of_collectors_episodes(workers):
     assert [row["reward/Places/return"] for row in rows if "reward/Places/return" in row] == pytest.approx(
         [1, 1], abs=0.3
     )
+
+
+@pytest.mark.parametrize("at_once", [1, 7, 5000])
+def test_a_sample_is_even_over_time_and_over_each_environments_steps(at_once):
+    sample = EvenSample(100)
+    for start in range(0, 5000, at_once):
+        sample.add(Columns(number=np.arange(start, min(start + at_once, 5000))))
+        if start % 91 == 0:
+            sample, state = EvenSample(100), sample.state_dict()
+            sample.load_state_dict(state)
+    numbers = sample.rows().number
+    assert numbers.tolist() == np.argsort(np.arange(5000) * (5**0.5 - 1) / 2 % 1)[:100].tolist()
+    for share in (numbers // 1250, numbers % 4):
+        assert np.bincount(share) == pytest.approx([25] * 4, abs=3)

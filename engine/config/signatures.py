@@ -98,7 +98,10 @@ class Keywords:
             return None
 
     def _wrong(self, name: str, problem: str, value: object) -> ConfigError:
+        shown = self.parameters[name]
+        if "Annotated[" in str(shown):  # whose checks would print as objects
+            shown = shown.replace(annotation=Parameter.empty)
         return ConfigError(
             f"{self._key}.kwargs.{name}: {problem.removeprefix('Input ')} (got {reprlib.repr(value)}). "
-            f"{self._name} has `{self.parameters[name]}`."
+            f"{self._name} has `{shown}`."
         )

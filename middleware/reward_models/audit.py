@@ -65,11 +65,18 @@ class RewardAudit:
     def state_dict(self) -> dict[str, Any]:
         episodes = {"returns": np.array(self._returns), "length": self._length}
         best = self._best and self._best._asdict()
-        return {"start": self._start, "sample": self._sample.state_dict(), "best": best, **episodes}
+        return {
+            "start": self._start,
+            "sample": self._sample.state_dict(),
+            "best": best,
+            "warned": sorted(self._warned),
+            **episodes,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sample.load_state_dict(state["sample"])
         self._start, self._returns, self._length = state["start"], state["returns"].tolist(), state["length"]
+        self._warned = set(state["warned"])
         self._best = state["best"] and _Period(**{**state["best"], "rows": to_arrays(state["best"]["rows"])})
 
     def _judge(self, ctx: Context, now: _Period, models: Mapping[str, Estimate]) -> None:

@@ -59,6 +59,8 @@ class _RewardEstimator:
             )
 
     def on_finish(self, ctx: Context) -> None:
+        for each in self._having("after_run"):
+            each.model.after_run()
         for each in self._models:
             if each.silent:
                 log.warning(

@@ -11,7 +11,6 @@ from engine.datasets.dataset import Dataset
 from engine.envs.make import Envs
 from engine.envs.spaces import is_saved_space, space_from_state
 from engine.errors import ConfigError
-from middleware.reward_models.imitation import ImitationRewardModel
 from middleware.reward_models.learned import LearnedRewardModel
 from middleware.reward_models.make import make_reward_model
 from middleware.reward_models.settings import SavedSettings, models_in, settings_for
@@ -73,7 +72,9 @@ class FrozenReward:
         if getattr(self._model, "records_columns", False):
             raise ConfigError(f"{_KEY}: {kind} records columns, so it cannot be frozen. Use reward_model.type={kind}.")
         self._model.load_state_dict(state["state"])
-        if hasattr(self._model, "prepare") and not isinstance(self._model, ImitationRewardModel):  # it would load data
+        if isinstance(self._model, LearnedRewardModel) and not self._model._has_learned():
+            raise ConfigError(f"{_KEY}: {self._settings.run} ended before {kind} had learned a reward.")
+        if hasattr(self._model, "prepare") and getattr(self._model, "_prepares_when_frozen", True):
             self._model.prepare()
 
     def _read(self, cfg: Mapping[str, Any], parts: Mapping[str, Any]) -> Mapping[str, Any]:

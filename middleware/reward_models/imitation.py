@@ -25,6 +25,7 @@ class ImitationRewardModel(LearnedRewardModel):
 
     replaces_reward = True
     audited = True
+    _prepares_when_frozen = False  # it would load the data
     needs_data: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False  # of the demonstrations
     clip: ClassVar[float] = 10.0  # the features' limit, in deviations of the demonstrations

@@ -155,6 +155,9 @@ class LearnedRewardModel:
     def _get_ready(self) -> None:
         """Do the set-up that is otherwise done on first use, and must not be traced."""
 
+    def _has_learned(self) -> bool:
+        return True
+
     def _has_loss(self) -> bool:
         return type(self).compute_loss is not LearnedRewardModel.compute_loss
 

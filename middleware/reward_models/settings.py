@@ -1,7 +1,6 @@
 """The `reward_model` group of a config. No torch, so that mistakes show at once."""
 
 import inspect
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -254,12 +253,7 @@ class PreferenceSettings(_Online, _NetworkSettings):
         for within in ("", "preferences.")
         for key in ("labels", "round_labels", "round_steps", "teacher.kwargs", "teacher.kwargs.*")
     )
-    when_frozen: ClassVar[dict[str, Any]] = {
-        "teacher": "scripted",
-        "labels_from": [],
-        "labels": 1,
-        "exploration_steps": 0,
-    }
+    when_frozen: ClassVar[dict[str, Any]] = {"teacher": "scripted"}
 
     teacher: Part = Part(type="scripted")
     labels: Natural = 200
@@ -292,17 +286,6 @@ class PreferenceSettings(_Online, _NetworkSettings):
             raise ValueError("labels=0 leaves nothing to learn from. Raise it, or name an earlier run in labels_from")
         return self
 
-    def rounds_by(self, env_step: int, env_steps: int) -> int:
-        """How many have come due by this step of a run of so many. They go on once the labels are spent."""
-        first = env_steps // 10 if self.exploration_steps is None else self.exploration_steps
-        apart = self.round_steps or max(
-            (env_steps - first) // (2 * math.ceil((self.labels or 1) / self.round_labels)), 1
-        )
-        return max((env_step - first) // apart + 1, 0)
-
-    def asked_by(self, env_step: int, env_steps: int) -> int:
-        return min(self.rounds_by(env_step, env_steps) * self.round_labels, self.labels)
-
     def check_parts(self) -> None:
         make_teacher(self.teacher, f"{self._path}.teacher", None)
 
@@ -314,6 +297,13 @@ class PreferenceSettings(_Online, _NetworkSettings):
 class ShapingSettings(RewardModelSettings):
     potential: Part
     bootstraps: bool | None = None  # at a time limit; by default, unless the policy trains on whole episodes
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_potential(cls, given: object) -> object:
+        if isinstance(given, Mapping) and given.get("potential") is None:
+            raise ValueError("shaping needs `potential`, the module:Name of a function of a batch of observations")
+        return given
 
     def check_parts(self) -> None:
         key = f"{self._path}.potential"

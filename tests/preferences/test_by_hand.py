@@ -8,6 +8,7 @@ import pytest
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, select
 from middleware.reward_models.preferences.model import most_disputed
+from middleware.reward_models.preferences.schedule import Rounds
 from middleware.reward_models.preferences.segments import SegmentCutter
 from middleware.reward_models.preferences.teachers import scripted
 from middleware.reward_models.settings import PreferenceSettings
@@ -59,8 +60,14 @@ def test_queries_are_the_pairs_whose_outcome_is_disputed_and_not_those_whose_mar
     assert most_disputed(returns, pairs, 2).tolist() == [[2, 0], [0, 3]]
 
 
+def asked_by(rounds, *steps):
+    return [rounds.pairs_after(rounds.due_by(step)) for step in steps]
+
+
 def test_by_default_the_rounds_follow_a_tenth_of_the_run_and_take_half_of_the_rest():
-    steps = (1999, 2000, 2449, 2450, 10_549, 10_550, 20_000)
-    assert [PreferenceSettings().asked_by(step, 20_000) for step in steps] == [0, 10, 10, 20, 190, 200, 200]
+    usual = Rounds.planned(PreferenceSettings(), 20_000)
+    assert asked_by(usual, 1999, 2000, 2449, 2450, 10_549, 10_550, 20_000) == [0, 10, 10, 20, 190, 200, 200]
     own = PreferenceSettings(labels=7, round_labels=3, exploration_steps=0, round_steps=100)
-    assert [own.asked_by(step, 20_000) for step in (0, 99, 100, 200)] == [3, 3, 6, 7]
+    assert asked_by(Rounds.planned(own, 20_000), 0, 99, 100, 200) == [3, 3, 6, 7]
+    longer = Rounds.planned(PreferenceSettings(labels=300), 40_000, env_step=20_000, asked=200)
+    assert asked_by(longer, 20_000, 21_000, 29_000) == [210, 220, 300]

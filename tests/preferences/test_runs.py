@@ -20,6 +20,7 @@ from tests.helpers import episode, fragment
 from tests.middleware.reward_models.test_by_hand import set_line
 from tests.preferences.parts import SAC, TASK, TAUGHT, answers_in, last_logged, taught
 from tests.resume.stopping import assert_stops_change_nothing, ctrl_c_in, resume
+from tests.roles.parts import rows_of
 from treadle import envs as bundled
 from treadle.testing import check
 
@@ -129,8 +130,36 @@ def test_it_resumes_exactly_with_the_same_labels_on_disk(settings):
 
 def test_a_resumed_run_may_ask_for_more():
     taught(out="run")
-    resume("run", "run.env_steps=400", "reward_model.labels=18")
-    assert list(answers_in("run")) == list(range(1, 19))
+    given = answers_in("run")
+    shutil.rmtree("run/labels")
+    resume("run", "run.env_steps=400", "reward_model.labels=18", "reward_model.round_labels=2")
+    assert answers_in("run").items() > given.items()
+    counts = {row["reward/preferences/labels"] for row in rows_of("run") if row["env_step"] > 230}
+    assert counts >= {16, 18}
+
+
+def test_a_resumed_run_reads_answers_that_were_edited():
+    taught(out="run")
+    shutil.copytree("run", "edited")
+    Path("edited/labels/000001.txt").write_text("skip")
+    assert len({resume(folder, "run.env_steps=250").weights_sha256 for folder in ("run", "edited")}) == 2
+
+
+def test_no_pair_is_asked_about_twice_and_a_shortfall_is_named(said):
+    ASKED.clear()
+    taught("reward_model.recent_segments=2", "reward_model.round_steps=1", reward_model={"teacher": further_east})
+    assert len({frozenset(segment.obs.tobytes() for segment in pair) for pair in ASKED}) == len(ASKED) == 12
+    taught("reward_model.recent_segments=2")
+    assert any(said("distinct pairs could be made"))
+
+
+def test_a_run_with_only_ties_says_that_it_learned_nothing_and_is_no_start_for_another(said):
+    taught("reward_model.teacher.kwargs.tie_within=99", out="ties")
+    assert any(said("No reward was learned from 12 answers"))
+    with pytest.raises(ConfigError, match="no label there prefers"):
+        taught("reward_model.labels=0", "reward_model.labels_from=ties")
+    with pytest.raises(ConfigError, match="ties ended before preferences had learned"):
+        treadle.train(*SAC, reward_model={"type": "saved", "run": "ties"}, progress=False)
 
 
 def test_its_reward_and_its_loss_are_compiled(monkeypatch):
@@ -171,7 +200,7 @@ def test_another_run_learns_from_the_labels_and_then_needs_them_no_more(labelled
     for path in labelled.glob("*.txt"):  # as an editor might save them
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().title().replace(b"\n", b" \r\n"))
     with ctrl_c_in(3):
-        taught(*again, out="stopped")
+        taught(*again, "reward_model.labels_from=[first, first/labels]", out="stopped")
     (labelled / "000001.txt").write_text({"left": "right"}.get(answers_in("first")[1].strip("\ufeff").lower(), "left"))
     assert taught(*again).weights_sha256 != straight.weights_sha256
     shutil.rmtree("first")
@@ -207,7 +236,7 @@ def undecided(left, right):
     ("settings", "message"),
     [
         ("teacher=scriptd", "unknown teacher 'scriptd'. Did you mean"),
-        ("teacher.kwargs.mistakes=10", "teacher.kwargs.mistakes: should be less than or equal to 1"),
+        ("teacher.kwargs.mistakes=10", "teacher.kwargs.mistakes: should be less than or equal to 1.*`mistakes=0.0`"),
         ("teacher.kwargs.port=80", "scripted takes no such keyword"),
         ("teacher=browser teacher.kwargs.mistakes=0.1", "takes no such keyword"),
         (f"teacher={__name__}:walks", r"called with \(left, right"),

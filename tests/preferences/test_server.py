@@ -64,6 +64,16 @@ def test_an_answer_is_on_disk_when_it_is_acknowledged_and_counts_once(page):
     assert state(page.link).items() >= {"pair": 2, "last": 1, "labels": 1}.items()
 
 
+def test_undo_takes_back_the_latest_answer_though_its_pair_is_an_earlier_one(page):
+    assert [press(page.link, 3, "left"), press(page.link, 1, "right"), state(page.link)["last"]] == [200, 200, 1]
+    assert [press(page.link, number, "undo") for number in (3, 1)] == [409, 200]
+
+
+def test_a_run_that_ends_before_its_answers_says_so(said):
+    taught("reward_model.teacher=browser", "reward_model.exploration_steps=150", "reward_model.round_steps=100")
+    assert any(said("ended with 3 pairs unanswered"))
+
+
 def test_of_many_presses_at_once_one_counts(page):
     statuses = []
     tabs = [threading.Thread(target=lambda: statuses.append(press(page.link, 1, "equal"))) for _ in range(8)]

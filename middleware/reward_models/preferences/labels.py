@@ -14,7 +14,7 @@ from engine.data.columns import Columns
 from engine.envs.spaces import is_saved_space, space_from_state, space_to_state
 from engine.errors import ConfigError, TreadleError
 from engine.files import sync_folder, write_whole
-from middleware.reward_models.preferences.segments import Segment
+from middleware.reward_models.preferences.segments import Segment, fingerprint
 from middleware.reward_models.preferences.teachers import ANSWERS, PREFERENCES
 
 FOLDER, SIDES = "labels", ("left", "right")
@@ -35,28 +35,29 @@ class Labels:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.folder: Path | None = None
         self.pairs: dict[int, Pair] = {}
-        self.answers: Mapping[int, str] = {}  # replaced and never changed, so that a reader needs no lock
+        self.answers: dict[int, str] = {}  # in the order given. It is replaced and never changed, so reading is safe
         self._spaces = {"observation_space": observation_space, "action_space": action_space}
         self._changed = threading.Condition()
 
     def add(self, left: Segment, right: Segment) -> int:
-        """Returns the pair's number. The pair's own file is written last, so one that is there has its clips."""
+        """Returns the pair's number."""
         number = max(self.pairs, default=0) + 1
-        if self.folder is not None:
-            self._write(self._path(number, ".txt"), None)  # a resumed run may come to this number again
-            for side, segment in zip(SIDES, (left, right), strict=True):
-                if segment.clip is not None:
-                    self._write(self.clip_path(number, side), segment.clip)
-            spaces = {name: space_to_state(space) for name, space in self._spaces.items()}
-            write_file(self._path(number, ".safetensors"), _KIND, _VERSION, dict(spaces, left=left[0], right=right[0]))
+        self._store(number, left, right)
         with self._changed:
             self.pairs[number] = left.rows, right.rows
         return number
+
+    def fingerprints(self) -> set[frozenset[bytes]]:
+        return {frozenset(map(fingerprint, pair)) for pair in self.pairs.values()}
 
     def comparisons(self, answers: Mapping[int, str]) -> list[Comparison]:
         """Those of these answers that are not skips, in order."""
         given = sorted(answers.items())
         return [Comparison(at, self.pairs[at], PREFERENCES[answer]) for at, answer in given if answer != "skip"]
+
+    @property
+    def last_answered(self) -> int | None:
+        return next(reversed(self.answers), None)
 
     def unanswered(self) -> list[int]:
         with self._changed:
@@ -67,19 +68,17 @@ class Labels:
         with self._changed:
             if number not in self.pairs or number in self.answers:
                 return False
-            if self.folder is not None:
-                self._write(self._path(number, ".txt"), f"{answer}\n".encode())
+            self._store_answer(number, answer)
             self.answers = {**self.answers, number: answer}
             self._changed.notify_all()
         return True
 
     def undo(self, number: int) -> bool:
-        """False, and nothing changes, unless that is the last pair with an answer."""
+        """False, and nothing changes, unless that pair had the latest answer."""
         with self._changed:
-            if number != max(self.answers, default=None):
+            if number != self.last_answered:
                 return False
-            if self.folder is not None:
-                self._write(self._path(number, ".txt"), None)
+            self._store_answer(number, None)
             self.answers = {each: answer for each, answer in self.answers.items() if each != number}
         return True
 
@@ -90,13 +89,19 @@ class Labels:
     def clip_path(self, number: int, side: str) -> Path:
         return self._path(number, f"-{side}.webp")
 
-    def read_folder(self) -> None:
-        """The folder is newer than any checkpoint, so it has the last word on each pair that it holds."""
-        assert self.folder is not None
-        answers = dict(self.answers)
-        for number, pair, answer in self.stored_in(self.folder):
-            self.pairs[number], answers[number] = pair, answer or ""
-        self.answers = {number: answer for number, answer in answers.items() if answer}
+    def open(self, folder: Path, writes: bool, takes_later: bool) -> None:
+        """The folder has the last word on each pair that it holds, and gets those that it has lost.
+
+        Pairs that were asked after the checkpoint are left out, unless it `takes_later` ones.
+        """
+        answers, lost = dict(self.answers), dict(self.pairs)
+        for number, pair, answer in self.stored_in(folder):
+            if lost.pop(number, None) or takes_later:
+                self.pairs[number], answers[number] = pair, answer or ""
+        self.answers = {number: answer for number, answer in sorted(answers.items()) if answer}
+        self.folder = folder if writes else None
+        for number, (left, right) in lost.items():
+            self._store(number, Segment(left), Segment(right), self.answers.get(number))
 
     def stored_in(self, folder: Path) -> Iterator[tuple[int, Pair, str | None]]:
         for path in sorted(folder.glob("*.safetensors")):
@@ -116,6 +121,23 @@ class Labels:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.pairs = {number: _pair(pair) for number, pair in state["pairs"].items()}
         self.answers = dict(state["answers"])
+
+    def _store(self, number: int, left: Segment, right: Segment, answer: str | None = None) -> None:
+        """The pair's own file comes after its clips, and never lies beside the answer to an earlier pair."""
+        if self.folder is None:
+            return
+        self._store_answer(number, None)
+        for side, segment in zip(SIDES, (left, right), strict=True):
+            if segment.clip is not None:
+                self._write(self.clip_path(number, side), segment.clip)
+        state = {name: space_to_state(space) for name, space in self._spaces.items()}
+        write_file(self._path(number, ".safetensors"), _KIND, _VERSION, dict(state, left=left.rows, right=right.rows))
+        if answer is not None:
+            self._store_answer(number, answer)
+
+    def _store_answer(self, number: int, answer: str | None) -> None:
+        if self.folder is not None:
+            self._write(self._path(number, ".txt"), None if answer is None else f"{answer}\n".encode())
 
     def _path(self, number: int, ending: str) -> Path:
         assert self.folder is not None

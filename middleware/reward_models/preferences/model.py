@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,8 @@ from middleware.reward_models.learned import LearnedRewardModel
 from middleware.reward_models.marks import row_wise, takes_columns
 from middleware.reward_models.preferences.exploration import StateEntropy
 from middleware.reward_models.preferences.labels import FOLDER, Labels
-from middleware.reward_models.preferences.segments import COLUMNS, Segment, SegmentCutter
+from middleware.reward_models.preferences.schedule import Rounds
+from middleware.reward_models.preferences.segments import COLUMNS, Segment, SegmentCutter, fingerprint
 from middleware.reward_models.preferences.teachers import ANSWERS, Browser, make_teacher
 from middleware.reward_models.rankings import ensemble_losses, ensemble_rewards, make_ensemble, pairs_of
 from middleware.reward_models.settings import PreferenceSettings, settings_for
@@ -49,6 +51,7 @@ class PreferenceRewardModel(LearnedRewardModel):
 
     name = "preferences"
     replaces_reward = True
+    _prepares_when_frozen = False  # it would open the labels, and the page
 
     def __init__(self, cfg: Mapping[str, Any], envs: Envs, policy: Policy | None = None) -> None:
         self.settings: PreferenceSettings = settings_for(cfg, self.name)
@@ -67,7 +70,8 @@ class PreferenceRewardModel(LearnedRewardModel):
             self._person = person.Person(cfg, envs, policy, settings, self._teacher.port)
         self._has_own_folder = isinstance(envs, Envs)  # several agents' models would share one
         self._env_steps = EngineSettings.of(cfg).run.env_steps
-        self._steps = self._rounds = 0
+        self._rounds = Rounds.planned(settings, self._env_steps)
+        self._steps = self._held = 0  # of the run, and of those rounds
         self._seen: Mapping[int, str] | None = None  # the answers at the last fit
         self._stats: dict[str, float] = {}  # of the last fit
 
@@ -95,17 +99,29 @@ class PreferenceRewardModel(LearnedRewardModel):
         return {**self._stats, "labels": len(self._labels.answers)}
 
     def prepare(self) -> None:
-        if task.run_dir is not None and self._has_own_folder and task.coordinator.leads:
-            self._labels.folder = task.run_dir / FOLDER
+        if task.run_dir is not None and self._has_own_folder:
+            self._labels.open(task.run_dir / FOLDER, task.coordinator.leads, takes_later=self._person is not None)
         if not self._earlier.pairs:  # a checkpoint has them
             self._read_earlier_labels()
-        if (asked := self.settings.asked_by(self._env_steps, self._env_steps)) < self.settings.labels:
+        if (asked := self._rounds.pairs_after(self._rounds.due_by(self._env_steps))) < self.settings.labels:
             log.warning(
                 f"The run will end after {asked} of {self._key('labels')}={self.settings.labels}. "
                 "Lower exploration_steps or round_steps there, or raise run.env_steps."
             )
         if self._person is not None:
             self._person.open_page(self._labels, lambda: self._stats.get("accuracy"))
+
+    def after_run(self) -> None:
+        if not self._stats:
+            log.warning(
+                f"No reward was learned from {len(self._labels.answers)} answers, so the agent was paid only for "
+                "exploring. That takes two answers which are not skips, and one that prefers a segment. If the true "
+                f"reward is sparse, raise {self._key('exploration_steps')} or segment_length."
+            )
+        elif (asked := len(self._labels.pairs)) < self._rounds.pairs_after(self._held):
+            log.warning(f"Only {asked} distinct pairs could be made. Raise {self._key('recent_segments')}.")
+        if self._person is not None:
+            self._person.warn_of_unanswered()
 
     @takes_columns
     def observe(self, trajectories: Batch) -> None:
@@ -120,7 +136,7 @@ class PreferenceRewardModel(LearnedRewardModel):
         if self._person is not None:
             self._person.progress.env_step = self._steps
         self._fit()
-        if (rounds := self.settings.rounds_by(self._steps, self._env_steps)) > self._rounds:
+        if (rounds := self._rounds.due_by(self._steps)) > self._held:
             self._hold_round(rounds)
 
     def saved_parts(self) -> dict[str, Any]:
@@ -129,24 +145,31 @@ class PreferenceRewardModel(LearnedRewardModel):
 
     def state_dict(self) -> dict[str, Any]:
         recent = [segment.rows for segment in self._recent if segment.clip is None]
-        progress = {"steps": self._steps, "rounds": self._rounds, "seen": self._seen, "stats": dict(self._stats)}
+        progress: dict[str, object] = {"steps": self._steps, "rounds": self._rounds._asdict(), "held": self._held}
+        progress |= {"seen": self._seen, "stats": dict(self._stats)}
         return {**super().state_dict(), "recent": recent, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._steps, self._rounds, self._seen = state["steps"], state["rounds"], state["seen"]
-        self._stats = dict(state["stats"])
+        self._steps, self._seen, self._stats = state["steps"], state["seen"], dict(state["stats"])
+        self._rounds, self._held = Rounds(**state["rounds"]), state["held"]
+        if not self._rounds.follows(self.settings):
+            self._rounds = Rounds.planned(self.settings, self._env_steps, self._steps, len(self._labels.pairs))
+            self._held = 0
         self._recent.clear()
         self._recent += [Segment(to_arrays(rows)) for rows in state["recent"]]
+
+    def _has_learned(self) -> bool:
+        return bool(self._stats)
 
     def _hold_round(self, rounds: int) -> None:
         """A round that cannot be held yet is tried again with the next steps."""
         settings, labels, person = self.settings, self._labels, self._person
         if person is not None:
-            earlier = min((rounds - 1) * settings.round_labels, len(labels.pairs))
+            earlier = min(self._rounds.pairs_after(rounds - 1), len(labels.pairs))
             in_hand = 0 if earlier >= settings.labels else settings.round_labels // 3  # for while the next are filmed
             person.wait_for(earlier - in_hand, self._fit)
-        count = settings.asked_by(self._steps, self._env_steps) - len(labels.pairs)
+        count = self._rounds.pairs_after(rounds) - len(labels.pairs)
         if person is not None and count > 0:
             self._recent += person.film_segments(min(2 * count, settings.recent_segments), self.rng)
         if (task.stopping and person is not None) or (count > 0 and len(self._recent) < 2):
@@ -155,7 +178,7 @@ class PreferenceRewardModel(LearnedRewardModel):
             number = labels.add(left, right)
             if not isinstance(self._teacher, Browser):
                 labels.answer(number, self._checked(self._teacher(copied(left.rows), copied(right.rows))))
-        self._rounds = rounds
+        self._held = rounds
         self._fit()
         if person is not None:
             person.show_latest()
@@ -164,12 +187,15 @@ class PreferenceRewardModel(LearnedRewardModel):
             self._recent.clear()
 
     def _queries(self, count: int) -> list[tuple[Segment, Segment]]:
-        """At random at first, and then by disagreement. Which one is on the left is always by chance."""
-        every = np.stack(np.triu_indices(len(self._recent), 1), axis=1)
-        drawn = self.rng.permuted(self.rng.permutation(every)[: count * self.settings.candidates], axis=1)
-        if self._stats:
-            drawn = most_disputed(self._returns([segment.rows for segment in self._recent]), drawn, count)
-        return [(self._recent[left], self._recent[right]) for left, right in drawn[:count]]
+        """New pairs: at random at first, and then by disagreement. Which one is on the left is always by chance."""
+        distinct, asked = {fingerprint(each.rows): each for each in self._recent}, self._labels.fingerprints()
+        names, segments = list(distinct), list(distinct.values())
+        every = self.rng.permuted(self.rng.permutation(np.stack(np.triu_indices(len(names), 1), axis=1)), axis=1)
+        new = (pair for pair in every if {names[pair[0]], names[pair[1]]} not in asked)
+        drawn = np.array(list(islice(new, count * self.settings.candidates)))
+        if self._stats and len(drawn):
+            drawn = most_disputed(self._returns([segment.rows for segment in segments]), drawn, count)
+        return [(segments[left], segments[right]) for left, right in drawn[:count]]
 
     def _fit(self) -> None:
         """Learn if the answers have changed. Each label is kept from one network, which is then tested on it."""
@@ -181,6 +207,7 @@ class PreferenceRewardModel(LearnedRewardModel):
         preference = np.array([label.preference for label in labels])
         kept_from = np.array([label.number for label in labels], int) % self.settings.ensemble_size
         if len(set(kept_from)) < 2 or (preference == 0.5).all():
+            self._stats = {}
             return
         segments = [segment for label in labels for segment in label.pair]
         changed = len(dict(answers.items() ^ (seen or {}).items())) if self._stats else len(labels)
@@ -211,15 +238,18 @@ class PreferenceRewardModel(LearnedRewardModel):
         return np.add.reduceat(rewards, np.cumsum([0, *map(row_count, segments[:-1])]))
 
     def _read_earlier_labels(self) -> None:
+        key, earlier, known = self._key("labels_from"), self._earlier, set[frozenset[bytes]]()
         for place in map(Path, self.settings.labels_from):
             folder = place / FOLDER if (place / FOLDER).is_dir() else place
-            answered = [(pair, answer) for _, pair, answer in self._earlier.stored_in(folder) if answer]
+            answered = [(pair, answer) for _, pair, answer in earlier.stored_in(folder) if answer]
             if not answered:
-                raise ConfigError(
-                    f"{self._key('labels_from')}: {place} holds no labels. Give a run that asked for some."
-                )
-            for (left, right), answer in answered:
-                self._earlier.answer(self._earlier.add(Segment(left), Segment(right)), answer)
+                raise ConfigError(f"{key}: {place} holds no labels. Give a run that asked for some.")
+            for pair, answer in answered:
+                if (name := frozenset(map(fingerprint, pair))) not in known:
+                    known.add(name)
+                    earlier.answer(earlier.add(Segment(pair[0]), Segment(pair[1])), answer)
+        if not self.settings.labels and not {"left", "right"} & {*earlier.answers.values()}:
+            raise ConfigError(f"{key}: no label there prefers one segment to another. Raise {self._key('labels')}.")
 
     def _checked(self, answer: object) -> str:
         if not isinstance(answer, str) or answer not in ANSWERS:

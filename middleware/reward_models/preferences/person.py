@@ -37,10 +37,13 @@ class Person:
     def open_page(self, labels: Labels, accuracy: Callable[[], float | None]) -> None:
         if labels.folder is None:
             raise ConfigError("The browser teacher keeps its labels in the run folder. Use task.start(cfg).")
-        labels.read_folder()
         self._labels, self._page = labels, LabellingPage(labels, self.progress, accuracy, self._port)
         task.defer(self._page.close)
         log.warning(f"Compare clips at {self._page.link}")
+
+    def warn_of_unanswered(self) -> None:
+        if count := len(self._labels.unanswered()):
+            log.warning(f"The run has ended with {count} pairs unanswered. Resume it with a higher run.env_steps.")
 
     def wait_for(self, answers: int, meanwhile: Callable[[], None]) -> None:
         """Until there are so many, or the run is told to stop."""

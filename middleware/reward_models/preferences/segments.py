@@ -1,12 +1,13 @@
 """Cutting episodes into the segments that a teacher compares."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from engine.data.batch import to_arrays
-from engine.data.columns import Columns, concatenate, row_count, select
+from engine.data.columns import Columns, concatenate, leaves, row_count, select
 from engine.data.transfers import copied
 from middleware.reward_models.streams import EpisodeStates
 
@@ -16,6 +17,12 @@ COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 class Segment(NamedTuple):
     rows: Columns
     clip: bytes | None = None  # an animated WebP
+
+
+def fingerprint(rows: Columns) -> bytes:
+    """Equal for segments with the same steps."""
+    steps = sorted(leaves({name: rows[name] for name in ("obs", "action", "next_obs")}), key=lambda leaf: leaf[0])
+    return hashlib.sha256(b"".join(column.tobytes() for _, column in steps)).digest()
 
 
 class SegmentCutter:

@@ -104,7 +104,7 @@ class LabellingPage:
 
     def _state(self, request: Request, status: int = 200) -> Response:
         waiting, answers = self._labels.unanswered(), self._labels.answers
-        state = {"pair": min(waiting, default=None), "last": max(answers, default=None), "accuracy": self._accuracy()}
+        state = {"pair": min(waiting, default=None), "last": self._labels.last_answered, "accuracy": self._accuracy()}
         state |= {"labels": len(answers), "is_waiting": len(answers) < self._progress.needed, **asdict(self._progress)}
         return Response(json.dumps(state), status, mimetype="application/json")
 

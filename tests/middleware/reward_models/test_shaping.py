@@ -58,7 +58,7 @@ def unbounded(obs):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ([], "reward_model.potential: Field required"),
+        ([], "shaping needs `potential`"),
         ([f"reward_model.potential={__name__}:wide"], r"one number for each \(got shape \[\d+, 4\]"),
         ([f"reward_model.potential={__name__}:tens", "reward_model.potential.kwargs.scal=1"], "Did you mean"),
         ([f"reward_model.potential={__name__}:tens", "policy.bonus_head={}"], "spoils shaping"),

@@ -1,5 +1,6 @@
 """Adversarial inverse RL (Fu 2018): a discriminator whose form parts the reward from the shaping that goes with it."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, cast
@@ -26,10 +27,19 @@ from policies.core.contract import Policy
 _COLUMNS = ("obs", "action", "next_obs", "terminated")
 
 
+class CompressingNetwork(InputNetwork):
+    """It reads logarithms of its inputs' sizes. With inputs that were clipped, the reward would be flat far away."""
+
+    def forward(self, features: Any) -> Tensor:
+        vector = features["vector"]
+        return super().forward({**features, "vector": vector.sign() * vector.abs().log1p()})
+
+
 class AirlRewardModel(Demonstrated):
     """The logit is g + discount * h(s') - h(s) - log π(a|s). It pays g alone, which holds under other dynamics."""
 
     name = "airl"
+    clip = math.inf
     ending_bias = "has an arbitrary zero, so it may pay for ending an episode, or for not ending it"
 
     def __init__(self, cfg: Mapping[str, Any], envs: Envs | Dataset, policy: Policy | None = None) -> None:
@@ -41,8 +51,8 @@ class AirlRewardModel(Demonstrated):
     def make_networks(self) -> dict[str, nn.Module]:
         sizes = [*self.settings.hidden_sizes, 1]
         return {
-            "reward": InputNetwork(self._inputs, sizes),
-            "potential": InputNetwork(self._states, sizes),
+            "reward": CompressingNetwork(self._inputs, sizes),
+            "potential": CompressingNetwork(self._states, sizes),
         }
 
     def prepare(self) -> None:

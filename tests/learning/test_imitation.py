@@ -67,7 +67,7 @@ def test_gail_survives_as_the_expert_does_even_if_that_sometimes_fell(falls):
         parts = [played(gym.make("CartPole-v1"), 10, lambda obs: int(obs @ [0.1, 0.3, 3, 1] > 0), seed)]
         parts += [played(gym.make("CartPole-v1"), falls, seed=seed)] if falls else []
         data = saved({key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
-        settings = "reward_model.type=gail", "env.num_envs=8", "run.env_steps=60_000", "eval.episodes=20"
+        settings = "reward_model.type=gail", "env.num_envs=8", "run.env_steps=200_000", "eval.episodes=20"
         steady = "reward_model.gradient_penalty=0.1", "policy.learn.learning_rate=[[0, 1e-3], [100%, 1e-5]]"
         return train("ppo", seed, *settings, *SHORT_PPO, *steady, data=data).eval_return
 

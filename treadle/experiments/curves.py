@@ -16,7 +16,7 @@ from engine.config.documents import read_yaml
 from engine.data.columns import leaves
 from engine.errors import ConfigError, did_you_mean
 
-RETURN = "eval/return"
+RETURN, TRAINING_RETURN = "eval/return", "collect/return"
 _MOST_POINTS = 200
 _RESAMPLES = 2_000
 # These do not change what is learned.
@@ -102,9 +102,10 @@ def curves(groups: Mapping[str, Sequence[Path]], metric: str = RETURN) -> dict[s
 
 
 def learned_returns(run_dirs: Sequence[Path]) -> list[str]:
-    """The names under which these runs logged a reward model's own return."""
+    """The metrics of any reward models' own returns, after that of the true return of the same episodes."""
     logged = {name for run_dir in run_dirs for row in _rows(run_dir) for name in row}
-    return sorted(name for name in logged if re.fullmatch("reward/[^/]+/return", name))
+    learned = sorted(name for name in logged if re.fullmatch("reward/[^/]+/return", name))
+    return [TRAINING_RETURN, *learned] if learned else []
 
 
 def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:

@@ -11,7 +11,7 @@ import numpy as np
 import plotille
 
 from engine.notices import log
-from treadle.experiments.curves import RETURN, Curve
+from treadle.experiments.curves import RETURN, TRAINING_RETURN, Curve
 from treadle.outputs import save
 
 FORMATS = (".png", ".svg")
@@ -62,7 +62,7 @@ def draw(curves: Curves, path: Path, metric: str = RETURN, learned: Mapping[str,
 
 
 def learned_title(metric: str) -> str:
-    return f"Learned return ({metric.split('/')[1]})"
+    return "True return in training" if metric == TRAINING_RETURN else f"Learned return ({metric.split('/')[1]})"
 
 
 def as_text(curves: Curves, width: int) -> str:

@@ -140,8 +140,12 @@ def test_a_curve_takes_less_memory_than_its_metrics_file():
 def test_a_learned_return_gets_a_panel_under_the_true_one():
     made_run("all/plain")
     with (made_run("all/taught", config="reward_model: {type: gail}") / "metrics.jsonl").open("a") as file:
-        file.write(json.dumps({"env_step": 30, "reward/gail/return": 77}))
+        file.write(json.dumps({"env_step": 30, "reward/gail/return": 77, "collect/return": 5}))
     true, learned = plot("all", "--terminal", "--out", "both.svg").split("Learned return (gail):")
-    assert ("ends at 2 " in true, "ends at 77 " in learned, "no data" in learned) == (True, True, True)
-    assert all(title in Path("both.svg").read_text() for title in ("True return", "Learned return (gail)"))
+    assert ("ends at 2 " in true and "ends at 5 " in true, "ends at 77 " in learned, "no data" in learned) == (
+        True,
+        True,
+        True,
+    )
+    assert all(title in Path("both.svg").read_text() for title in ("True return in training", "Learned return (gail)"))
     assert "Learned" not in plot("all/plain", "--terminal")

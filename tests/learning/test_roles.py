@@ -48,6 +48,7 @@ def test_vtrace_corrects_for_collector_processes_that_lag_for_ever(preset):
 
 def tightrope_return(seed, ladder=7):
     settings = ("run.env_steps=40_000", "policy.discount_factor=0.5", "policy.model.hidden_sizes=[64]")
+    settings += ("policy.explore.epsilon=0.4", "policy.nstep=3", "policy.learn.target_period=500")
     return train("apex-dqn", seed, *settings, f"policy.epsilon_ladder={ladder}", env=Tightrope).eval_return
 
 

@@ -67,7 +67,7 @@ def test_lockstep_runs_repeat_bit_for_bit(settings):
     assert first.updates > 10
     if settings[0] == "apex-dqn":
         last = rows_of(first.run_dir)[0]
-        assert [last[f"roles/collector-{index}/epsilon"] for index in (0, 1)] == pytest.approx([0.4, 0.4**8])
+        assert [last[f"roles/collector-{index}/epsilon"] for index in (0, 1)] == pytest.approx([0.7, 0.7**8])
 
 
 def test_a_script_runs_in_roles_with_one_display_and_one_run_folder(tmp_path):

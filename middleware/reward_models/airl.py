@@ -92,10 +92,8 @@ class AirlRewardModel(Demonstrated):
         own = join_rows([rows, take_rows(self._earlier.rows(), self._draw(len(self._earlier), count))])
         expert = take_rows(self._steps, self._draw(row_count(self._steps), 2 * count))
         sides = self.on_device(Columns(expert=expert, own=take_rows(own, self.rng.permutation(2 * count))))
-        pairs = Columns(
-            {name: Columns(self._read(each), log_prob=self._log_prob(each)) for name, each in sides.items()}
-        )
-        return self._learn(self._minibatches(self._placed(pairs)))
+        pairs = {name: Columns(self._read(each), log_prob=self._log_prob(each)) for name, each in sides.items()}
+        return self._learn(self._minibatches(self._placed(Columns(pairs))))
 
     def saved_parts(self) -> dict[str, Any]:
         return {**super().saved_parts(), "states": self._states.moments, "earlier": self._earlier}

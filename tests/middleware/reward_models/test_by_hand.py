@@ -240,7 +240,9 @@ def test_guided_cost_pays_minus_the_cost_and_the_entropy_and_learns_from_whole_e
 
 
 def test_airls_logit_is_the_shaped_reward_less_the_log_probability_and_it_pays_the_reward_alone():
-    """With g = 2s' and h = s, a step from 1 to 3 has f = 6 + 3/2 - 1, or 6 - 1 if it terminates."""
+    """The networks read 1 as ln 2, and 3 as twice that. In those units, with g = 2s' and h = s, a step from 1 to 3 has
+    f = 4 + 2/2 - 1, or 4 - 1 if it terminates.
+    """
     chosen = {"type": "airl", "hidden_sizes": [], "gradient_penalty": 0}
     cfg = load_config("ppo", "policy.discount_factor=0.5", reward_model=chosen, data="data.npz")
     policy = PPOPolicy(LINE, TWO, cfg.policy, seed=0, compile=False)
@@ -252,7 +254,7 @@ def test_airls_logit_is_the_shaped_reward_less_the_log_probability_and_it_pays_t
     set_line(airl.networks.reward, 2)
     set_line(airl.networks.potential, 1)
     own = Columns(steps([1, 1], actions=[0, 1], ends=[1]), next_obs=np.float32([[3], [3]]), behaviour=np.zeros((2, 2)))
-    assert airl.estimate(own).tolist() == pytest.approx([6, 6])
+    assert airl.estimate(own).tolist() == pytest.approx([4 * LN2] * 2)
     airl._draw = lambda count, size: np.arange(size) % 2  # the expert's two steps have f = -2 - 1/2 + 1, and 2 - 1
-    expert, ours = np.array([-1.5, 1]) - math.log(0.25), np.array([6.5, 5]) - np.log([0.25, 0.75])
+    expert, ours = LN2 * np.array([-1.5, 1]) - math.log(0.25), LN2 * np.array([4, 3]) - np.log([0.25, 0.75])
     assert airl.update(own)["loss"] == pytest.approx((np.logaddexp(0, -expert) + np.logaddexp(0, ours)).mean())

@@ -139,7 +139,7 @@ def test_pictures_that_make_no_film_are_refused(shape, message, monkeypatch):
 
 def test_an_environment_that_cannot_draw_says_so():
     with pytest.raises(ConfigError, match="takes no render_mode"):
-        filmed(trained("dqn", "env.id=treadle.envs:Lock"))
+        filmed(trained("dqn", "env.id=tests.helpers:Counter"))
 
 
 @slow

@@ -223,6 +223,15 @@ def test_labels_that_cannot_be_used_are_named(labelled, damage, settings, messag
     assert not list(Path("runs").glob("*/checkpoints"))
 
 
+def test_labels_of_format_1_are_read():
+    stored = {"labels": 0, "labels_from": Path(__file__).with_name("format-1")}
+    run = taught("env.id=Pendulum-v1", "env.kwargs=null", "run.env_steps=40", reward_model=stored)
+    earlier = checkpoint.load(checkpoint.latest(Path(run.run_dir)))["parts"]["reward_model"]["earlier"]
+    assert [segment["obs"].shape for pair in earlier["pairs"].values() for segment in pair] == [(50, 3)] * 6
+    assert len(earlier["answers"]) == 3
+    assert last_logged(run.run_dir, "reward/preferences/loss") > 0
+
+
 def test_a_run_that_is_too_short_for_its_labels_says_so(said):
     taught("reward_model.round_steps=100")
     assert any(said("will end after 6 of reward_model.labels=12"))

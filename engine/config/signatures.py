@@ -99,7 +99,7 @@ class Keywords:
 
     def _wrong(self, name: str, problem: str, value: object) -> ConfigError:
         shown = self.parameters[name]
-        if "Annotated[" in str(shown):  # whose checks would print as objects
+        if "Annotated[" in str(self._annotation(shown)):  # whose checks would print as objects
             shown = shown.replace(annotation=Parameter.empty)
         return ConfigError(
             f"{self._key}.kwargs.{name}: {problem.removeprefix('Input ')} (got {reprlib.repr(value)}). "

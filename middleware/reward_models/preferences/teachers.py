@@ -1,17 +1,22 @@
-"""Who says which of two segments is the better. No torch, so that mistakes in a config show at once."""
+"""Who says which of two segments is the better. No torch or NumPy, so that mistakes in a config show at once."""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
 from engine.config.parts import Kind, Part
 from engine.config.types import Fraction, Natural, NonNegative, Number, Positive
-from engine.data.columns import Columns
 from engine.errors import ConfigError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from engine.data.columns import Columns
 
 PREFERENCES = {"left": 0.0, "right": 1.0, "equal": 0.5}  # the chance that the right segment is the better
 ANSWERS = (*PREFERENCES, "skip")
@@ -41,7 +46,9 @@ def scripted(
     if abs(returns[0] - returns[1]) <= tie_within:
         return "equal"
     # A forgetful teacher weighs a segment's last steps most.
-    first, second = (each.reward[::-1] @ discount_factor ** np.arange(len(each.reward)) for each in (left, right))
+    first, second = (
+        each.reward[::-1] @ [discount_factor**age for age in range(len(each.reward))] for each in (left, right)
+    )
     doubt = 0 if rationality is None else rng.logistic(scale=1 / rationality)
     return "right" if (second - first > doubt) != (rng.random() < mistakes) else "left"
 

@@ -151,9 +151,8 @@ class _RewardEstimator:
                 bonus[rows] += part
             reward[rows] += part
             ctx.log(f"reward/{each.name}", part.sum() / len(part))
-            if (each.replaces or each.is_audited) and (
-                fit := correlation(part, columns["env_reward"][rows])
-            ) is not None:
+            fit = correlation(part, columns["env_reward"][rows]) if each.replaces or each.is_audited else None
+            if fit is not None:
                 ctx.log(f"reward/{each.name}/correlation", fit)
             stats = each.update(batch_for(each, "update")) if hasattr(each.model, "update") else {}
             for stat, value in stats.items():

@@ -12,7 +12,7 @@ from engine.config.data_settings import Location
 from engine.config.parts import Kind, Part
 from engine.config.types import Count, Fraction, Natural, NonNegative, Positive, Scheduled, Settings
 from engine.errors import ConfigError, did_you_mean
-from middleware.reward_models.preferences.teachers import make_teacher
+from middleware.reward_models.preferences.teachers import TEACHERS, make_teacher
 from policies.core.settings import is_schedule
 
 _Share = Annotated[Fraction, Field(gt=0, lt=1)]
@@ -287,7 +287,8 @@ class PreferenceSettings(_Online, _NetworkSettings):
         return self
 
     def check_parts(self) -> None:
-        make_teacher(self.teacher, f"{self._path}.teacher", None)
+        if _is_at_hand(TEACHERS, self.teacher):
+            make_teacher(self.teacher, f"{self._path}.teacher", None)
 
     def shortened(self) -> dict[str, Any]:
         unattended = {"teacher": "scripted"} if self.teacher.type == "browser" else {}
@@ -307,7 +308,17 @@ class ShapingSettings(RewardModelSettings):
 
     def check_parts(self) -> None:
         key = f"{self._path}.potential"
-        POTENTIALS.arguments(POTENTIALS.find(self.potential.type, key), self.potential.kwargs, key, {})
+        if _is_at_hand(POTENTIALS, self.potential):
+            POTENTIALS.arguments(POTENTIALS.find(self.potential.type, key), self.potential.kwargs, key, {})
+
+
+def _is_at_hand(kind: Kind, part: Part) -> bool:
+    """An agent is loaded without the script that taught it. Making the model says what is wrong with a name."""
+    try:
+        kind.find(part.type, "reward_model")
+    except ConfigError:
+        return False
+    return True
 
 
 BUILT_IN: dict[str, type[RewardModelSettings]] = {

@@ -128,6 +128,14 @@ def test_it_resumes_exactly_with_the_same_labels_on_disk(settings):
     assert len(answers_in("stopped")) == 12
 
 
+def test_its_agent_loads_where_the_teacher_cannot_be_imported(monkeypatch):
+    run = taught(reward_model={"teacher": lambda left, right: "left"})
+    monkeypatch.setattr("engine.config.imports._registered", {})
+    assert treadle.load(run.run_dir).act(np.zeros(2, np.float32)).shape == (2,)
+    with pytest.raises(ConfigError, match="reward_model.teacher: .* cannot be imported"):
+        resume(run.run_dir, "run.env_steps=300")
+
+
 def test_a_resumed_run_may_ask_for_more():
     taught(out="run")
     given = answers_in("run")

@@ -50,6 +50,7 @@ def audited(places, rewards, drift=0):
 def test_the_learned_return_is_logged_and_the_warning_comes_once(said):
     logged = audited(places=[0, 1, 2, 3], rewards=[0, 1, 0.5, 0])
     assert [each["reward/Places/return"][0] for each in logged] == pytest.approx([0, 100, 200, 300], abs=3)
+    assert all(-0.2 < each["reward/Places/correlation"][0] < 0.2 for each in logged)  # within a batch, both are noise
     assert said(WARNING) == said("Since step 2,000") == [True]
 
 

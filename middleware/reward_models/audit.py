@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.data.batch import to_arrays
 from engine.data.columns import Columns, merge_axes, take
+from engine.data.layouts import valid_of
 from engine.data.transfers import to_host
 from engine.notices import log
 from engine.runner.context import Context
@@ -58,7 +59,7 @@ class RewardAudit:
         self._length += sum(ctx.metrics.get("collect/length", ()))
         if ctx.env_step - self._start >= self._steps and len(self._returns) >= _FEWEST_EPISODES:
             rows, length = to_host(self._sample.rows()), self._length / len(self._returns)
-            if len(valid := np.flatnonzero(rows.valid)) > 1:
+            if len(valid := np.flatnonzero(valid_of(rows))) > 1:
                 self._judge(ctx, _Period(ctx.env_step, np.array(self._returns), length, take(rows, valid)), models)
             self._start, self._sample, self._returns, self._length = ctx.env_step, EvenSample(_ROWS), [], 0.0
 

@@ -103,15 +103,18 @@ def curves(groups: Mapping[str, Sequence[Path]], metric: str = RETURN) -> dict[s
 
 def learned_returns(run_dirs: Sequence[Path]) -> list[str]:
     """The metrics of any reward models' own returns, after that of the true return of the same episodes."""
-    logged = {name for run_dir in run_dirs for row in _rows(run_dir) for name in row}
-    learned = sorted(name for name in logged if re.fullmatch("reward/[^/]+/return", name))
+    learned = [name for name in _logged(run_dirs) if re.fullmatch("reward/[^/]+/return", name)]
     return [TRAINING_RETURN, *learned] if learned else []
 
 
 def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:
-    logged = sorted({name for run_dir in run_dirs for row in _rows(run_dir) for name in row})
+    logged = _logged(run_dirs)
     choices = f" Choose --metric among: {', '.join(logged)}." if logged else ""
     return ConfigError(f"No run has logged '{metric}'.{did_you_mean(metric, logged)}{choices}")
+
+
+def _logged(run_dirs: Sequence[Path]) -> list[str]:
+    return sorted({name for run_dir in run_dirs for row in _rows(run_dir) for name in row})
 
 
 def _decisive(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:

@@ -10,8 +10,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from engine.config.documents import read_yaml, to_yaml
 from engine.config.saved import differences
 from engine.errors import ConfigError, TreadleError
@@ -42,6 +40,8 @@ def create_run_folder(out: Path | None, name: str, cfg: Mapping[str, Any] | None
 
 def lock_run_folder(run_dir: Path, defer: Defer) -> None:
     """The system drops the lock when this process ends, in whatever way."""
+    from filelock import FileLock, Timeout  # slow to load, and reading a config needs no lock
+
     lock = FileLock(run_dir / _LOCK_FILE, timeout=0)
     try:
         lock.acquire()

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from engine.config.types import Count, Positive, Scheduled, Settings
-from policies.core.settings import Algorithms, CollectSettings, PolicySettings, TrainsOn
+from policies.core.settings import CollectSettings, PolicySettings, TrainsOn
 
 
 class BanditSettings(PolicySettings):
@@ -31,6 +31,3 @@ class BanditSettings(PolicySettings):
 
     def updates_per_step(self, num_envs: int) -> float:
         return 1 / (self.collect.steps_per_env * num_envs)
-
-
-BUILT_IN: Algorithms = {"lin-ucb": ("LinUCBPolicy", BanditSettings), "lin-ts": ("LinTSPolicy", BanditSettings)}

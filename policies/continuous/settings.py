@@ -16,7 +16,6 @@ from engine.config.types import (
     Settings,
 )
 from policies.core.settings import (
-    Algorithms,
     DatasetLearnSettings,
     LearnSettings,
     NormalizeSettings,
@@ -307,17 +306,3 @@ def _check_start(learn: Settings, name: str, switch: str) -> None:
             f"learn.{name} is where the tuning starts, so it should be one number above 0. "
             f"To fix or schedule it, set policy.{switch}=false"
         )
-
-
-BUILT_IN: Algorithms = {
-    "ddpg": ("DDPGPolicy", DDPGSettings),
-    "td3": ("TD3Policy", TD3Settings),
-    "td3-vae": ("TD3VAEPolicy", TD3VAESettings),
-    "sac": ("SACPolicy", SACSettings),
-    "tqc": ("TQCPolicy", TQCSettings),
-    "crossq": ("CrossQPolicy", CrossQSettings),
-    "droq": ("DroQPolicy", DroQSettings),
-    "simba": ("SimBaPolicy", SimBaSettings),
-    "td7": ("TD7Policy", TD7Settings),
-    "cql": ("CQLPolicy", CQLSettings),
-}

@@ -198,7 +198,6 @@ class OfflineSettings(DatasetSettings):
     learn: DatasetLearnSettings = DatasetLearnSettings()
 
 
-Algorithms = dict[str, tuple[str, type[PolicySettings]]]  # by policy.type: the policy's name, and its settings
 BY_DATA: dict[TrainsOn, type[PolicySettings]] = {
     "fragments": OnPolicySettings,
     "episodes": OnPolicySettings,

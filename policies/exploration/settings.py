@@ -2,7 +2,6 @@
 
 from engine.config.types import Count, Positive
 from policies.continuous.settings import SACSettings
-from policies.core.settings import Algorithms
 from policies.on_policy.settings import PPOSettings
 
 
@@ -22,9 +21,3 @@ class PPOGSDESettings(PPOSettings):
 
     noise_period: Count = 16
     model: Model = Model()
-
-
-BUILT_IN: Algorithms = {
-    "sac-gsde": ("SACGSDEPolicy", SACGSDESettings),
-    "ppo-gsde": ("PPOGSDEPolicy", PPOGSDESettings),
-}

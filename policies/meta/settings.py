@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from engine.config.types import Count, Natural, NonNegative, Positive, Scheduled, Settings
-from policies.core.settings import Algorithms, LearnSettings, PolicySettings, TrainsOn
+from policies.core.settings import LearnSettings, PolicySettings, TrainsOn
 from policies.on_policy.settings import KLPenaltySettings
 
 
@@ -76,6 +76,3 @@ class MBMPOSettings(MetaSettings):
 
     def updates_per_step(self, num_envs: int) -> float:
         return self.learn.updates_per_step * self.learn.epochs
-
-
-BUILT_IN: Algorithms = {"maml": ("MAMLPolicy", MAMLSettings), "mb-mpo": ("MBMPOPolicy", MBMPOSettings)}

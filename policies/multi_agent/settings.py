@@ -6,7 +6,6 @@ from pydantic import field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Positive, Scheduled, ScheduledFraction, Settings
 from policies.core.settings import (
-    Algorithms,
     CollectSettings,
     LearnSettings,
     NormalizeSettings,
@@ -176,15 +175,3 @@ class MOAIMPALASettings(_ModelsOthers, IMPALASettings):  # type: ignore[misc]
         pass
 
     learn: Learn = Learn()
-
-
-BUILT_IN: Algorithms = {
-    "ca2c": ("CA2CPolicy", CA2CSettings),
-    "mappo": ("MAPPOPolicy", MAPPOSettings),
-    "networked-pg": ("NetworkedPGPolicy", NetworkedPGSettings),
-    "vdn": ("VDNPolicy", VDNSettings),
-    "qmix": ("QMIXPolicy", QMIXSettings),
-    "moa-a3c": ("MOAA3CPolicy", MOAA3CSettings),
-    "moa-ppo": ("MOAPPOPolicy", MOAPPOSettings),
-    "moa-impala": ("MOAIMPALAPolicy", MOAIMPALASettings),
-}

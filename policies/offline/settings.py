@@ -7,7 +7,6 @@ from pydantic import Field
 from engine.config.types import Count, Fraction, NonNegative, Positive, Scheduled, Settings
 from policies.continuous.settings import CriticCountSettings, CriticLearnSettings, CriticModelSettings
 from policies.core.settings import (
-    Algorithms,
     DatasetLearnSettings,
     DatasetSettings,
     LearnSettings,
@@ -84,11 +83,3 @@ class IQLSettings(CriticCountSettings, OfflineSettings):
     twin: bool = True
     model: Model = Model()
     learn: Learn = Learn()
-
-
-BUILT_IN: Algorithms = {
-    "bc": ("BCPolicy", BCSettings),
-    "marwil": ("MARWILPolicy", MARWILSettings),
-    "td3-bc": ("TD3BCPolicy", TD3BCSettings),
-    "iql": ("IQLPolicy", IQLSettings),
-}

@@ -14,7 +14,6 @@ from engine.config.types import (
 )
 from policies.core.settings import (
     ActorCriticNormalizeSettings,
-    Algorithms,
     CollectSettings,
     LearnSettings,
     OnPolicyLearnSettings,
@@ -176,13 +175,3 @@ class APPOSettings(IMPALASettings):
         target_tau: Fraction = 1.0
 
     learn: Learn = Learn()
-
-
-BUILT_IN: Algorithms = {
-    "pg": ("PGPolicy", PGSettings),
-    "ppo": ("PPOPolicy", PPOSettings),
-    "a2c": ("A2CPolicy", A2CSettings),
-    "a3c": ("A3CPolicy", A3CSettings),
-    "impala": ("IMPALAPolicy", IMPALASettings),
-    "appo": ("APPOPolicy", APPOSettings),
-}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from engine.config.types import Count, Fraction, Natural, Number, Positive, Scheduled, ScheduledFraction, Settings
-from policies.core.settings import Algorithms, OffPolicySettings, OnPolicySettings, ReplayLearnSettings
+from policies.core.settings import OffPolicySettings, OnPolicySettings, ReplayLearnSettings
 from policies.execution.settings import OptimizerSettings
 from policies.networks.settings import Activation, MemoryModelSettings, ModelSettings, Norm
 
@@ -141,12 +141,3 @@ class PQNSettings(OnPolicySettings):
     collect: Collect = Collect()
     explore: Explore = Explore()
     learn: Learn = Learn()
-
-
-BUILT_IN: Algorithms = {
-    "simple-q": ("SimpleQPolicy", SimpleQSettings),
-    "dqn": ("DQNPolicy", DQNSettings),
-    "r2d2": ("R2D2Policy", R2D2Settings),
-    "ngu": ("NGUPolicy", NGUSettings),
-    "pqn": ("PQNPolicy", PQNSettings),
-}

@@ -10,7 +10,7 @@ from engine.config.parts import Kind
 from engine.config.schema import setting
 from engine.errors import ConfigError
 from engine.notices import log
-from policies.algorithms import BUILT_IN
+from policies.algorithms import BUILT_IN, POLICY_NAMES
 from policies.core.settings import PolicySettings, TrainsOn
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 POLICIES = Kind(
     "algorithm",
     "treadle.policies",
-    {name: f"policies:{policy}" for name, (policy, _) in BUILT_IN.items()},
+    {name: f"policies:{policy}" for name, policy in POLICY_NAMES.items()},
     members=(("compute_actions",),),
 )
 _UNPLACED = "policies.built:"  # older runs name every class from build_policy so, wherever it was made
@@ -59,7 +59,7 @@ def named_policy(
 def _unplaced_policy(kind: str) -> object:
     name = kind.removeprefix(_UNPLACED)
     own = "pass the class again: policy=NAME from Python, or policy.type=module:NAME"
-    if name not in [each for each, _ in BUILT_IN.values()]:
+    if name not in POLICY_NAMES.values():
         raise ConfigError(f"policy.type: {kind} does not say which module has that policy. To open the run, {own}.")
     log.warning(f"{kind} is taken to be Treadle's own {name}. If the run trained a variant of that name, {own}.")
     return getattr(policies, name)

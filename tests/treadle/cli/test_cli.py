@@ -86,3 +86,9 @@ def test_a_users_file_with_one_of_our_names_is_pointed_out(tmp_path):
     for done in (by_module, *(treadle("train", "ppo", f"env.id={name}:Mine") for name in ("engine", "my_env"))):
         assert (done.returncode, "Traceback" in done.stderr) == (2, False)
         assert "engine.py has the same name as Treadle's package 'engine'" in done.stderr
+
+
+def test_a_mistake_is_found_without_the_settings_of_other_algorithms():
+    script = "import sys, treadle; treadle.load_config('ppo'); print(*sys.modules)"
+    loaded = treadle(script, command=(sys.executable, "-c")).stdout.split()
+    assert [name in loaded for name in ("policies.on_policy.settings", "policies.continuous.settings")] == [True, False]

@@ -10,6 +10,8 @@ from engine.config.types import Count, Settings
 _as_list = BeforeValidator(lambda given: [] if given is None else [given] if _is_one(given) else given)
 _Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
 
+FramePadding = Literal["first", "zeros"]  # what stands for the frames before an episode's first
+
 _NOT_FOR_TYPE = {
     "pettingzoo": ("subprocess", "frame_stack", "info_keys"),
     "tensor": ("subprocess", "wrappers", "mask_from_info", "info_keys"),
@@ -53,7 +55,14 @@ class EvalEnvSettings(Settings):
 
 
 class EnvSettings(Settings):
-    fixed_on_resume = ("env.type", "env.num_envs", "env.frame_stack", "env.mask_from_info", "env.mask_from_method")
+    fixed_on_resume = (
+        "env.type",
+        "env.num_envs",
+        "env.frame_stack",
+        "env.frame_padding",
+        "env.mask_from_info",
+        "env.mask_from_method",
+    )
 
     type: Literal["gymnasium", "envpool", "pettingzoo", "tensor"] = "gymnasium"
     id: str | None = "CartPole-v1"  # an offline run has none unless it is given
@@ -62,6 +71,7 @@ class EnvSettings(Settings):
     kwargs: _Kwargs = {}  # noqa: RUF012
     wrappers: Annotated[list[WrapperSettings], _as_list] = []  # noqa: RUF012
     frame_stack: Count = 1
+    frame_padding: FramePadding = "first"
     mask_from_info: bool = True
     mask_from_method: bool = True
     info_keys: Annotated[list[str], _as_list] = []  # noqa: RUF012
@@ -88,6 +98,12 @@ class EnvSettings(Settings):
                 raise ValueError("subprocess cannot apply to EnvPool, which has its own threads. Unset it")
             if name := min(self.kwargs.keys() & {"seed", "env_seed", "num_envs", "batch_size"}, default=None):
                 raise ValueError(f"kwargs.{name} is set for EnvPool from seed and env.num_envs. Unset it")
+        return self
+
+    @model_validator(mode="after")
+    def _padding_has_a_stack(self) -> Self:
+        if self.frame_padding != "first" and self.frame_stack == 1:
+            raise ValueError("frame_padding has no effect unless env.frame_stack is over 1. Set it to first")
         return self
 
     @model_validator(mode="after")

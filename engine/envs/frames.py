@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from engine.config.env_settings import FramePadding
 from engine.data.columns import Columns, map_columns, put, select
 from engine.envs.masks import MASK
 from engine.envs.spaces import parts_of
@@ -50,31 +51,42 @@ def frame_space(stacked: spaces.Space) -> spaces.Space:
     return _map_space(unstack, stacked)
 
 
-def first_frames(obs: Any, frames: int) -> Any:
-    """The stacks that episodes begin with: a batch of first observations, each repeated."""
-    return _map_parts(lambda part, _: part[:, None].repeat(frames, axis=1), obs, obs)
+def first_frames(obs: Any, frames: int, padding: FramePadding = "first") -> Any:
+    """The stacks that episodes begin with: a batch of first observations, each repeated or after zeros."""
+
+    def padded(part: np.ndarray, _: np.ndarray) -> np.ndarray:
+        stacks = part[:, None].repeat(frames, axis=1)
+        if padding == "zeros":
+            stacks[:, :-1] = 0
+        return stacks
+
+    return _map_parts(padded, obs, obs)
 
 
 def next_frames(stacks: Any, obs: Any) -> Any:
     return _map_parts(lambda part, older: np.concatenate([older[:, 1:], part[:, None]], axis=1), obs, stacks)
 
 
-def stacked_step(step: Step, stacks: Any, frames: int) -> Step:
+def stacked_step(step: Step, stacks: Any, frames: int, padding: FramePadding = "first") -> Step:
     """`step` with stacks for observations, given those that were acted on."""
     obs = next_obs = next_frames(stacks, step.next_obs)
     if (starting := step.starting()).any():
         obs = map_columns(np.copy, next_obs)
-        put(obs, starting, first_frames(select(step.obs, starting), frames))
+        put(obs, starting, first_frames(select(step.obs, starting), frames, padding))
     return step._replace(obs=obs, next_obs=next_obs)
 
 
-def stacked_tensor_step(outcome: Columns, stacks: Any, if_starting: Callable[[Tensor, Tensor], Tensor]) -> Columns:
+def stacked_tensor_step(
+    outcome: Columns, stacks: Any, if_starting: Callable[[Tensor, Tensor], Tensor], padding: FramePadding = "first"
+) -> Columns:
     """`stacked_step` for tensors. `if_starting` takes its first argument's rows for the episodes that start."""
 
     def following(part: Tensor, older: Tensor) -> Tensor:
         return torch.cat([older[:, 1:], part[:, None]], dim=1)
 
     def to_act_on(part: Tensor, stacked: Tensor) -> Tensor:
+        if padding == "zeros":
+            return if_starting(following(part, torch.zeros_like(stacked)), stacked)
         return if_starting(part[:, None].expand_as(stacked), stacked)
 
     next_obs = _map_parts(following, outcome["next_obs"], stacks)

@@ -81,7 +81,7 @@ class Envs:
         else:
             self.num_envs = count
             self.own_observation_space, self.action_space = example.observation_space, example.action_space
-        self.frames = settings.frame_stack
+        self.frames, self.frame_padding = settings.frame_stack, settings.frame_padding
         self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
         use, self.name = "Evaluation" if evaluation else "Training", type(self._inner).__name__
         self._finite = FiniteCheck([f"{use} environment {index} ({self.name})" for index in range(self.num_envs)])
@@ -153,7 +153,7 @@ class Envs:
         self.check_categories(obs)
         if (masks := self._infos.masks) is not None:
             obs = self._with_mask(obs, masks.to_act_on)
-        self.obs = obs if self.frames == 1 else first_frames(obs, self.frames)
+        self.obs = obs if self.frames == 1 else first_frames(obs, self.frames, self.frame_padding)
         return self.obs
 
     def step(self, actions: np.ndarray) -> Step:
@@ -170,7 +170,7 @@ class Envs:
             next_obs = self._with_mask(step.next_obs, masks.after_step)
             step = step._replace(next_obs=next_obs, obs=self._with_mask(step.obs, masks.to_act_on))
         if self.frames > 1:
-            step = stacked_step(step, self.obs, self.frames)
+            step = stacked_step(step, self.obs, self.frames, self.frame_padding)
         self.obs = step.obs
         return step
 

@@ -174,7 +174,7 @@ class TensorRollout(Rollout):
             starting = outcome["terminated"] | outcome["truncated"]
             starting = starting | ~outcome["valid"] if "valid" in outcome else starting
             if self._envs.frames > 1:
-                outcome = stacked_tensor_step(outcome, obs, partial(where_rows, starting))
+                outcome = stacked_tensor_step(outcome, obs, partial(where_rows, starting), self._envs.frame_padding)
             if memory:
                 extras["state_in"] = memory["state"]
                 later = Columns(state=state, prev_action=action, prev_reward=outcome["reward"])

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # What shapes a built-in network.
 LAYER_KEYS = ("model.encoder", "model.hidden_sizes", "model.activation", "model.norm", "model.init")
 MEMORY_KEYS = ("model.memory", "model.memory_size")
-NETWORK_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "model.initial_std")
+NETWORK_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "model.initial_std", "model.share_encoder")
 
 
 def refuse_unused(policy: BuiltPolicy, keys: Collection[str], because: str) -> None:

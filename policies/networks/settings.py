@@ -151,7 +151,10 @@ class MemoryModelSettings(ModelSettings):
 
 
 class ActorCriticModelSettings(MemoryModelSettings, ValueModelSettings):
+    newer_keys: ClassVar[tuple[str, ...]] = ("share_encoder",)
+
     initial_std: Positive = 1.0  # in half ranges of the action
+    share_encoder: bool = True  # if false, the critic has one of its own, and so shares nothing with the actor
 
     @model_validator(mode="after")
     def _critic_has_layers_of_its_own(self) -> Self:
@@ -161,4 +164,6 @@ class ActorCriticModelSettings(MemoryModelSettings, ValueModelSettings):
                 "critic_hidden_sizes has no effect beside a memory, where actor and critic share every dense layer. "
                 "Unset it"
             )
+        if self.memory != "none" and not self.built_in.share_encoder:
+            raise ValueError("share_encoder=false cannot work beside a memory, which actor and critic share. Unset it")
         return self

@@ -7,7 +7,8 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
-from policies.networks.encoders import encoder_and_sizes, has_convolutions
+from engine.errors import ConfigError
+from policies.networks.encoders import encoder_and_sizes, has_convolutions, make_encoder
 from policies.networks.flattening import Encoder
 from policies.networks.layers import ACTOR_GAIN, CRITIC_GAIN, activations_for, make_head, make_orthogonal
 from policies.networks.models import ActorCritic
@@ -21,10 +22,15 @@ def make_actor_critic(
 ) -> nn.Module:
     """The network that `policy.model` describes.
 
-    Actor and critic share the encoder. They share the dense layers too if a memory follows those, or if built-in
-    convolutions come first and the critic has no sizes of its own.
+    Actor and critic share the encoder, unless `share_encoder` is off. They share the dense layers too if a memory
+    follows those, or if built-in convolutions come first and the critic has no sizes of its own.
     """
     encoder, sizes = encoder_and_sizes(observation_space, settings, action_space)
+    if isinstance(settings, ActorCriticModelSettings) and not settings.built_in.share_encoder:
+        if not list(encoder.parameters()):
+            raise ConfigError("policy.model.share_encoder has no effect, since the encoder has no weights. Unset it.")
+        critic_encoder = make_encoder(observation_space, settings, action_space)
+        return SeparateActorCritic(encoder, critic_encoder, sizes, action_space, settings, bonus)
     if settings.memory != "none":
         trunk = Trunk(encoder, sizes, settings)
         memory = CELLS[settings.memory](trunk.size, settings.memory_size)
@@ -40,6 +46,26 @@ class SharedEncoderActorCritic(ActorCritic):
     def forward_with_value(self, obs: Any) -> tuple[Tensor, Tensor]:
         features = self.encoder(obs)
         return self.outputs(self.actor(features)), self.critic(features).squeeze(1)
+
+
+class SeparateActorCritic(ActorCritic):
+    def __init__(
+        self,
+        encoder: Encoder,
+        critic_encoder: Encoder,
+        hidden_sizes: Sequence[int],
+        action_space: Space,
+        settings: ActorCriticModelSettings,
+        bonus: bool,
+    ) -> None:
+        super().__init__(encoder, hidden_sizes, action_space, settings, bonus)
+        self.critic_encoder = critic_encoder
+
+    def value(self, obs: Any) -> Tensor:
+        return self.critic(self.critic_encoder(obs)).squeeze(1)
+
+    def bonus_value(self, obs: Any) -> Tensor:
+        return self.bonus_critic(self.critic_encoder(obs)).squeeze(1)
 
 
 class Trunk(nn.Module):

@@ -26,7 +26,7 @@ _LOG_PROB = "log-probability pass"
 ACTOR_CRITIC_KEYS = (*LAYER_KEYS, *MEMORY_KEYS, "model.critic_hidden_sizes", "model.initial_std")
 
 
-@reads_settings(*ACTOR_CRITIC_KEYS)
+@reads_settings(*ACTOR_CRITIC_KEYS, "model.share_encoder")
 def actor_critic_model(policy: BuiltPolicy, bonus: bool = False) -> nn.Module:
     return with_initial_std(policy, make_actor_critic(policy.input_space, policy.action_space, policy.cfg.model, bonus))
 

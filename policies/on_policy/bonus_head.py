@@ -22,7 +22,7 @@ from policies.on_policy.settings import PPOSettings
 from policies.on_policy.values import critic_values
 
 
-@reads_settings(*ACTOR_CRITIC_KEYS)
+@reads_settings(*ACTOR_CRITIC_KEYS, "model.share_encoder")
 def make_model(policy: BuiltPolicy[PPOSettings]) -> nn.Module:
     return actor_critic_model(policy, bonus=policy.cfg.bonus_head is not None)
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from engine import Envs
-from engine.config.env_settings import EnvSettings
+from engine.config.env_settings import EnvSettings, FramePadding
 from engine.config.types import Count, Natural, NonNegative, Settings
 from engine.envs.spaces import are_same
 from engine.errors import ConfigError
@@ -27,9 +27,17 @@ class _Request(Settings):
 class AdaptingAgent(Agent):
     """Acts with the meta-trained weights until `adapt` fits them to a task."""
 
-    def __init__(self, policy: BuiltPolicy, frame_stack: int = 1, mask_from_info: bool = True) -> None:
-        super().__init__(policy, frame_stack)
-        self._env_settings = EnvSettings(frame_stack=frame_stack, mask_from_info=mask_from_info)
+    def __init__(
+        self,
+        policy: BuiltPolicy,
+        frame_stack: int = 1,
+        mask_from_info: bool = True,
+        frame_padding: FramePadding = "first",
+    ) -> None:
+        super().__init__(policy, frame_stack, frame_padding)
+        self._env_settings = EnvSettings(
+            frame_stack=frame_stack, frame_padding=frame_padding, mask_from_info=mask_from_info
+        )
         self._meta_weights = policy.get_weights()
 
     @float32_by_default()

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from engine.config.env_settings import FramePadding
 from engine.envs.carried import Moments, freeze_moments, moments_fit
 from engine.envs.categories import CategoryCheck
 from engine.envs.finite import is_finite
@@ -30,10 +31,10 @@ class Agent:
 
     _statistics: Sequence[Moments] = ()  # of the wrappers that normalised its observations in training
 
-    def __init__(self, policy: BuiltPolicy, frame_stack: int = 1) -> None:
+    def __init__(self, policy: BuiltPolicy, frame_stack: int = 1, frame_padding: FramePadding = "first") -> None:
         self.policy, self.action_space = policy, policy.action_space
         self.observation_space = policy.observation_space if frame_stack == 1 else frame_space(policy.observation_space)
-        self.frame_stack = frame_stack
+        self.frame_stack, self.frame_padding = frame_stack, frame_padding
         self._reader = SpaceReader(self.observation_space)
         self._check_categories = CategoryCheck(self.observation_space)
         self.reset()
@@ -52,9 +53,10 @@ class Agent:
         self._check_categories(seen)
         if not is_finite(seen):
             raise NonFiniteError(f"The observation holds a NaN or an infinity: {reprlib.repr(obs)}")
-        if self.frame_stack > 1:
-            seen = first_frames(seen, self.frame_stack) if self._stack is None else next_frames(self._stack, seen)
-            self._stack = seen
+        if self._stack is not None:
+            seen = self._stack = next_frames(self._stack, seen)
+        elif self.frame_stack > 1:
+            seen = self._stack = first_frames(seen, self.frame_stack, self.frame_padding)
         actions, state, _ = self.policy.compute_actions(seen, **self._memory, explore=not deterministic)
         if self._memory:
             self._memory.update(state=state, prev_action=actions)

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from engine.checkpoint.run_folder import locate
+from engine.config.env_settings import FramePadding
 from engine.data.batch import to_tensors
 from engine.data.columns import Columns, leaves, map_columns, nest, select
 from engine.envs.frames import NOT_STACKED
@@ -51,7 +52,7 @@ class _Acting(nn.Module):
             started = given.state.started
             remembered["started"] = torch.ones_like(started)
             if self._agent.frame_stack > 1:
-                step["obs"] = _stacked(given.obs, given.state.frames, started)
+                step["obs"] = _stacked(given.obs, given.state.frames, started, self._agent.frame_padding)
                 remembered["frames"] = _stacks_in(step.obs)
             if self._first_state is not None:
                 step["state"] = map_columns(
@@ -142,10 +143,11 @@ def _either(started: Tensor, later: Tensor, first: Tensor) -> Tensor:
     return torch.where(chosen, later.long(), first.long()).to(later.dtype)  # runtimes lack Where for small integers
 
 
-def _stacked(obs: Any, stacks: Any, started: Tensor) -> Any:
+def _stacked(obs: Any, stacks: Any, started: Tensor, padding: FramePadding) -> Any:
     if isinstance(obs, dict):
-        return Columns({k: _stacked(v, stacks[k], started) if k in stacks else v for k, v in obs.items()})
-    return torch.cat([_either(started, stacks[:, 1:], obs[:, None]), obs[:, None]], dim=1)
+        return Columns({k: _stacked(v, stacks[k], started, padding) if k in stacks else v for k, v in obs.items()})
+    earlier = torch.zeros_like(obs) if padding == "zeros" else obs
+    return torch.cat([_either(started, stacks[:, 1:], earlier[:, None]), obs[:, None]], dim=1)
 
 
 def _stacks_in(obs: Any) -> Any:

@@ -42,6 +42,7 @@ _SHAPE_THE_WEIGHTS = (
     "policy.model.*",
     "policy.normalize.*",
     "env.frame_stack",
+    "env.frame_padding",
     "agents.*.model.*",
     "agents.*.normalize.*",
 )
@@ -180,11 +181,11 @@ def _agent(
             PolicyGroup(agents, {**timed, "agents": {**(timed["agents"] or {}), "mapping": state["teams"]}}, member)
         )
     loaded = _policy(folder, cfg, timed["policy"], state, policy, model=model)
-    frames = setting(cfg, "env.frame_stack", 1)
+    frames, padding = setting(cfg, "env.frame_stack", 1), setting(cfg, "env.frame_padding", "first")
     if loaded.adapts:
-        return AdaptingAgent(loaded, frames, has_mask(loaded.observation_space))
+        return AdaptingAgent(loaded, frames, has_mask(loaded.observation_space), padding)
     if not (isinstance(loaded.model, RidgeModels) and frames == 1):
-        return Agent(loaded, frames)
+        return Agent(loaded, frames, padding)
     loaded.rng = np.random.default_rng()  # or every start of a service would explore in the same way
     return Bandit.from_policy(loaded)
 

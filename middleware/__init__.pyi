@@ -23,6 +23,7 @@ from .model_based.mb_mpo import adapted_exploration as adapted_exploration
 from .model_based.mb_mpo import dynamics_trainer as dynamics_trainer
 from .model_based.mb_mpo import imagined_task_sampler as imagined_task_sampler
 from .model_based.mbpo import mbpo_data_enhancer as mbpo_data_enhancer
+from .monitor.diagnostics.stage import diagnostics_logger as diagnostics_logger
 from .monitor.metrics import metrics_logger as metrics_logger
 from .monitor.progress import progress_bar as progress_bar
 from .monitor.termination import termination_checker as termination_checker

@@ -10,6 +10,7 @@ from engine.config.parts import Part
 from engine.config.schema import EngineSettings, ReplaySettings
 from engine.config.suggestions import group_in
 from engine.config.types import Settings
+from middleware.monitor.settings import LogSettings
 from middleware.reward_models import settings as reward_models
 from policies.algorithms import BUILT_IN
 from policies.networks.settings import ENCODERS
@@ -26,7 +27,11 @@ defaults to null is off until one of its keys is set.
 """
 # Each section's title, the pages that explain it, and its settings: by the prefix of their keys, then by who has them.
 SECTIONS = [
-    ("Run", "[Configuration](configuration.md#run), [Checkpoints](checkpoints.md), [Roles](roles.md)"),
+    (
+        "Run",
+        "[Configuration](configuration.md#run), [Checkpoints](checkpoints.md), [Roles](roles.md), "
+        "[Loggers](loggers.md), [Diagnostics](diagnostics.md)",
+    ),
     ("Pipeline", "[Your own parts](parts.md)"),
     ("Data", "[Replay](replay.md), [Offline learning](offline.md), [Several agents](multi-agent.md#policies)"),
     ("Enhancers", "[HER](replay.md), [Enhancers](enhancers.md), [Meta-learning](meta-learning.md)"),
@@ -35,7 +40,7 @@ SECTIONS = [
 ]
 DATA = {"replay": ReplaySettings, "data": DataSettings, "agents": AgentSettings}
 GROUPS = [
-    {"": {"": EngineSettings}},
+    {"": {"": EngineSettings}, "log.": {"": LogSettings}},
     {"recipe.": {"": Part}, "stages.NAME.": {"": StageSettings}},
     {f"{name}.": {"": settings} for name, settings in DATA.items()},
     {f"{name}.": {"": settings} for name, settings in ENHANCERS.items()},

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -13,6 +13,7 @@ from engine.config.documents import to_easydict, unsaveable
 from engine.config.trust import TrustPolicy, current_trust_policy
 from engine.notices import log
 from engine.seeding import global_generators_put_back
+from middleware.monitor.diagnostics.stage import findings_of
 from treadle.assembly.pipeline import Sink, check_wiring, use_recipe
 from treadle.config.load import config_to_train
 from treadle.config.typed import Config
@@ -28,6 +29,7 @@ class Result:
     train_seconds: float  # first step to last, without evaluation
     weights_sha256: str
     run_dir: str
+    findings: dict[str, str] = field(default_factory=dict, hash=False)  # what looks wrong, and what to try, by name
 
 
 def train(
@@ -84,6 +86,7 @@ def run(
         train_seconds=running.train_seconds,
         weights_sha256=weights_sha256(policy.get_weights()),
         run_dir=str(running.run_dir),
+        findings=findings_of(running.pipeline),
     )
     return result, running
 

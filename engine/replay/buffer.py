@@ -185,6 +185,14 @@ class ReplayBuffer:
         """As `gather`, with `Rows` for what a device would hold. Add others to them, and `take` all at once."""
         return self._located(self._windows(starts, length), beta)
 
+    def locate_rows(self, slots: np.ndarray) -> Columns:
+        """As `locate`, for any stored rows, and with nothing of their priorities."""
+        rows = Columns()
+        for name, column in self._columns.items():
+            rows[name] = map_columns(partial(Rows, numbers=slots), column) if _is_wide(column) else take(column, slots)
+        rows["obs"], rows["next_obs"] = self._observations.locate(slots), self.locate_next(slots)
+        return rows
+
     def locate_next(self, slots: np.ndarray, key: str | None = None) -> Any:
         """As `next_observations`, as `Rows`."""
         return self._observations.locate(self.rings.successor[slots], key)
@@ -253,11 +261,7 @@ class ReplayBuffer:
         return self._marked(rows, windows, beta)
 
     def _located(self, windows: Windows, beta: float) -> Columns:
-        slots, rows = windows[0], Columns()
-        for name, column in self._columns.items():
-            rows[name] = map_columns(partial(Rows, numbers=slots), column) if _is_wide(column) else take(column, slots)
-        rows["obs"], rows["next_obs"] = self._observations.locate(slots), self.locate_next(slots)
-        return self._marked(rows, windows, beta)
+        return self._marked(self.locate_rows(windows[0]), windows, beta)
 
     def _marked(self, rows: Columns, windows: Windows, beta: float) -> Columns:
         _, valid, ranked = windows

@@ -48,6 +48,16 @@ class Rings:
         _latest_places(places := np.empty_like(self.pushed), self.successor, self.capacity, self.offset, self.pushed)
         return places
 
+    def latest_slots(self, steps: int, streams: int) -> np.ndarray:
+        """Those of the latest `steps` rows of the first `streams` that have any, one stream after another."""
+        filled = np.minimum(self.pushed, self.capacity)
+        return np.concatenate(
+            [
+                self.offset[each] + (self.pushed[each] + np.arange(-min(filled[each], steps), 0)) % self.capacity[each]
+                for each in np.flatnonzero(filled)[:streams]
+            ]
+        )
+
     def append(self, streams: np.ndarray, follows: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Give each new row a slot. `follows` is true where its observation is its stream's last `next_obs`."""
         if self.episodes + 2 * len(streams) + len(self.pushed) > len(self.last_slot):

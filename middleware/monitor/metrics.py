@@ -1,4 +1,4 @@
-"""Writing what stages log to `metrics.jsonl` and TensorBoard."""
+"""Writing what stages log to `metrics.jsonl` and TensorBoard, and passing it on to the loggers."""
 
 import json
 import math
@@ -20,7 +20,8 @@ from engine.runner.context import Context
 from engine.runner.declaration import Middleware
 from engine.runner.roles import Role
 from engine.runner.stage import stage
-from engine.runner.task import task
+from engine.runner.task import current_task, task
+from middleware.monitor.loggers.group import LoggerGroup
 
 Row = dict[str, float]
 
@@ -33,6 +34,7 @@ class _MetricsLogger:
 
     def __init__(self, cfg: Mapping[str, Any], sinks: tuple[Callable[[Row], Any], ...]) -> None:
         self._every, self._sinks = group(cfg, "run", RunSettings).log_every, sinks
+        self._loggers, self._has_finished = LoggerGroup(cfg), False
         self._values: dict[str, list[float]] = {}
         self._unread: dict[str, list[float]] = {}
         self._counters: Row = {}
@@ -42,6 +44,10 @@ class _MetricsLogger:
         self._agent_steps = 0
         self._bytes, self._seconds = 0, 0.0  # of the file and of the run, before this process
         self._start: float | None = None
+        self._mark = 0, 0.0  # the steps and the seconds of training, as of the latest row
+
+    def on_new_run(self, ctx: Context) -> None:
+        self._loggers.build()
 
     def on_start(self, ctx: Context) -> None:
         folder = task.run_dir
@@ -61,7 +67,9 @@ class _MetricsLogger:
         restart = SessionLog(status=SessionLog.START)  # TensorBoard drops earlier events from this step on
         self._add_event(step=ctx.env_step + 1, session_log=restart)
         self._unread, self._start = ctx.metrics, time.perf_counter()
+        self._task, self._mark = current_task(), self._mark if self._mark[0] else (ctx.env_step, task.train_seconds)
         task.defer(self._close)
+        self._loggers.start(folder)
 
     def __call__(self, ctx: Context) -> Iterator[None]:
         self._read(write=self._due)
@@ -75,13 +83,14 @@ class _MetricsLogger:
 
     def on_report(self, ctx: Context) -> None:
         self._read(write=True)
+        self._has_finished = True
 
     def state_dict(self) -> dict[str, Any]:
         names = {**self._values, **self._unread}
         values = {name: np.array([*self._values.get(name, ()), *self._unread.get(name, ())]) for name in names}
         size = self._bytes if self._start is None else self._file.tell()
         progress = {"counters": self._counters, "due": self._due, "periods": self._periods, "regret": self._regret}
-        progress["agent_steps"] = self._agent_steps
+        progress |= {"agent_steps": self._agent_steps, "mark": self._mark, "loggers": self._loggers.state_dict()}
         return {"values": values, "bytes": size, "seconds": self._elapsed(), **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -89,6 +98,7 @@ class _MetricsLogger:
         self._counters, self._due, self._periods = state["counters"], state["due"], state["periods"]
         self._bytes, self._seconds = state["bytes"], state["seconds"]
         self._regret, self._agent_steps = state.get("regret", 0.0), state.get("agent_steps", 0)
+        self._mark, self._loggers.states = state.get("mark", self._mark), dict(state.get("loggers", {}))
 
     def _elapsed(self) -> float:
         return self._seconds + (0 if self._start is None else time.perf_counter() - self._start)
@@ -104,7 +114,13 @@ class _MetricsLogger:
             if means.pop(AGENT_STEPS, None) is not None:
                 self._agent_steps = means["agent_step"] = self._agent_steps + round(sum(self._values[AGENT_STEPS]))
             self._values = {}
-            self._write({**self._counters, "seconds": round(self._elapsed(), 3), **means})
+            self._write({**self._counters, "seconds": round(self._elapsed(), 3), **self._rate(), **means})
+
+    def _rate(self) -> Row:
+        """Since the latest row, and without evaluation."""
+        before, self._mark = self._mark, (int(self._counters.get("env_step", 0)), self._task.train_seconds)
+        steps, seconds = self._mark[0] - before[0], self._mark[1] - before[1]
+        return {"steps_per_second": round(steps / seconds, 3)} if steps > 0 and seconds > 0 else {}
 
     def _write(self, row: Row) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
@@ -112,6 +128,7 @@ class _MetricsLogger:
         self._file.flush()
         summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in row.items()])
         self._add_event(step=int(row["env_step"]), summary=summary)
+        self._loggers.log(row)
         for sink in self._sinks:
             sink(row)
 
@@ -120,15 +137,18 @@ class _MetricsLogger:
         self._events.flush()
 
     def _close(self) -> None:
-        with suppress(OSError), self._file, closing(self._events):  # a full disk has been reported by now
-            self._read(write=True)
+        try:
+            with suppress(OSError), self._file, closing(self._events):  # a full disk has been reported by now
+                self._read(write=True)
+        finally:
+            self._loggers.close(self._has_finished)
 
 
 @stage(roles=[Role.LEARNER])
 def metrics_logger(cfg: Mapping[str, Any], *sinks: Callable[[Row], Any]) -> Middleware:
     """Write the means of what was logged, every `run.log_every` steps and at each evaluation.
 
-    Each row goes to `metrics.jsonl`, to TensorBoard, and as a dict to each of `sinks`. If `env.info_keys` has
-    `regret`, rows also hold its sum over the whole run, `cumulative_regret`.
+    Each row goes to `metrics.jsonl`, to TensorBoard, and as a dict to the loggers of `log.to` and to each of `sinks`.
+    If `env.info_keys` has `regret`, rows also hold its sum over the whole run, `cumulative_regret`.
     """
     return _MetricsLogger(cfg, sinks) if task.router.node_id == 0 else task.void()

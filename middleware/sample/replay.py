@@ -31,6 +31,10 @@ class _Pusher:
     def on_start(self, ctx: Context) -> None:
         self._listeners = task.pipeline.listeners("before_store", self)
 
+    def pushed_replay(self, ctx: Context) -> ReplayBuffer:
+        """For a stage that looks back over the latest steps."""
+        return self._buffer
+
     def __call__(self, ctx: Context) -> None:
         for before_store in self._listeners:
             before_store(ctx)

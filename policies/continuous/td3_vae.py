@@ -104,5 +104,6 @@ TD3VAEPolicy = ddpg.TD3Policy.with_updates(
     action_sampler_fn=act,
     extra_action_out_fn=lambda policy, step, sampled: {"latent": sampled.latent},
     prepare_batch_fn=latent_as_action,
+    q_value_fn=None,  # its critics take latent actions, whose meaning has moved since they were stored
     compile=True,
 )

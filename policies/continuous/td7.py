@@ -194,6 +194,11 @@ def record_candidate(policy: TD7, step: Columns, sampled: Columns) -> dict[str, 
     return {"candidate": policy.model.candidates.repeat(len(sampled.action))} if is_assessed else {}
 
 
+def q_of_actions(policy: TD7, batch: Columns) -> Tensor:
+    model = policy.model
+    return model.values(batch.obs, model.actor.embedding(batch.obs), policy.action_scale.to_unit(batch.action))[0]
+
+
 TD7Policy = TD3Policy.with_updates(
     "TD7Policy",
     settings=TD7Settings,
@@ -204,5 +209,6 @@ TD7Policy = TD3Policy.with_updates(
     action_sampler_fn=act,
     extra_action_out_fn=record_candidate,
     prepare_batch_fn=add_target_values,
+    q_value_fn=q_of_actions,
     compile=True,
 )

@@ -12,6 +12,7 @@ from engine.compiler.foreach import foreach
 from engine.data.columns import Columns
 from engine.errors import ConfigError
 from policies.core.hooks import Hooks, Phase, reads_settings
+from policies.core.q_values import q_of_actions
 from policies.core.unused import LAYER_KEYS
 from policies.networks.distributions import ActionDistribution
 from policies.networks.encoders import encoder_and_sizes
@@ -85,4 +86,5 @@ HOOKS = Hooks(
     action_sampler_fn=sample_action,
     grad_stats_fn=gradient_norm,
     gradients_fn=clip_gradients,
+    q_value_fn=q_of_actions,
 )

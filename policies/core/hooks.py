@@ -72,6 +72,8 @@ class HookArguments(TypedDict, Generic[P], total=False):
     apply_gradients_fn: Callable[[P, Any, PhaseGradients], object] | None  # gets the phase's optimiser
     update_fn: Callable[[P, Columns], Scalars | None] | None  # in place of phases
     after_training_pass: Callable[[P, Mapping[str, float]], object] | None  # gets the stats
+    # For the diagnostics
+    q_value_fn: Callable[[P, Columns], Tensor | None] | None  # Q(obs, action), in units of reward
 
 
 HOOK_NAMES = tuple(HookArguments.__annotations__)

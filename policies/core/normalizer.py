@@ -119,7 +119,7 @@ class Normalizer:
         for name in _OBSERVATION_COLUMNS:
             if name in raw:
                 columns[name] = self._standardized(raw[name], ("obs",))
-        columns.update({name: raw[name] / self._reward_scale() for name in self._rewards_in(raw)})
+        columns.update({name: raw[name] / self.reward_scale() for name in self._rewards_in(raw)})
         return columns
 
     def raw_again(self, columns: Columns, normalized: Columns, raw: Columns) -> Columns:
@@ -133,7 +133,7 @@ class Normalizer:
                         "Give the new column another name."
                     )
                 columns[name] = raw[name]
-        columns.update({name: columns[name] * self._reward_scale() for name in self._rewards_in(columns)})
+        columns.update({name: columns[name] * self.reward_scale() for name in self._rewards_in(columns)})
         return columns
 
     @contextmanager
@@ -167,7 +167,7 @@ class Normalizer:
     def _rewards_in(self, columns: Mapping[str, Any]) -> list[str]:
         return [name for name in _REWARD_COLUMNS if self.scales_rewards and name in columns]
 
-    def _reward_scale(self) -> Tensor:
+    def reward_scale(self) -> Tensor:
         """The returns' root mean square. Their deviation would be near 0, and blow rewards up, if they hardly vary."""
         _, mean, variance = self._moments(_RETURNS)
         square = variance + mean * mean

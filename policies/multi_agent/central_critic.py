@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from engine.data.batch import as_array
@@ -16,6 +15,7 @@ from policies.core.agent_assignment import seat_of
 from policies.core.built import BuiltPolicy
 from policies.core.defaults import policy_network
 from policies.core.hooks import Loss, across_episodes, reads_settings
+from policies.losses.explained_variance import explained_variance
 from policies.losses.policy_gradient import squared_error
 from policies.multi_agent.central_networks import CentralCritic
 from policies.multi_agent.settings import CA2CSettings, MAPPOSettings
@@ -93,11 +93,6 @@ def central_loss(
     explained = explained_variance(baseline.detach(), batch.value_target)
     stats = {**loss.stats, "state_value_loss": state_loss, "explained_variance": explained}
     return Loss(loss.value + policy.coefs.value_weight * state_loss, stats)
-
-
-def explained_variance(value: Tensor, target: Tensor) -> Tensor:
-    spread = target.var(correction=0)
-    return torch.where(spread > 0, 1 - (target - value).var(correction=0) / spread, 0)
 
 
 def _no_next_value() -> Tensor:

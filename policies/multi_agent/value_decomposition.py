@@ -89,6 +89,11 @@ def team_value(mixer: nn.Module, values: Tensor, obs: Observations, present: Ten
     return mixer(values.view(present.shape) * present, obs, present)
 
 
+def team_q(policy: Team, batch: Columns) -> Tensor:
+    taken = q_values(policy, policy.model, batch.obs).value(batch.action.flatten())
+    return team_value(policy.model.mixer, taken, batch.obs, batch.present)
+
+
 def team_loss(policy: Team, batch: Columns) -> Loss:
     if "present" not in batch:
         raise WiringError(f"{type(policy).__name__} trains on a team's steps. Put team_joiner before data_pusher.")
@@ -96,8 +101,7 @@ def team_loss(policy: Team, batch: Columns) -> Loss:
         target = q_values(policy, policy.target, batch.next_obs)
         best = (q_values(policy, policy.model, batch.next_obs) if policy.cfg.double else target).mode()
         next_value = team_value(policy.target.mixer, target.value(best), batch.next_obs, batch.next_present)
-    taken = q_values(policy, policy.model, batch.obs).value(batch.action.flatten())
-    return bellman_loss(batch, [team_value(policy.model.mixer, taken, batch.obs, batch.present)], next_value)
+    return bellman_loss(batch, [team_q(policy, batch)], next_value)
 
 
 VDNPolicy = SimpleQPolicy.with_updates(
@@ -107,6 +111,7 @@ VDNPolicy = SimpleQPolicy.with_updates(
     before_init=team_size,
     before_loss_init=lambda policy: attach(policy, Sum()),
     loss_fn=team_loss,
+    q_value_fn=team_q,
     compile=True,
 )
 QMIXPolicy = VDNPolicy.with_updates("QMIXPolicy", settings=QMIXSettings, before_loss_init=add_monotonic_mixer)

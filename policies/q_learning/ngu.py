@@ -22,7 +22,7 @@ from policies.networks.encoders import PartsEncoder, encoder_and_sizes
 from policies.networks.flattening import Encoder, FlatEncoder
 from policies.networks.shared_trunk import Trunk
 from policies.q_learning.networks import RecurrentQNetwork
-from policies.q_learning.r2d2 import R2D2Policy, weigh_steps
+from policies.q_learning.r2d2 import R2D2Policy, unscaled_q, weigh_steps
 from policies.q_learning.settings import NGUSettings
 
 _UNCHOSEN = -1
@@ -100,6 +100,10 @@ def condition(policy: BuiltPolicy[NGUSettings], batch: Columns) -> dict[str, Any
     return {**seen, **weigh_steps(policy, batch)}
 
 
+def members_q(policy: BuiltPolicy[NGUSettings], batch: Columns) -> Tensor | None:
+    return unscaled_q(policy, Columns(batch, obs=as_member(policy, batch.obs, batch.member)))
+
+
 def check_model(policy: BuiltPolicy[NGUSettings]) -> None:
     if not isinstance(policy.model, FamilyNetwork):
         raise ConfigError("NGUPolicy tells its built-in network which member it is. For your own network, use r2d2.")
@@ -114,5 +118,6 @@ NGUPolicy = R2D2Policy.with_updates(
     action_sampler_fn=act,
     extra_action_out_fn=record_member,
     prepare_batch_fn=condition,
+    q_value_fn=members_q,
     compile=True,
 )

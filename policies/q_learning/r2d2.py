@@ -13,8 +13,9 @@ from engine.data.columns import Columns, map_columns, merge_axes, select
 from engine.errors import ConfigError
 from policies.core.built import BuiltPolicy
 from policies.core.hooks import Loss, reads_settings
+from policies.core.q_values import q_of_actions
 from policies.core.unused import LAYER_KEYS, MEMORY_KEYS
-from policies.losses.temporal_difference import rescaled_td_error, sequence_priority, td_error
+from policies.losses.temporal_difference import rescaled_td_error, sequence_priority, td_error, unscale
 from policies.networks.encoders import encoder_and_sizes
 from policies.networks.shared_trunk import Trunk
 from policies.networks.unroll import burn_in, unroll_sequences
@@ -79,6 +80,11 @@ def r2d2_loss(policy: BuiltPolicy[R2D2Settings], batch: Columns) -> Loss:
     return Loss(loss, {"q": mean(q), "next_value": mean(next_value)}, sequence_priority(error, steps.valid))
 
 
+def unscaled_q(policy: BuiltPolicy[R2D2Settings], batch: Columns) -> Tensor | None:
+    q = q_of_actions(policy, batch)
+    return unscale(q) if q is not None and policy.cfg.value_rescaling else q
+
+
 R2D2Policy = SimpleQPolicy.with_updates(
     "R2D2Policy",
     settings=R2D2Settings,
@@ -87,5 +93,6 @@ R2D2Policy = SimpleQPolicy.with_updates(
     action_sampler_fn=sample_with_memory,
     prepare_batch_fn=weigh_steps,
     loss_fn=r2d2_loss,
+    q_value_fn=unscaled_q,
     compile=True,
 )

@@ -66,7 +66,7 @@ def resume(folder, *settings, **overrides):
 
 
 def untimed_rows(run_dir):
-    timed = ("seconds", "roles/")
+    timed = ("seconds", "steps_per_second", "roles/")
     return [{name: value for name, value in row.items() if not name.startswith(timed)} for row in rows_of(run_dir)]
 
 

@@ -18,7 +18,7 @@ from treadle.config.stages import RECIPES, STAGES, StageSettings, find_stage, is
 
 # What an algorithm's own code names needs no vetting, even in a stranger's run.
 _OWN_RECIPES, _OWN_STAGES = replace(RECIPES, members=None), replace(STAGES, members=None)
-_ENDING = {"interaction_evaluator", "metrics_logger", "progress_bar"}
+_ENDING = {"interaction_evaluator", "diagnostics_logger", "metrics_logger", "progress_bar"}
 _USUAL_RECIPES = {"fragments": "on-policy", "episodes": "on-policy", "replay": "off-policy", "dataset": "offline"}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from engine.runner.declaration import Middleware, name_of
 from engine.runner.stage import leaving_out
-from middleware import ContextExchanger, ModelExchanger, StepCollector, episode_joiner, for_policy
+from middleware import ContextExchanger, ModelExchanger, StepCollector, diagnostics_logger, episode_joiner, for_policy
 from treadle.assembly.building import recipe_stages
 from treadle.assembly.supplies import Supplies
 
@@ -21,7 +21,8 @@ def multi_agent_stages(supplies: Callable[[str | None], Supplies]) -> list[Middl
             stages = recipe_stages(supplies(name))
         split = max((index for index, each in enumerate(stages) if name_of(each) == _EXCHANGER), default=0)
         joining = [episode_joiner()] if policy.trains_on == "episodes" else []
-        for shared, half in ((collecting, stages[:split]), (learning, stages[split:])):
+        measuring = diagnostics_logger(supplies(name)["cfg"], policy)
+        for shared, half in ((collecting, stages[:split]), (learning, [*stages[split:], measuring])):
             if own := [each for each in half if name_of(each) not in _SHARED]:
                 shared.append(for_policy(policies, name, *joining, *own))
                 joining = []

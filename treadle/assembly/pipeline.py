@@ -15,7 +15,14 @@ from engine.notices import log
 from engine.runner.declaration import Middleware, name_of
 from engine.runner.stage import leaving_out
 from engine.seeding import global_generators_put_back
-from middleware import interaction_evaluator, metrics_logger, progress_bar, termination_checker, warm_starter
+from middleware import (
+    diagnostics_logger,
+    interaction_evaluator,
+    metrics_logger,
+    progress_bar,
+    termination_checker,
+    warm_starter,
+)
 from policies import Policy, PolicyGroup
 from treadle.assembly.building import AddedStage, recipe_stages
 from treadle.assembly.multi_agent import multi_agent_stages
@@ -45,9 +52,10 @@ def use_recipe(cfg: Config, progress: bool = True, sinks: Sequence[Sink] = ()) -
 
     def ending() -> list[Middleware]:
         evaluating = [] if eval_envs is None else [interaction_evaluator(cfg, policy, eval_envs)]
+        measuring = [] if has_agents(cfg) else [diagnostics_logger(cfg, policy)]  # each of several has its own
         with leaving_out([] if progress else ["progress_bar"]):  # and yet a stage may be placed by it
             reporting = [metrics_logger(cfg, *sinks), progress_bar(cfg)]
-        return [*evaluating, *reporting, termination_checker(max_env_step=cfg.run.env_steps)]
+        return [*evaluating, *measuring, *reporting, termination_checker(max_env_step=cfg.run.env_steps)]
 
     for stage in stages_for(supplies_for(cfg, policy, source, eval_envs), ending):
         if progress or name_of(stage) != "progress_bar":

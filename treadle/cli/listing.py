@@ -2,6 +2,7 @@
 
 from engine.config.parts import Kind
 from engine.errors import ConfigError, did_you_mean
+from middleware.monitor.settings import LOGGERS
 from middleware.reward_models.settings import REWARD_MODELS
 from policies.networks.settings import ENCODERS
 from treadle.config.algorithms import POLICIES
@@ -15,6 +16,7 @@ KINDS = {
     "policies": POLICIES,
     "encoders": ENCODERS,
     "reward_models": REWARD_MODELS,
+    "loggers": LOGGERS,
 }
 
 

@@ -9,7 +9,7 @@ from engine.errors import ConfigError, did_you_mean
 from middleware.reward_models.settings import PART_KEYS
 from treadle.config.stages import PLACES
 
-PARTS = ("recipe", "stages", "policy.model.encoder")
+PARTS = ("recipe", "stages", "policy.model.encoder", "log.to")
 
 
 def layered(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def with_parts_merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> di
     """As `documents.merge`, but a part's name and its `kwargs` may come one after the other."""
     merged = documents.merge(base, changes)
     stages, models = changes.get("stages"), changes.get("reward_model")
-    paths = [("recipe",), ("policy", "model", "encoder")]
+    paths = [("recipe",), ("policy", "model", "encoder"), ("log", "to")]
     paths += [("stages", name) for name in (stages if isinstance(stages, Mapping) else ())]
     within = [(), *((str(name),) for name in (models if isinstance(models, Mapping) else ()))]
     paths += [("reward_model", *group, key) for group in within for key in PART_KEYS]

@@ -11,7 +11,7 @@ from typing import Any, cast
 from engine.checkpoint.run_folder import CONFIG_FILE, config_file, locate, saved_config
 from engine.config import documents, imports
 from engine.config.agent_settings import AgentSettings
-from engine.config.bundles import Bundle
+from engine.config.bundles import IF_TRUSTED, Bundle
 from engine.config.changes import as_when_saved
 from engine.config.data_settings import DataSettings
 from engine.config.parts import Part
@@ -20,6 +20,8 @@ from engine.config.sizes import check_sizes
 from engine.config.suggestions import fields_of, no_such_setting
 from engine.config.trust import TrustPolicy
 from engine.errors import ConfigError, did_you_mean
+from middleware.monitor.loggers.consent import was_chosen
+from middleware.monitor.settings import LogSettings, checked_log
 from middleware.reward_models import settings as reward_models
 from policies.algorithms import BUILT_IN
 from policies.core.settings import PolicySettings, is_schedule
@@ -114,12 +116,29 @@ def config_to_train(
     trust_policy = TrustPolicy(run_dir.resolve(), trust)
     with trust_policy.active():
         path, saved = config_file(run_dir), saved_config(run_dir)
-        cfg = _resolved(_files(path, saved), path.stem, [*as_when_saved(saved), *assignments], overrides)
-        _refuse_other_pipeline(saved, cfg)
         given = documents.merge(documents.parse_overrides(assignments), documents.expand(overrides))
+        files = _files(path, saved)
+        files += [] if trust else _without_strange_loggers(files, given, run_dir)
+        cfg = _resolved(files, path.stem, [*as_when_saved(saved), *assignments], overrides)
+        _refuse_other_pipeline(saved, cfg)
         if setting(given, "run.cluster", None) is None:
             trust_policy.before_connecting(cfg.run.cluster)
         yield cfg
+
+
+def _without_strange_loggers(
+    files: Sequence[Mapping[str, Any]], given: Mapping[str, Any], run_dir: Path
+) -> list[dict[str, Any]]:
+    """A layer that clears a saved `log.to` which this user did not choose, so that none of its settings is left."""
+    saved = [loggers for each in files if (loggers := setting(each, "log.to", None))]
+    if all(was_chosen(run_dir, loggers) for loggers in saved):
+        return []
+    if setting(given, "log.to", ...) is ...:
+        raise ConfigError(
+            f"The run's config has log.to={saved[-1]}, which would send its metrics elsewhere. "
+            f"Give a log.to of your own, or log.to=null. {IF_TRUSTED}"
+        )
+    return [{"log": {"to": None}}]
 
 
 def _refuse_other_pipeline(saved: Mapping[str, Any], cfg: Config) -> None:
@@ -268,7 +287,7 @@ def _checked_for_one(settings: Mapping[str, Any]) -> dict[str, Any]:
     dumped = {name: None if each is None else documents.plain(each.model_dump()) for name, each in groups.items()}
     dumped["reward_model"] = documents.plain(reward_models.resolved_group(own))
     dumped = _with_shares({**dumped, **documents.plain(parts)}, own)
-    checked = {**engine.model_dump(), **dumped}
+    checked = {**engine.model_dump(), "log": documents.plain(checked_log(settings)), **dumped}
     checked["env"].update(kwargs=engine.env.kwargs, wrappers=[dict(each) for each in engine.env.wrappers])  # as given
     kwargs, wrappers = engine.eval.env.kwargs, engine.eval.env.wrappers
     checked["eval"]["env"].update(kwargs=kwargs, wrappers=None if wrappers is None else list(map(dict, wrappers)))
@@ -282,6 +301,7 @@ def _check_names(settings: Mapping[str, Any]) -> None:
     groups = {
         "policy": policy,
         "agents": AgentSettings,
+        "log": LogSettings,
         "replay": ReplaySettings,
         **ENHANCERS,
         "reward_model": reward_models.RewardModelSettings,

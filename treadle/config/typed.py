@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from engine.config.schema import EvalSettings, ReplaySettings, RunSettings
     from middleware.learn.settings import SilSettings
     from middleware.model_based.settings import MbMpoSettings, MbpoSettings
+    from middleware.monitor.settings import LogSettings
     from middleware.reward_models.settings import RewardModelSettings
     from middleware.sample.settings import HerSettings
     from policies.core.settings import LearnSettings, PolicySettings
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
         env: EnvSettings
         run: RunSettings
         eval: EvalSettings
+        log: LogSettings
         policy: _Policy
         reward_model: RewardModelSettings
         # A config has these only where they apply.

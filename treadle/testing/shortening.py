@@ -26,14 +26,14 @@ _MOST = {
     "target_period": 8,
 }
 _OF_PROCESSES = ("collectors", "evaluators", "learners", "cluster", "lockstep", "queue", "timeout", "restarts")
-_LEFT_ALONE = ("kwargs", "wrappers", "run", "eval", "stages", "recipe")
+_LEFT_ALONE = ("kwargs", "wrappers", "run", "eval", "stages", "recipe", "log")
 
 
 def shortened(cfg: Config, **run: object) -> Config:
     """In one process and eager, unless `run` says otherwise. The parts and their settings stay as they are."""
     alone = {name: RunSettings.model_fields[name].default for name in _OF_PROCESSES}
     saving = {"checkpoint_every": None, "checkpoint_seconds": None, "log_every": 1}
-    changes = {**_capped(cfg), "run": {**alone, **saving, "compile": False, **run}}
+    changes = {**_capped(cfg), "run": {**alone, **saving, "compile": False, **run}, "log": {"to": None}}
     if cfg.env.id is not None:
         longest = min(cfg.eval.max_episode_steps, 200)
         changes["eval"] = {"every": None, "stop_value": None, "episodes": 1, "max_episode_steps": longest}

@@ -65,7 +65,7 @@ def test_each_stage_goes_where_it_is_put():
     assert names("dqn", "policy.nstep=1", stages=stages) == [
         *["ModelExchanger", "StepCollector", "ContextExchanger", "data_pusher", "c"],
         *["update_loop", " replay_sampler", " a", " e", " b", " trainer", "d"],
-        *["interaction_evaluator", "f", "metrics_logger", "g", "termination_checker"],
+        *["interaction_evaluator", "f", "diagnostics_logger", "metrics_logger", "g", "termination_checker"],
     ]
 
 

@@ -1,0 +1,1 @@
+"""Figures that say why a run does not learn, and the findings that follow from them."""

@@ -42,6 +42,7 @@ setup(
         "matplotlib>=3.8.4",
         "numba>=0.61",
         "numpy>=2",
+        "pandas>=2.2.2",
         "pillow>=10.4",
         "platformdirs>=4",
         "plotille>=5",
@@ -50,6 +51,7 @@ setup(
         "pyyaml>=6",
         "rich>=14",
         "safetensors>=0.6",  # earlier ones cannot write uint32, as in NumPy's generator
+        "scipy>=1.15",
         "tensorboard>=2.18",
         "torch>=2.13",
         "typer>=0.16",
@@ -58,6 +60,7 @@ setup(
     extras_require={
         **EXTRAS,
         "benchmark": ["stable-baselines3>=2.9", "sb3-contrib", "ale-py", "mujoco", "imageio", "opencv-python-headless"],
+        "docs": ["furo>=2024.8", "myst-parser>=4", "sphinx>=8.1"],
         "dev": [
             *TESTED,
             "build>=1.2",

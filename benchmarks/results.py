@@ -13,6 +13,7 @@ from pathlib import Path
 
 from scores import CURVES, FIRST_SEED, ROWS
 
+from engine.signals import end_with_parent
 from treadle import load_config
 from treadle.experiments.curves import curve
 from treadle.experiments.trials import check_is_same_run, result_of
@@ -26,7 +27,7 @@ def trained(name, seed, out):
     every = load_config(*row.command.split()).run.env_steps // POINTS
     cfg = load_config(*row.command.split(), f"eval.every={every}", f"eval.episodes={EPISODES_A_POINT}", seed=seed)
     check_is_same_run(cfg, run_dir := out / name / f"seed-{seed}")
-    if "error" in (result := result_of(cfg, run_dir, progress=False)):
+    if "error" in (result := result_of(cfg, run_dir)):
         raise SystemExit(f"{name} diverged on seed {seed}: {result['error']}")
     points = curve([run_dir])
     return {
@@ -47,7 +48,7 @@ def main():
     if arguments.jobs < 1 or not set(arguments.rows) <= set(ROWS):
         parser.error(f"choose rows among {', '.join(ROWS)}, and 1 or more jobs")
     CURVES.mkdir(exist_ok=True)
-    with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(arguments.jobs, get_context("spawn"), end_with_parent) as pool:
         running = {
             name: [pool.submit(trained, name, FIRST_SEED + each, arguments.out) for each in range(ROWS[name].seeds)]
             for name in dict.fromkeys(arguments.rows or ROWS)

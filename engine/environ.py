@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_runs_at_once = ContextVar("treadle_runs_at_once", default=1)
 
 
 @contextmanager
@@ -23,5 +26,16 @@ def restore_environment(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+@contextmanager
+def cores_shared_by(runs: int) -> Iterator[None]:
+    """Inside, a run takes only its part of the cores: threads that outnumber them spend their time waiting."""
+    outer = _runs_at_once.set(runs)
+    try:
+        yield
+    finally:
+        _runs_at_once.reset(outer)
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // _runs_at_once.get(), 1)

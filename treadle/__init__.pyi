@@ -1,5 +1,6 @@
 from .config.load import load_config as load_config
 from .config.typed import Config as Config
+from .experiments.frames import read_runs as read_runs
 from .inference.adapting import AdaptingAgent as AdaptingAgent
 from .inference.agent import Agent as Agent
 from .inference.bandit import Bandit as Bandit

@@ -6,10 +6,14 @@ from pathlib import Path
 from engine.errors import ConfigError
 from engine.files import write_whole
 
+FIGURES, TABLES = (".png", ".svg", ".pdf"), (".md", ".csv", ".tex")
+
 
 def check_format(out: Path | None, suffixes: Sequence[str]) -> None:
     if out is not None and out.suffix.lower() not in suffixes:
-        raise ConfigError(f"--out should end in {' or '.join(suffixes)} (got {out}).")
+        raise ConfigError(
+            f"--out should end in {' or '.join(filter(None, [', '.join(suffixes[:-1]), suffixes[-1]]))} (got {out})."
+        )
 
 
 def save(path: Path, payload: bytes) -> None:

@@ -24,6 +24,15 @@ class ShareOfRun(int):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Settings, in which a dotted key stands for nested groups."""
+    document = read_mapping(path)
+    try:
+        return expand(document)
+    except ConfigError as error:
+        raise ConfigError(f"In {path}: {error}") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(yaml_text.MOST_BYTES + 1)
@@ -33,10 +42,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict | None):
         found = "a list" if isinstance(document, list) else "one value: is a space missing after a colon?"
         raise ConfigError(f"{path} should hold `key: value` settings, not {found}")
-    try:
-        return expand(document or {})
-    except ConfigError as error:
-        raise ConfigError(f"In {path}: {error}") from None
+    return document or {}
 
 
 def to_yaml(cfg: Mapping[str, Any]) -> str:

@@ -1,9 +1,5 @@
 """Workers as Ray actors. They belong to this process, so Ray ends them when it ends."""
 
-import logging
-import os
-import socket
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,34 +7,20 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
-from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
 
 from engine.config.schema import RunSettings
 from engine.distributed.assignment import Assignment
 from engine.distributed.local import import_path
 from engine.distributed.ray_actor import WorkerActor
+from engine.distributed.ray_connection import RayConnection
 from engine.distributed.ray_gpus import reserve_gpu
 from engine.distributed.transport import Packet, WorkerLink, WorkerLostError, thread_limits
-from engine.distributed.uploads import EXCLUDED, folder_to_upload
-from engine.environ import changed_environment
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.runner.placement import first_gpu, takes_gpus
 from engine.runner.roles import Role
-
-# A Ray of our own listens on loopback alone and reports nothing. Even so it would ask the clouds' metadata services
-# which of them it is in; with a proxy that is no address, those requests fail before they connect.
-PRIVATE_RAY = {
-    ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "http_proxy": "none://",
-    "no_proxy": "",
-    "RAY_worker_niceness": "0",  # by default its workers starve on a busy machine
-}
 
 
 class Actor:
@@ -76,13 +58,7 @@ class Actor:
 
 class RayCluster:
     def __init__(self, run: RunSettings, script: Path | None) -> None:
-        self._run, self._owns_connection = run, not ray.is_initialized()
-        self._environment: dict[str, str | None] = {}
-        self._uploaded: Path | None = None
-        if not self._owns_connection and run.cluster != "auto":
-            raise ConfigError("This process is connected to Ray already. To use that connection, set run.cluster=auto.")
-        if self._owns_connection:
-            self._connect(script)
+        self._run, self._connection = run, RayConnection(str(run.cluster), script)
         self.address = ray.util.get_node_ip_address()
         self._holders = reserve_gpu(first_gpu(run.device)) if takes_gpus(run) else []
         if takes_gpus(run) and (left := ray.cluster_resources().get("GPU", 0) - len(self._holders)) < run.learners - 1:
@@ -99,8 +75,8 @@ class RayCluster:
 
     def start(self, assignment: Assignment) -> WorkerLink:
         on_this_machine = self._run.cluster == "local"
-        if self._uploaded and assignment.script:
-            assignment = replace(assignment, script=assignment.script.relative_to(self._uploaded))
+        if (uploaded := self._connection.uploaded) and assignment.script:
+            assignment = replace(assignment, script=assignment.script.relative_to(uploaded))
         needs_gpu = assignment.role is Role.LEARNER and takes_gpus(self._run)
         actor = ray.remote(WorkerActor).options(
             # The free CPUs may be on a node without a GPU, or may have gone with a lost node.
@@ -111,7 +87,7 @@ class RayCluster:
             runtime_env={"env_vars": thread_limits(self._run.threads or 1)},
         )
         place = (import_path(), str(Path.cwd())) if on_this_machine else (None, None)
-        return Actor(actor.remote(assignment, self._environment, *place))
+        return Actor(actor.remote(assignment, self._connection.environment, *place))
 
     def wait(self, links: Sequence[Actor], timeout: float) -> list[WorkerLink]:
         fetches = [link.fetching for link in links]
@@ -125,35 +101,4 @@ class RayCluster:
     def close(self) -> None:
         while self._holders:
             ray.kill(self._holders.pop())
-        if self._owns_connection:
-            ray.shutdown()
-
-    def _connect(self, script: Path | None) -> None:
-        address = self._run.cluster
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="ray")
-                if address == "local":
-                    self._environment = {name: os.environ.get(name) for name in PRIVATE_RAY}
-                    with changed_environment(PRIVATE_RAY), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-                        ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
-                    return
-                if address != "auto":
-                    _knock(str(address))
-                self._uploaded = folder_to_upload(script)
-                upload = self._uploaded and {"working_dir": str(self._uploaded), "excludes": EXCLUDED}
-                ray.init(address, runtime_env=upload, logging_level=logging.ERROR)
-        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            ray.shutdown()
-            raise ConfigError(
-                f"run.cluster: cannot use Ray at '{address}': {error}\n"
-                "Give the HOST:PORT that `ray start --head` printed, on a machine of that cluster; or local."
-            ) from None
-
-
-def _knock(address: str) -> None:
-    """Ray would go on trying a wrong address for many minutes."""
-    place = urlsplit(f"//{address}")
-    if "://" in address or place.port is None:
-        raise ValueError("it should have the form HOST:PORT.")
-    socket.create_connection((place.hostname, place.port), timeout=10).close()
+        self._connection.close()

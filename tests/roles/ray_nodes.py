@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from engine.distributed.ray_cluster import PRIVATE_RAY
+from engine.distributed.ray_connection import PRIVATE_RAY
 from tests.roles.parts import alive, wait_for
 
 KEEPER = """

@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,21 @@ from engine.config.imports import loading_for_good
 from engine.data.memory import is_lack_of_memory
 from engine.errors import TreadleError, WorkerError
 from engine.terminal import if_anyone_reads
+from treadle.cli import importing, studies
+from treadle.cli.arguments import (
+    PRESET_HELP,
+    AsJson,
+    Best,
+    Env,
+    Out,
+    Overrides,
+    Preset,
+    Resume,
+    RunDir,
+    Seed,
+    Trust,
+    report,
+)
 from treadle.outputs import check_format
 
 app = typer.Typer(
@@ -23,21 +37,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_PRESET_HELP = "A name from `treadle list`, or a YAML file."
-Preset = Annotated[str, typer.Argument(metavar="PRESET_OR_FILE", help=_PRESET_HELP)]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1.")
-]
-Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one in runs/.")]
-Resume = Annotated[Path | None, typer.Option(metavar="DIR", help="Go on from a run folder or one of its checkpoints.")]
-Trust = Annotated[bool, typer.Option("--trust", help="Let the saved config name any function, or code beside it.")]
-Best = Annotated[bool, typer.Option("--best", help="The weights that evaluated best, not the latest.")]
-Env = Annotated[str | None, typer.Option(metavar="ID", help="The environment. By default, the run's env.id.")]
-RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or one of its checkpoints.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Seeds the episodes. By default, the run's seed.")]
-Folder = Annotated[Path | None, typer.Option(help="The folder, new or to go on in. By default, one in runs/.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -57,7 +56,7 @@ def options(
 
 @app.command()
 def train(
-    preset: Annotated[str | None, typer.Argument(metavar="[PRESET_OR_FILE]", help=_PRESET_HELP)] = None,
+    preset: Annotated[str | None, typer.Argument(metavar="[PRESET_OR_FILE]", help=PRESET_HELP)] = None,
     overrides: Overrides = None,
     out: Out = None,
     resume: Resume = None,
@@ -79,7 +78,7 @@ def train(
     console.print(display.timing_table(task.pipeline))
     if task.router.is_active:
         console.print(display.roles_table(task.coordinator))
-    _report(asdict(result), as_json)
+    report(asdict(result), as_json)
 
 
 @app.command()
@@ -114,7 +113,7 @@ def evaluate(
     with loading_for_good():
         from treadle.inference.saved import evaluate_run
 
-    _report(evaluate_run(run_dir, episodes, seed, best, trust, env), as_json)
+    report(evaluate_run(run_dir, episodes, seed, best, trust, env), as_json)
 
 
 @app.command()
@@ -139,88 +138,12 @@ def collect(
 
     where: dict[str, Any] = {"out": out, "dataset_id": dataset_id, "best": best, "env": env, "trust": trust}
     result = collecting.collect(runs, episodes, seed=seed, sample=sample, random_shares=random or [0.0], **where)
-    _report(result, as_json)
+    report(result, as_json)
 
 
-@app.command()
-def compare(
-    preset: Preset,
-    overrides: Annotated[list[str], typer.Argument(metavar="KEY=A,B... [KEY=VALUE]...", help="The values to compare.")],
-    seeds: Annotated[int, typer.Option(min=1, help="Runs of each value.")] = 3,
-    out: Folder = None,
-    as_json: AsJson = False,
-) -> None:
-    """Train each value of a key on the same seeds, for one table and one plot of true return."""
-    from treadle.experiments.variants import variants_of
-
-    variants = variants_of(preset, overrides, seeds)
-    with loading_for_good():
-        from treadle.cli import display
-        from treadle.experiments import comparing
-
-    summary = comparing.compare(variants, out)
-    display.plain_console(stderr=as_json).print(display.comparison_table(summary["variants"]))
-    _report(summary if as_json else {"plot": summary["plot"]}, as_json)
-    if any(variant["mean_return"] is None for variant in summary["variants"]):
-        raise typer.Exit(1)
-
-
-@app.command()
-def sweep(
-    preset: Preset,
-    overrides: Annotated[
-        list[str], typer.Argument(metavar="KEY=LOW..HIGH[:log]|KEY=A,B... [KEY=VALUE]...", help="What to search.")
-    ],
-    trials: Annotated[int, typer.Option(min=1, help="In all, with those that the folder holds.")] = 20,
-    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs in each trial.")] = 1,
-    jobs: Annotated[int, typer.Option(min=1, max=256, help="Trials at a time.")] = 1,
-    prune: Annotated[bool, typer.Option(help="End a trial early if it falls below the median.")] = True,
-    out: Folder = None,
-    as_json: AsJson = False,
-) -> None:
-    """Search for the settings with the best true return, and write them as a config."""
-    from engine.extras import import_extra
-    from treadle.experiments.search_space import search_space
-
-    space = search_space(preset, overrides)
-    import_extra("optuna", "treadle sweep", "sweep")
-    with loading_for_good():
-        from treadle.cli import display
-        from treadle.experiments import sweeping
-
-    summary = sweeping.sweep(space, out, trials, seeds, jobs, prune)
-    display.plain_console(stderr=as_json).print(display.trials_table(summary["trials"][:10]))
-    _report(summary if as_json else {"best_config": summary["best_config"]}, as_json)
-    if summary["best_config"] is None:
-        raise typer.Exit(1)
-
-
-@app.command()
-def plot(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders that hold some.")],
-    metric: Annotated[str, typer.Option(help="A name in metrics.jsonl.")] = "eval/return",
-    out: Annotated[Path | None, typer.Option(help="A .png or .svg. By default, curves.png in the first RUN.")] = None,
-    terminal: Annotated[bool, typer.Option("--terminal", help="Draw here, and only with --out in a file.")] = False,
-) -> None:
-    """Draw learning curves, with one for each group of runs that differ only by seed, and any learned return."""
-    from shutil import get_terminal_size
-
-    from treadle.experiments import curves, plots
-
-    check_format(out, plots.FORMATS)
-    run_dirs = curves.find_runs(runs)
-    found = curves.curves(groups := curves.grouped(run_dirs), metric)
-    if not any(found.values()):
-        raise curves.unknown_metric(run_dirs, metric)
-    names = curves.learned_returns(run_dirs) if metric == curves.RETURN else []
-    learned = {name: each for name in names if any((each := curves.curves(groups, name)).values())}
-    if terminal:
-        print(plots.as_text(found, width := get_terminal_size().columns))
-        for name, each in learned.items():
-            print(f"\n{plots.learned_title(name)}:{plots.as_text(each, width)}")
-    if out or not terminal:
-        plots.draw(found, path := out or runs[0] / "curves.png", metric, learned)
-        _report({"plot": path}, as_json=False)
+for command in (studies.compare, studies.sweep, studies.plot):
+    app.command()(command)
+app.command("import")(importing.import_model)
 
 
 @app.command()
@@ -240,7 +163,7 @@ def record(
     with loading_for_good():
         from treadle.cli import video
 
-    _report(video.record(run_dir, out, episodes, steps, seed, best, trust, env), as_json)
+    report(video.record(run_dir, out, episodes, steps, seed, best, trust, env), as_json)
 
 
 @app.command()
@@ -257,7 +180,7 @@ def export(
     with loading_for_good():
         from treadle.inference import exporting
 
-    _report(exporting.export(run_dir, out, agent, best, trust), as_json)
+    report(exporting.export(run_dir, out, agent, best, trust), as_json)
 
 
 @app.command()
@@ -335,15 +258,6 @@ def explain(
     console.print(display.pipeline_diagram(explained.pipeline))
     for line in display.parts_of(cfg):
         console.print(line, soft_wrap=True)
-
-
-def _report(result: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result))
-        return
-    for name, value in result.items():
-        if value is not None:
-            print(f"{name:15} {round(value, 3) if isinstance(value, float) else value}")
 
 
 class _CurrentStderr(logging.Handler):

@@ -1,19 +1,25 @@
 """What the command line draws: pipelines, tables and learning curves. Users' text is never read as markup."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from engine.runner.pipeline import Pipeline
 from treadle.config.load import is_offline
 from treadle.config.typed import Config
-from treadle.experiments.curves import curve
-from treadle.experiments.plots import panel
+from treadle.experiments import tables
+from treadle.experiments.curves import curve, curves
+from treadle.experiments.groups import Study
+from treadle.experiments.labels import number, printable, title_of
+from treadle.experiments.text_plots import as_text, panel
+
+if TYPE_CHECKING:  # `treadle plot` needs no torch
+    from engine.runner.pipeline import Pipeline
 
 _ONLINE_CURVE = ("collect/return", "Return of training episodes", "steps")
 _OFFLINE_CURVE = ("train/loss", "Loss", "updates")
@@ -41,7 +47,7 @@ def parts_of(cfg: Config) -> list[str]:
     ]
 
 
-def pipeline_diagram(pipeline: Pipeline) -> Table:
+def pipeline_diagram(pipeline: "Pipeline") -> Table:
     table = Table("stage", "role", "reads", "writes", box=box.SIMPLE_HEAD)
     for column in table.columns:
         column.overflow = "fold"
@@ -56,7 +62,7 @@ def pipeline_diagram(pipeline: Pipeline) -> Table:
     return table
 
 
-def timing_table(pipeline: Pipeline) -> Table:
+def timing_table(pipeline: "Pipeline") -> Table:
     table = Table("stage", box=box.SIMPLE_HEAD)
     for heading in ("calls", "seconds", "share", "µs a call"):
         table.add_column(heading, justify="right")
@@ -90,11 +96,33 @@ def comparison_table(variants: list[dict[str, Any]]) -> Table:
         table.add_column(heading, justify="left" if heading == "variant" else "right", overflow="fold")
     for variant in variants:
         mean, deviation, runs = variant["mean_return"], variant["return_std"], variant["runs"]
-        figure = "failed" if mean is None else f"{mean:.4g}" + ("" if deviation is None else f" ± {deviation:.2g}")
-        returns = ", ".join("failed" if "error" in run else f"{run['eval_return']:.4g}" for run in runs)
+        figure = (
+            "failed" if mean is None else number(mean) + ("" if deviation is None else f" ± {number(deviation, 2)}")
+        )
+        returns = ", ".join("failed" if "error" in run else number(run["eval_return"]) for run in runs)
         seconds = "" if mean is None else f"{fmean(run['train_seconds'] for run in runs):.1f}"
-        table.add_row(variant["label"], figure, returns, seconds)
+        table.add_row(printable(variant["label"]), figure, returns, seconds)
     return table
+
+
+def results_table(results: tables.Table) -> Table:
+    table = Table(*map(printable, results.rows[0]), box=box.SIMPLE_HEAD, caption=results.note, caption_justify="left")
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in results.rows[1:]:
+        table.add_row(*map(printable, row))
+    return table
+
+
+def study_curves(study: Study, metrics: Sequence[str], width: int) -> str:
+    """Each environment has its own scales. The first of the `metrics` needs no heading."""
+    sections = []
+    for env, groups in study.items():
+        sections += [f"\n{printable(env)}:"] if len(study) > 1 else []
+        for metric in metrics:
+            heading = "" if metric == metrics[0] else f"\n{title_of(metric)}:"
+            sections.append(heading + as_text(curves(groups, metric), width))
+    return "\n".join(sections)
 
 
 def trials_table(trials: list[dict[str, Any]]) -> Table:
@@ -102,7 +130,7 @@ def trials_table(trials: list[dict[str, Any]]) -> Table:
     table.columns[2].overflow = "fold"
     for trial in trials:
         mean = trial["mean_return"]
-        table.add_row(trial["name"], trial["state"] if mean is None else f"{mean:.4g}", trial["label"])
+        table.add_row(trial["name"], trial["state"] if mean is None else number(mean), printable(trial["label"]))
     return table
 
 

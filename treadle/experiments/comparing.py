@@ -2,55 +2,96 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from engine.checkpoint.run_folder import lock_run_folder
+from engine.config.documents import plain, to_easydict
 from engine.errors import ConfigError, TreadleError
 from engine.files import write_whole
 from engine.notices import log
 from treadle.assembly.pipeline import wired
-from treadle.experiments.curves import curves
-from treadle.experiments.plots import draw
-from treadle.experiments.trials import check_is_same_run, open_folder, result_of, runs_belong_to
+from treadle.config.load import changed
+from treadle.experiments import plots, tables
+from treadle.experiments.groups import Study
+from treadle.experiments.jobs import share
+from treadle.experiments.scores import final_scores
+from treadle.experiments.trials import Outcome, Train, check_is_same_run, finished, open_folder
 from treadle.experiments.variants import Variant
+from treadle.outputs import FIGURES, TABLES
 
-_SUMMARY_FILE, _PLOT_FILE = "comparison.json", "returns.png"
+_SUMMARY_FILE, _CLAIMS = "comparison.json", ".claims"
 
 
-def compare(variants: Sequence[Variant], out: Path | None) -> dict[str, Any]:
+@dataclass
+class _Run:
+    label: str
+    settings: Mapping[str, object]  # plain, since unpickling an EasyDict would make one of its kwargs
+    folder: Path
+
+
+@dataclass
+class _Queue:
+    runs: list[_Run]
+    claims: Path
+
+    def work(self, train: Train) -> None:
+        """The system drops a claim when its process ends, in whatever way."""
+        for index, run in enumerate(self.runs):
+            with suppress(Timeout), FileLock(self.claims / str(index), timeout=0):
+                if finished(run.folder) is None:
+                    log.info(title := f"[{index + 1}/{len(self.runs)}] {run.label}")
+                    outcome = train(to_easydict(run.settings), run.folder, None)
+                    log.info(f"{title}: failed" if "error" in outcome else f"{title}: {outcome['eval_return']:.4g}")
+
+
+def compare(variants: Sequence[Variant], out: Path | None, jobs: int | None = None) -> dict[str, Any]:
     """Runs that `out` already holds are kept, or resumed."""
     for variant in variants:
-        _check_own_pipeline(variant)
-    folder = open_folder(out, f"compare-{variants[0].configs[0].run.name}", "comparison", _SUMMARY_FILE)
-    places = [
-        [folder / f"{index}-{_slug(variant.label)}" / f"seed-{cfg.seed}" for cfg in variant.configs]
-        for index, variant in enumerate(variants, 1)
-    ]
-    for variant, run_dirs in zip(variants, places, strict=True):
-        for cfg, run_dir in zip(variant.configs, run_dirs, strict=True):
-            check_is_same_run(cfg, run_dir)
-    results: list[list[dict[str, Any]]] = [[] for _ in variants]
-    for turn in range(len(places[0])):  # a seed at a time, so that a value that cannot run shows early
-        for variant, run_dirs, own in zip(variants, places, results, strict=True):
-            log.info(f"{variant.label}, seed {variant.configs[turn].seed}")
-            with runs_belong_to(folder):
-                own.append(result_of(variant.configs[turn], run_dirs[turn]))
-    draw(curves({each.label: dirs for each, dirs in zip(variants, places, strict=True)}), folder / _PLOT_FILE)
-    rows = [_summary(variant.label, own) for variant, own in zip(variants, results, strict=True)]
-    summary = {"variants": rows, "plot": str(folder / _PLOT_FILE), "folder": str(folder)}
-    write_whole(folder / _SUMMARY_FILE, json.dumps(summary, indent=1).encode())
-    return summary
+        _check_pipeline(variant)
+    names = "-".join(dict.fromkeys(variant.configs[0].run.name for variant in variants))
+    folder = open_folder(out, f"compare-{names[:60]}", "comparison", _SUMMARY_FILE)
+    runs = [_runs_of(variant, folder / f"{index}-{_slug(variant.label)}") for index, variant in enumerate(variants, 1)]
+    with ExitStack() as stack:
+        lock_run_folder(folder, stack.callback)
+        (folder / _CLAIMS).mkdir(exist_ok=True)
+        # A seed at a time, so that a value that cannot run shows early.
+        queue = _Queue([run for turn in zip(*runs, strict=True) for run in turn], folder / _CLAIMS)
+        if left := sum(finished(run.folder) is None for run in queue.runs):
+            share(queue.work, folder, left, jobs, variants[0].cluster, progress=True)
+        return _report(variants, runs, folder)
 
 
-def _check_own_pipeline(variant: Variant) -> None:
+def study_in(summary: Mapping[str, Any]) -> Study:
+    """The run folders of a comparison, by environment and method."""
+    study: Study = {}
+    for row in summary["variants"]:
+        study.setdefault(row["env"], {})[row["method"]] = [Path(run["run_dir"]) for run in row["runs"]]
+    return study
+
+
+def _check_pipeline(variant: Variant) -> None:
+    """An algorithm that does not fit the last environment should not wait for its turn to say so."""
     cfg = variant.configs[0]
-    if cfg.get("stages") or cfg.get("recipe"):
-        try:
-            wired(cfg)
-        except TreadleError as error:
-            raise ConfigError(f"With {variant.label}: {error}") from None
+    try:
+        wired(changed(cfg, {"run.device": "cpu"}) if variant.cluster else cfg)  # the GPUs may all be elsewhere
+    except TreadleError as error:
+        raise ConfigError(f"With {variant.label}: {error}") from None
+
+
+def _runs_of(variant: Variant, folder: Path) -> list[_Run]:
+    runs = [
+        _Run(f"{variant.label}, seed {cfg.seed}", plain(cfg), folder / f"seed-{cfg.seed}") for cfg in variant.configs
+    ]
+    for cfg, run in zip(variant.configs, runs, strict=True):
+        check_is_same_run(cfg, run.folder)
+    return runs
 
 
 def _slug(label: str) -> str:
@@ -58,8 +99,21 @@ def _slug(label: str) -> str:
     return re.sub(r"[^A-Za-z0-9.]+", "-", values)[:60].strip("-.")
 
 
-def _summary(label: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
+def _report(variants: Sequence[Variant], runs: Sequence[Sequence[_Run]], folder: Path) -> dict[str, Any]:
+    outcomes = [[outcome for run in own if (outcome := finished(run.folder))] for own in runs]
+    rows = [_summary(variant, own) for variant, own in zip(variants, outcomes, strict=True)]
+    summary = {"variants": rows, "plot": str(folder / "returns.png"), "folder": str(folder)}
+    study = study_in(summary)
+    plots.draw(study, [folder / f"returns{suffix}" for suffix in FIGURES])
+    for suffix in TABLES:
+        tables.write(tables.of_scores(final_scores(study)), folder / f"returns{suffix}")
+    write_whole(folder / _SUMMARY_FILE, json.dumps(summary, indent=1).encode())
+    return summary
+
+
+def _summary(variant: Variant, runs: list[Outcome]) -> dict[str, Any]:
     """The mean of the runs that happened to finish would flatter, so one failure leaves none."""
     returns = [] if any("error" in run for run in runs) else [run["eval_return"] for run in runs]
     mean, deviation = fmean(returns) if returns else None, stdev(returns) if len(returns) > 1 else None
-    return {"label": label, "mean_return": mean, "return_std": deviation, "runs": runs}
+    names = {"label": variant.label, "method": variant.method, "env": variant.env}
+    return {**names, "mean_return": mean, "return_std": deviation, "runs": runs}

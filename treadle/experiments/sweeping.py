@@ -2,12 +2,8 @@
 
 import json
 import logging
-import multiprocessing
-import signal
-import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,17 +14,17 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from engine import task
 from engine.checkpoint.run_folder import lock_run_folder
 from engine.config.documents import to_yaml
-from engine.errors import ConfigError, TreadleError, WorkerError
+from engine.errors import ConfigError
 from engine.files import write_whole
 from engine.notices import log
 from engine.seeding import derive_seed
-from engine.signals import blocked_in_spawned_children, end_with_parent, leave_to_parent
-from treadle.experiments.curves import RETURN
+from treadle.experiments.jobs import share
+from treadle.experiments.metrics import RETURN
 from treadle.experiments.search_space import Range, SearchSpace
-from treadle.experiments.trials import how_to_go_on, open_folder, result_of, runs_belong_to
+from treadle.experiments.trials import Train, open_folder
+from treadle.experiments.variants import cluster_of
 
 _SUMMARY_FILE, _BEST_FILE, _STUDY_FILE = "sweep.json", "best.yaml", "study.log"
 _TRIALS_BEFORE_PRUNING = 5
@@ -43,10 +39,9 @@ class _Search:
     seeds: int
     prune: bool
 
-    def work(self) -> None:
-        with runs_belong_to(self.folder):
-            while trial := self._next_trial():
-                self._run(trial)
+    def work(self, train: Train) -> None:
+        while trial := self._next_trial():
+            self._run(trial, train)
 
     def study(self, sampler: Any = None) -> optuna.Study:
         optuna.logging.set_verbosity(logging.ERROR)
@@ -90,7 +85,7 @@ class _Search:
                 trial.set_user_attr("name", f"trial-{max(len(names), begun)}")
             return trial
 
-    def _run(self, trial: optuna.Trial) -> None:
+    def _run(self, trial: optuna.Trial, train: Train) -> None:
         name, returns = trial.user_attrs["name"], []
         try:
             configs = self.space.configs(trial.params, self.seeds)
@@ -98,9 +93,9 @@ class _Search:
             configs = []
             trial.set_user_attr("error", str(error))
         for cfg in configs:
-            sinks = [_Pruner(trial, cfg.run.env_steps)] if self.prune and cfg is configs[0] else []
+            pruner = _Pruner(trial, cfg.run.env_steps) if self.prune and cfg is configs[0] else None
             try:
-                result = result_of(cfg, self.folder / name / f"seed-{cfg.seed}", False, sinks)
+                result = train(cfg, self.folder / name / f"seed-{cfg.seed}", pruner)
             except ConfigError as error:  # such as an algorithm that does not fit the environment
                 if not trial.study.get_trials(states=[TrialState.COMPLETE]):  # the fault may be every trial's
                     trial.study.tell(trial, state=TrialState.FAIL)  # so it is neither counted nor tried again
@@ -126,48 +121,28 @@ class _Pruner:
     def __init__(self, trial: optuna.Trial, env_steps: int) -> None:
         self._trial, self._env_steps, self._percent = trial, env_steps, -1
 
-    def __call__(self, row: dict[str, float]) -> None:
+    def __call__(self, row: dict[str, float]) -> bool:
         percent = int(20 * row["env_step"] / self._env_steps) * 5
         if RETURN in row and self._percent < percent < 100:
             self._trial.report(row[RETURN], percent)
             self._percent = percent
             if self._trial.should_prune():
                 self._trial.set_user_attr("pruned", True)
-                task.finish = True
+                return True
+        return False
 
 
-def sweep(space: SearchSpace, out: Path | None, trials: int, seeds: int, jobs: int, prune: bool) -> dict[str, Any]:
+def sweep(
+    space: SearchSpace, out: Path | None, trials: int, seeds: int, jobs: int | None, prune: bool
+) -> dict[str, Any]:
     folder = open_folder(out, f"sweep-{space.configs(space.first(), 1)[0].run.name}", "sweep", _SUMMARY_FILE)
     search = _Search(space, folder, trials, seeds, prune)
     with ExitStack() as stack:
         lock_run_folder(folder, stack.callback)
         search.take_up()
         stack.callback(_summarise, search)  # so that a search that is stopped still leaves its best
-        spawn, others = multiprocessing.get_context("spawn"), list[BaseProcess]()
-        for _ in range(min(jobs, trials) - 1):
-            others.append(spawn.Process(target=_work_beside, args=(search,)))
-            with blocked_in_spawned_children():
-                others[-1].start()
-            stack.callback(others[-1].join)
-            stack.callback(others[-1].terminate)
-        search.work()
-        for other in others:
-            other.join()
-        if any(other.exitcode for other in others):
-            raise WorkerError(f"A process of the sweep failed: {how_to_go_on(folder)}.")
+        share(search.work, folder, trials, jobs, cluster_of(space.preset, space.assignments(space.first())))
     return json.loads((folder / _SUMMARY_FILE).read_bytes())
-
-
-def _work_beside(search: _Search) -> None:
-    end_with_parent()
-    leave_to_parent([signal.SIGINT])  # which passes it on as SIGTERM
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    try:
-        with suppress(KeyboardInterrupt):
-            search.work()
-    except TreadleError as error:
-        sys.exit(f"Error: {error}")
 
 
 def _counts(trial: FrozenTrial) -> bool:

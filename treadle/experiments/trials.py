@@ -1,12 +1,14 @@
 """Many runs in one folder, where the work can be taken up again: what `compare` and `sweep` share."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from engine import task
 from engine.checkpoint.run_folder import CONFIG_FILE, new_folder
 from engine.config.documents import plain, read_yaml
 from engine.config.saved import differences
@@ -18,7 +20,11 @@ from engine.shell import quoted
 from treadle import training
 from treadle.config.typed import Config
 
-_RESULT_FILE = "result.json"
+RESULT_FILE = "result.json"
+
+Outcome = dict[str, Any]  # a run's `Result` and its seed, or the `error` with which it diverged
+ShouldStop = Callable[[dict[str, float]], bool]  # is shown rows of metrics, among them every evaluation
+Train = Callable[[Config, Path, ShouldStop | None], Outcome]
 
 
 def open_folder(out: Path | None, name: str, kind: str, summary_file: str) -> Path:
@@ -55,15 +61,27 @@ def check_is_same_run(cfg: Config, run_dir: Path) -> None:
         raise ConfigError(f"{run_dir} was trained with other settings. Give the command as it was, or another --out.")
 
 
-def result_of(cfg: Config, run_dir: Path, progress: bool = True, sinks: Sequence[training.Sink] = ()) -> dict[str, Any]:
+def finished(run_dir: Path) -> Outcome | None:
+    if not (run_dir / RESULT_FILE).exists():
+        return None
+    return {**json.loads((run_dir / RESULT_FILE).read_bytes()), "run_dir": str(run_dir)}
+
+
+def result_of(cfg: Config, run_dir: Path, should_stop: ShouldStop | None = None, progress: bool = False) -> Outcome:
     """Of the run in this folder, once it is trained or resumed. One that diverges is a finding, and has an `error`."""
-    if (run_dir / _RESULT_FILE).exists():
-        return {**json.loads((run_dir / _RESULT_FILE).read_bytes()), "run_dir": str(run_dir)}
+    if outcome := finished(run_dir):
+        return outcome
     out, resume = (None, run_dir) if (run_dir / CONFIG_FILE).exists() else (run_dir, None)
+    sinks = [partial(_finish_if, should_stop)] if should_stop else []
     try:
-        result = {"seed": cfg.seed, **asdict(training.run(cfg, out, resume, progress, sinks)[0])}
+        outcome = {"seed": cfg.seed, **asdict(training.run(cfg, out, resume, progress, sinks)[0])}
     except NonFiniteError as error:
         log.warning(str(error))
-        result = {"seed": cfg.seed, "error": str(error), "run_dir": str(run_dir)}
-    write_whole(run_dir / _RESULT_FILE, json.dumps(result).encode())
-    return result
+        outcome = {"seed": cfg.seed, "error": str(error), "run_dir": str(run_dir)}
+    write_whole(run_dir / RESULT_FILE, json.dumps(outcome).encode())
+    return outcome
+
+
+def _finish_if(should_stop: ShouldStop, row: dict[str, float]) -> None:
+    if should_stop(row):
+        task.finish = True

@@ -1,15 +1,17 @@
 """From `key=a,b,c` to a checked config for each value and seed. No torch, so that mistakes show at once."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from engine.config.schema import EvalSettings
+from engine.config.schema import EvalSettings, RunSettings, group
 from engine.errors import ConfigError
 from treadle.config.load import UnusedDataError, check_has_data, load_config
 from treadle.config.typed import Config
@@ -20,28 +22,60 @@ _CURVE_POINTS = 20
 
 @dataclass
 class Variant:
-    label: str  # the assignments that set it apart
+    label: str  # the preset, if there are several, and the assignments that set it apart
+    method: str  # the same without the environment
     configs: list[Config]  # one for each seed
+    cluster: RunSettings | None  # if its runs are to be spread over Ray
+
+    @property
+    def env(self) -> str:
+        return str(self.configs[0].env.id)
 
 
-def variants_of(preset: str, assignments: Sequence[str], seeds: int) -> list[Variant]:
-    """Every combination of the values given. Seeds count up from the config's."""
-    choices = [choices_in(assignment) for assignment in assignments]
-    if (runs := seeds * math.prod(map(len, choices))) > MOST_RUNS:
+def variants_of(presets: str, assignments: Sequence[str], seeds: int) -> list[Variant]:
+    """Every combination of the presets or files, and of the values given. Seeds count up from the config's."""
+    names, choices = _presets_in(presets), [choices_in(assignment) for assignment in assignments]
+    if (runs := seeds * len(names) * math.prod(map(len, choices))) > MOST_RUNS:
         raise ConfigError(f"That is {runs:,} runs, and the limit for one comparison is {MOST_RUNS:,}.")
     if runs == seeds:
-        raise ConfigError("Give one key several values, with commas between, as in reward_model.type=none,rnd.")
+        raise ConfigError(
+            "Give several presets, or one key several values, with commas between: ppo,dqn or reward_model=none,rnd."
+        )
+    _check_keys_vary_once(choices)
     variants = []
-    for chosen in product(*choices):
-        label = " ".join(each for each, among in zip(chosen, choices, strict=True) if len(among) > 1)
+    for (preset, name), chosen in product(names.items(), product(*choices)):
+        varied = [each for each, among in zip(chosen, choices, strict=True) if len(among) > 1]
+        shown = [name] if len(names) > 1 else []
+        label, method = " ".join(shown + varied), " ".join(shown + [each for each in varied if _key(each) != "env.id"])
         try:
-            variants.append(Variant(label, seeded_configs(preset, chosen, seeds)))
+            configs = seeded_configs(preset, chosen, seeds)
         except ConfigError as error:
             raise ConfigError(f"With {label}: {error}") from None
+        variants.append(Variant(label, method or name, configs, cluster_of(preset, chosen)))
     _check_apart(variants)
     if not any("data" in variant.configs[0] for variant in variants):
-        load_config(preset, *(among[0] for among in choices))  # which refuses data that none of them reads
+        load_config(next(iter(names)), *(among[0] for among in choices))  # which refuses data that none of them reads
     return variants
+
+
+def _presets_in(text: str) -> dict[str, str]:
+    """Each preset or file, with a name for it. A file's own name may hold a comma."""
+    given = [text] if os.path.isfile(os.path.expanduser(text)) else [each.strip() for each in text.split(",")]  # noqa: PTH111, PTH113 (Path's raise on odd names)
+    if "" in given or len(set(given)) < len(given):
+        raise ConfigError(f"'{text}' should name each preset or file once, with commas and no spaces between.")
+    stems = [Path(each).stem for each in given]
+    return {each: stem if stems.count(stem) == 1 else each for each, stem in zip(given, stems, strict=True)}
+
+
+def _key(assignment: str) -> str:
+    key = assignment.partition("=")[0].strip()
+    return "env.id" if key == "env" else key
+
+
+def _check_keys_vary_once(choices: Sequence[Sequence[str]]) -> None:
+    varied = [_key(among[0]) for among in choices if len(among) > 1]
+    if twice := [key for key in varied if varied.count(key) > 1]:
+        raise ConfigError(f"{twice[0]} is given twice. Put all its values in one list.")
 
 
 def choices_in(assignment: str) -> list[str]:
@@ -62,6 +96,24 @@ def choices_in(assignment: str) -> list[str]:
 
 
 def variant_config(preset: str, assignments: Sequence[str], **changes: object) -> Config:
+    """A cluster that spreads the runs is no part of any one of them."""
+    cfg = _loaded(preset, assignments, **changes)
+    if _cluster_in(cfg):
+        cfg.run.cluster, cfg.run.restarts = None, RunSettings().restarts
+    return cfg
+
+
+def cluster_of(preset: str, assignments: Sequence[str]) -> RunSettings | None:
+    return _cluster_in(_loaded(preset, assignments))
+
+
+def _cluster_in(cfg: Config) -> RunSettings | None:
+    """Where a run has several processes, `run.cluster` places those, and does not spread whole runs."""
+    run = group(cfg, "run", RunSettings)
+    return run if run.cluster and run.processes == 1 else None
+
+
+def _loaded(preset: str, assignments: Sequence[str], **changes: object) -> Config:
     try:
         return load_config(preset, *assignments, **changes)
     except UnusedDataError:  # the demonstrations are for another of the values
@@ -85,3 +137,20 @@ def _check_apart(variants: Sequence[Variant]) -> None:
         if (whole := repr(variant.configs[0])) in labels:
             raise ConfigError(f"{labels[whole]} and {variant.label} come to the same config. Take one out.")
         labels[whole] = variant.label
+    places = [each.cluster and (each.cluster.cluster, each.cluster.device, each.cluster.threads) for each in variants]
+    if other := next((each for each, place in zip(variants, places, strict=True) if place != places[0]), None):
+        raise ConfigError(
+            f"{variants[0].label} and {other.label} cannot be spread over one cluster. Give them the same run.cluster, "
+            "run.device and run.threads, and processes for their roles in both or neither."
+        )
+
+
+def check_share_environments(variants: Sequence[Variant]) -> None:
+    """Scores can be pooled only if every method runs on every environment."""
+    pairs = {(variant.method, variant.env) for variant in variants}
+    for one, other in product(variants, variants):
+        if (one.method, other.env) not in pairs:
+            raise ConfigError(
+                f"--aggregate needs every method on every environment, and {one.method} does not run on {other.env}. "
+                "Name the environments, as in env.id=A,B."
+            )

@@ -1,18 +1,23 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
+import psutil
 import pytest
 from matplotlib import image
 
 import treadle
 from engine import ConfigError
+from tests.platforms.needs import needs_posix
 from tests.recordings import played, saved
 from tests.resume.stopping import ctrl_c_in
+from tests.roles.parts import alive, wait_for
 from tests.treadle.cli.test_cli import treadle as command
 from treadle.cli.display import comparison_table, plain_console
 from treadle.experiments.comparing import compare
-from treadle.experiments.variants import variants_of
+from treadle.experiments.variants import check_share_environments, variants_of
 
 SHORT = [
     "run.env_steps=60",
@@ -61,6 +66,8 @@ def test_demonstrations_go_to_the_values_that_read_them():
         ("policy.gae_lambda=1,1.0", "the same config"),
         ("run.env_steps=100,000", "1_000"),
         ("seed=1,2", "--seeds"),
+        ("env=CartPole-v1,Acrobot-v1 env.id=CartPole-v0,Taxi-v3", "env.id is given twice"),
+        ("run.cluster=local run.collectors=0,1", "cannot be spread over one cluster"),
         (" ".join(f"a{index}=1,2" for index in range(30)), "the limit"),
     ],
 )
@@ -84,3 +91,79 @@ def test_a_stopped_comparison_goes_on_and_a_run_that_diverges_is_shown_as_failed
     assert (straight[1]["mean_return"], "failed" in capsys.readouterr().out) == (None, True)
     with pytest.raises(ConfigError, match="other settings"):
         run("straight", "policy.gae_lambda=0.5")
+
+
+def test_presets_and_files_are_methods_on_each_environment():
+    Path("mine.yaml").write_text("extends: dqn")
+    variants = variants_of("ppo, mine.yaml", ["env=CartPole-v1,Acrobot-v1", "policy.discount_factor=0.9,1"], 1)
+    assert len(variants) == 8
+    last = variants[-1]
+    assert (last.method, last.env) == ("mine policy.discount_factor=1", "Acrobot-v1")
+    assert (last.label, last.configs[0].policy.type) == ("mine env=Acrobot-v1 policy.discount_factor=1", "dqn")
+    check_share_environments(variants)
+    assert [variant.method for variant in variants_of("ppo", ["env.id=CartPole-v1,Acrobot-v1"], 1)] == ["ppo", "ppo"]
+
+
+def test_files_keep_their_commas_and_are_told_apart():
+    for name in ("a,b.yaml", "one/run.yaml", "two/run.yaml"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(f"extends: ppo\nseed: {len(name)}\nrun.env_steps: {ord(name[0])}")
+    assert len(variants_of("a,b.yaml", ["policy.gae_lambda=0,1"], 1)) == 2
+    assert [each.method for each in variants_of("one/run.yaml,two/run.yaml", [], 1)] == ["one/run.yaml", "two/run.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("ppo,ppo", "each preset or file once"),
+        ("ppo, dqn", "no spaces"),
+        ("ppo,dqm", "With dqm: .*Did you mean 'dqn'"),
+        ("ppo,dqn policy.gae_lambda=1", "With dqn: policy.gae_lambda"),
+        ("ppo,dqn env.id=CartPole-v1,Pendulum-v1", "With dqn env.id=Pendulum-v1: .*Discrete"),
+        ("ppo,dqn env.id=CartPole-v1,Nowhere-v0", "With ppo env.id=Nowhere-v0"),
+    ],
+)
+def test_a_mistake_in_a_study_shows_before_its_folder_is_made(arguments, message):
+    presets, *assignments = arguments.split()
+    with pytest.raises(ConfigError, match=message):
+        compare(variants_of(presets, assignments, 1), Path("out"))
+    assert not Path("out").exists()
+
+
+def test_methods_on_different_environments_cannot_be_pooled():
+    with pytest.raises(ConfigError, match="ppo-cartpole does not run on Pendulum-v1"):
+        check_share_environments(variants_of("ppo-cartpole,sac-pendulum", [], 1))
+
+
+@needs_posix
+def test_a_study_in_two_processes_goes_on_after_a_kill_and_ends_in_figures_and_tables():
+    arguments = ["compare", "a2c,ppo", "env.id=CartPole-v1,MountainCar-v0", *SHORT, "eval.every=30", "--seeds", "2"]
+    arguments += ["--jobs", "2", "--aggregate", "--out", "study", "--json"]
+    with psutil.Popen([sys.executable, "-m", "treadle", *arguments], stderr=subprocess.DEVNULL) as first:
+        wait_for(lambda: any(Path("study").glob("*/*/result.json")))
+        others = first.children()
+        first.kill()
+    assert others
+    wait_for(lambda: not alive(others))
+    kept = {path: path.stat().st_mtime_ns for path in Path("study").glob("*/*/result.json")}
+    assert len(kept) < 8
+    summary = json.loads(command(*arguments).stdout)
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    for variant in summary["variants"]:
+        alone = treadle.train(variant["method"], *SHORT, env=variant["env"], seed=1, progress=False)
+        assert variant["runs"][1]["weights_sha256"] == alone.weights_sha256
+    assert [row["statistic"] for row in summary["aggregate"]] == [
+        *["interquartile mean"] * 2,
+        "probability of improvement",
+    ]
+    for name in ("returns", "aggregate"):
+        assert {path.suffix for path in Path("study").glob(f"{name}.*")} == {
+            ".png",
+            ".svg",
+            ".pdf",
+            ".md",
+            ".csv",
+            ".tex",
+        }
+        assert Path(f"study/{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert f"| a2c | {summary['variants'][0]['mean_return']:.4g} ± " in Path("study/returns.md").read_text("utf-8")

@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from engine import ConfigError
 from treadle.cli.commands import app
-from treadle.experiments.curves import curve, find_runs, grouped, interquartile_mean
+from treadle.experiments.curves import curve
+from treadle.experiments.groups import find_runs, grouped
 
 
 def made_run(name, points=((10, 1), (20, 2)), config="", ending="\n"):
@@ -22,13 +23,6 @@ def made_run(name, points=((10, 1), (20, 2)), config="", ending="\n"):
 
 def plot(*arguments):
     return CliRunner().invoke(app, ["plot", *map(str, arguments)], catch_exceptions=False).stdout
-
-
-@pytest.mark.parametrize(
-    ("values", "expected"), [([7], 7), ([0, 4], 2), ([100, 1, 3, -50], 2), ([0, 6, 18], 7), (range(8), 3.5)]
-)
-def test_the_interquartile_mean_by_hand(values, expected):
-    assert interquartile_mean(np.array(values, float)) == pytest.approx(expected)
 
 
 def test_runs_are_joined_over_steps_and_a_half_written_line_is_passed_over():
@@ -51,7 +45,7 @@ def test_runs_are_grouped_and_named_by_what_differs():
             made_run(
                 f"all/{kind}/{seed}", config=f"seed: {seed}\nrun: {{name: x}}\nreward_model: {{type: {kind}{extra}}}"
             )
-    groups = grouped(find_runs([Path("all"), Path("all/rnd/0")]))
+    groups = grouped(find_runs([Path("all"), Path("all/rnd/0")]))[""]
     assert {label: len(runs) for label, runs in groups.items()} == {
         "reward_model.type=none": 2,
         "reward_model.type=rnd": 2,
@@ -69,7 +63,7 @@ def test_runs_are_grouped_and_named_by_what_differs():
 def test_labels_round_long_floats_as_far_as_they_stay_apart(values, labels):
     configs = [json.dumps({"run": {"name": "x"}, "rate": value}) for value in values]
     runs = [made_run(str(index), config=config) for index, config in enumerate(configs)]
-    assert list(grouped(runs)) == [f"rate={label}" for label in labels]
+    assert list(grouped(runs)[""]) == [f"rate={label}" for label in labels]
 
 
 @pytest.mark.parametrize("name", [r"$\nonsense$", "_hidden", "[red]x", "a\x1b[2Jb"])
@@ -93,7 +87,7 @@ def test_two_names_on_one_seed_are_not_repeats(seeds, expected):
     runs = [
         made_run(name, config=f"seed: {seed}\nrun: {{name: {name}}}") for name, seed in zip("ab", seeds, strict=True)
     ]
-    assert {label: len(members) for label, members in grouped(runs).items()} == expected
+    assert {label: len(members) for label, members in grouped(runs)[""].items()} == expected
 
 
 def test_values_that_are_not_finite_are_passed_over():
@@ -113,7 +107,11 @@ def test_the_picture_goes_into_the_run_folder():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("run --metric eval/retrun", "eval/return"), ("run --out a.doc", ".png or .svg"), ("nowhere", "not a run folder")],
+    [
+        ("run --metric eval/retrun", "eval/return"),
+        ("run --out a.doc", ".png, .svg, .pdf"),
+        ("nowhere", "not a run folder"),
+    ],
 )
 def test_mistakes_are_named(arguments, message):
     made_run("run")

@@ -16,7 +16,7 @@ import treadle
 from engine import ConfigError
 from tests.recordings import played, saved
 from tests.resume.stopping import ctrl_c_in
-from treadle.experiments import sweeping
+from treadle.experiments import jobs, sweeping
 from treadle.experiments.search_space import Range, search_space
 
 
@@ -83,15 +83,15 @@ def test_poor_trials_are_pruned_and_the_best_config_trains():
 
 
 def test_a_stopped_search_goes_on_with_the_trial_that_it_was_in(monkeypatch):
-    usual, calls = sweeping.result_of, []
+    usual, calls = jobs.result_of, []
 
-    def stopping(cfg, run_dir, *rest):
+    def stopping(cfg, run_dir, *rest, **options):
         calls.append((run_dir.parent.name, cfg.seed, cfg.env.kwargs["wage"]))
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return usual(cfg, run_dir, *rest)
+        return usual(cfg, run_dir, *rest, **options)
 
-    monkeypatch.setattr(sweeping, "result_of", stopping)
+    monkeypatch.setattr(jobs, "result_of", stopping)
     with pytest.raises(KeyboardInterrupt):
         swept(seeds=2)
     assert Path("sweep/best.yaml").exists()

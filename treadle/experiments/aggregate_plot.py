@@ -1,0 +1,58 @@
+"""The figure of `--aggregate`: interquartile means, performance profiles and probabilities of improvement."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from textwrap import fill
+
+from matplotlib.axes import Axes
+
+from treadle.experiments.aggregate import Aggregate
+from treadle.experiments.estimates import Estimate
+from treadle.experiments.figures import figure_in, look_of
+from treadle.experiments.labels import counted, printable
+
+_WIDTH, _LEAST_HEIGHT, _INCHES_A_LINE = 11, 3.2, 0.22
+_LABEL_LETTERS = 24
+
+
+def draw(found: Aggregate, paths: Sequence[Path]) -> None:
+    colours = {method: look_of(index)["color"] for index, method in enumerate(found.means)}
+    means = [(_wrapped(method), colours[method], mean) for method, mean in found.means.items()]
+    improvements = [
+        (_wrapped(f"{one} over {other}"), colours[one], each) for (one, other), each in found.improvements.items()
+    ]
+    lines = max(
+        len(bars) * max((bar[0].count("\n") + 1.5 for bar in bars), default=0) for bars in (means, improvements)
+    )
+    size = (_WIDTH, max(_LEAST_HEIGHT, 1 + _INCHES_A_LINE * lines))
+    legend = [counted(method, [runs]) + " on each environment" for method, runs in found.runs.items()]
+    with figure_in(
+        paths, size, f"{found.scale} Bars and bands are 95% stratified bootstrap intervals.", legend
+    ) as figure:
+        panels = figure.subplots(1, 3 if improvements else 2)
+        _bars(panels[0], means)
+        panels[0].set(title="Interquartile mean", xlabel="Normalised score")
+        for index, profile in enumerate(found.profiles.values()):
+            panels[1].plot(found.thresholds, profile.value, **(look := look_of(index)))
+            panels[1].fill_between(found.thresholds, *profile[1:], color=look["color"], alpha=0.15, linewidth=0)
+        panels[1].set(title="Performance profile", xlabel="Normalised score", ylabel="Share of runs above it")
+        panels[1].set_ylim(-0.02, 1.02)
+        if improvements:
+            _bars(panels[2], improvements)
+            panels[2].axvline(0.5, color="grey", linestyle=":", linewidth=1)
+            panels[2].set(title="Probability of improvement", xlabel="Probability", xlim=(-0.02, 1.02))
+
+
+def _wrapped(label: str) -> str:
+    return fill(printable(label), _LABEL_LETTERS)
+
+
+def _bars(axes: Axes, bars: Sequence[tuple[str, str, Estimate]]) -> None:
+    axes.use_sticky_edges = False
+    for row, (_, colour, (value, low, high)) in enumerate(bars):
+        axes.barh(row, high - low, 0.5, low, color=colour, alpha=0.6)
+        axes.vlines(value, row - 0.25, row + 0.25, color="black")
+    axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
+    axes.set_ylim(len(bars) - 0.25, -0.75)
+    axes.spines["left"].set_visible(False)
+    axes.tick_params(axis="y", length=0)

@@ -1,0 +1,73 @@
+"""Reading the `metrics.jsonl` of run folders."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+from engine.checkpoint.run_folder import METRICS_FILE
+from engine.errors import ConfigError, did_you_mean
+
+RETURN, TRAINING_RETURN = "eval/return", "collect/return"
+
+
+def series(run_dir: Path, metric: str) -> dict[int, float]:
+    """By step. An evaluation's metric ends with that of the final weights."""
+    names = {metric: None, _final_name(metric): None}
+    return {row["env_step"]: row[name] for row in rows(run_dir) for name in names if _is_number(row.get(name))}
+
+
+def final_value(run_dir: Path, metric: str) -> float | None:
+    """For an evaluation's metric, None unless the run has reached its end. For another, the last that was logged."""
+    name, value = _final_name(metric), None
+    for row in rows(run_dir):
+        if _is_number(row.get(name)):
+            value = row[name]
+        elif name != metric:  # the run was resumed after that end
+            value = None
+    return value
+
+
+def _final_name(metric: str) -> str:
+    return re.sub("^eval/", "final/", metric)
+
+
+def learned_returns(run_dirs: Sequence[Path]) -> list[str]:
+    """The metrics of any reward models' own returns, after that of the true return of the same episodes."""
+    learned = [name for name in _logged(run_dirs) if re.fullmatch("reward/[^/]+/return", name)]
+    return [TRAINING_RETURN, *learned] if learned else []
+
+
+def unknown_metric(run_dirs: Sequence[Path], metric: str) -> ConfigError:
+    logged = _logged(run_dirs)
+    choices = f" Choose --metric among: {', '.join(logged)}." if logged else ""
+    return ConfigError(f"No run has logged '{metric}'.{did_you_mean(metric, logged)}{choices}")
+
+
+def _logged(run_dirs: Sequence[Path]) -> list[str]:
+    return sorted({name for run_dir in run_dirs for row in rows(run_dir) for name in row})
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def rows(run_dir: Path) -> Iterator[dict[str, Any]]:
+    """One at a time, since a long run's rows take several times the file's size."""
+    path = run_dir / METRICS_FILE
+    try:
+        with path.open("rb") as file:
+            for line, following in pairwise(chain(file, [None])):
+                # A run that is going on may have written half of its last line.
+                if line and line.strip() and (following or line.rstrip().endswith(b"}")):
+                    row = json.loads(line)
+                    if not (isinstance(row, dict) and _is_number(row.get("env_step"))):
+                        raise ConfigError(f"{path} is not a run's: each of its lines should have an env_step.")
+                    yield row
+    except ConfigError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from None

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from engine import Envs, Task, make_envs
 from engine.envs.atari import is_atari
 from engine.envs.frames import NOT_STACKED
+from engine.envs.masks import MASK, has_mask
 from engine.envs.spaces import parts_of
 from engine.errors import ConfigError
 from policies.networks.flattening import holds_pixels
@@ -32,6 +33,7 @@ class Input:
     shape: tuple[int, ...]  # as Treadle's policy gets it
     places: np.ndarray  # laid out as the model's input: where each number is in Treadle's, once that is flat
     is_scaled: bool  # Treadle divides it by 255
+    is_image: bool = False  # as Stable-Baselines3 sees it
 
 
 Inputs = dict[str | None, Input]  # in the model's order
@@ -51,6 +53,11 @@ def fit_environment(
             envs = _built(overrides, settings)
         _check_actions(actions, envs.action_space)
         own = _own_parts(envs.own_observation_space, observations)
+        if has_mask(envs.own_observation_space):
+            raise ConfigError(
+                f"Treadle would obey the observations' {MASK}, which the model does not. Rename that key."
+            )
+        settings |= without_masks(envs, report)
     asked = overrides.get("env.frame_stack")
     frames = asked if isinstance(asked, int) else _frames(own, observations)
     inputs = {key: _input(key, own[key], saved, frames) for key, saved in observations.items()}
@@ -60,7 +67,8 @@ def fit_environment(
             len(each.shape) == len(each.saved.shape) > len(own[key].shape or ()) for key, each in inputs.items()
         )
         settings |= {"env.frame_stack": frames, "env.frame_padding": "first" if has_new_axis else "zeros"}
-        report.notes.append(f"The model sees {frames} frames. Treadle stacks them, so give `act` one at a time.")
+        like = "Gymnasium's FrameStackObservation" if has_new_axis else "VecFrameStack"
+        report.notes.append(f"The model sees {frames} frames. Treadle stacks them as {like} does, so `act` takes one.")
     for key, each in inputs.items():
         if not _has_same_bounds(own[key], each):
             problem = f"The model's observations{_named(key)} have other bounds than those of {overrides.env_id}."
@@ -70,6 +78,14 @@ def fit_environment(
     return settings, inputs
 
 
+def without_masks(envs: Envs, report: Report) -> Settings:
+    """Treadle obeys the action masks that an environment offers, and Stable-Baselines3 does not."""
+    if has_mask(envs.own_observation_space) or not has_mask(envs.observation_space):
+        return {}
+    report.notes.append("The environment's action masks are ignored, as in the original.")
+    return {"env.mask_from_info": False}
+
+
 def _built(overrides: Overrides, settings: Settings) -> Envs:
     return make_envs(overrides.one_environment(settings), evaluation=True)
 
@@ -77,7 +93,13 @@ def _built(overrides: Overrides, settings: Settings) -> Envs:
 def _lacks_atari_frames(envs: Envs, observations: SavedParts) -> bool:
     saved, shape = observations.get(None), envs.own_observation_space.shape or ()
     is_screen = is_atari(envs.example) and shape[1:] == (160, 3)
-    return is_screen and saved is not None and saved.is_image and saved.shape[1] == saved.shape[2]
+    return (
+        is_screen
+        and saved is not None
+        and saved.holds_bytes
+        and len(saved.shape) == 3
+        and saved.shape[1] == saved.shape[2]
+    )
 
 
 def _check_actions(saved: SavedSpace, space: Space) -> None:
@@ -115,7 +137,7 @@ def _input(key: str | None, space: Space, saved: SavedSpace, frames: int) -> Inp
         places = np.arange(math.prod(shape)).reshape(shape)
         for layout in _layouts(places, own, depth):
             if layout.shape == saved.shape:
-                return Input(saved, shape, layout, holds_pixels(space))
+                return Input(saved, shape, layout, holds_pixels(space), own.holds_pixels and layout.ndim == 3)
     stack = f", stacked {depth} deep" if depth > 1 else ""
     raise ConfigError(
         f"The model's observations{_named(key)} are {saved}, but the environment's are {own}{stack}. {_FIX}"
@@ -126,10 +148,11 @@ def _layouts(places: np.ndarray, own: SavedSpace, depth: int) -> list[np.ndarray
     """What VecFrameStack and VecTransposeImage can make of Treadle's observation, the usual first."""
     layouts = [places]
     if depth > 1 and own.shape:
-        axes = (0, -1) if own.is_image and _has_channels_first(own.shape) else (-1, 0)
+        is_image = own.holds_pixels and len(own.shape) == 3
+        axes = (0, -1) if is_image and _has_channels_first(own.shape) else (-1, 0)
         layouts += [np.concatenate(list(places), axis) for axis in axes]
     turned = [each.transpose(2, 0, 1) for each in layouts if each.ndim == 3 and not _has_channels_first(each.shape)]
-    return [*turned, *layouts] if own.holds_bytes else layouts
+    return [*turned, *layouts] if own.holds_pixels else layouts
 
 
 def _has_channels_first(shape: tuple[int, ...]) -> bool:

@@ -1,5 +1,7 @@
 """From Stable-Baselines3's hyperparameters to Treadle's settings. Each default here is Stable-Baselines3's."""
 
+import math
+
 from treadle.importing.arguments import Arguments, Settings, as_number
 from treadle.importing.literals import class_name, literal
 
@@ -41,6 +43,10 @@ def _scheduled(given: Arguments, name: str, default: float) -> object:
     return [[0, number], ["100%", 0.0]] if falls else number
 
 
+def _grad_clip(given: Arguments, default: float) -> float | None:
+    return None if given.get("max_grad_norm") == math.inf else given.number("max_grad_norm", default)
+
+
 def _on_policy(algorithm: str, given: Arguments) -> Settings:
     is_ppo = algorithm == "ppo"
     settings: Settings = {
@@ -48,7 +54,7 @@ def _on_policy(algorithm: str, given: Arguments) -> Settings:
         "policy.collect.steps_per_env": given.count("n_steps", 2048 if is_ppo else 5),
         "policy.learn.entropy_weight": given.number("ent_coef", 0.0),
         "policy.learn.value_weight": given.number("vf_coef", 0.5),
-        "policy.learn.grad_clip": given.number("max_grad_norm", 0.5),
+        "policy.learn.grad_clip": _grad_clip(given, 0.5),
     }
     if not is_ppo:
         return settings
@@ -105,7 +111,7 @@ def _dqn(given: Arguments) -> Settings:
         "policy.double": False,
         "policy.dueling": False,
         "policy.explore.epsilon": last if share == "0" else [[0, first], [f"{share}%", last]],
-        "policy.learn.grad_clip": given.number("max_grad_norm", 10),
+        "policy.learn.grad_clip": _grad_clip(given, 10),
         "policy.learn.target_period": given.count("target_update_interval", 10_000),
     }
 

@@ -21,7 +21,8 @@ def load_model(
 ) -> None:
     weights = archive.weights | (_temperature(policy, archive, report) if structure.algorithm == "sac" else {})
     online = _checked(policy, structure, inputs, weights)
-    policy.set_weights(online | statistics)
+    fresh_statistics = policy.normalizer.get_statistics() if policy.normalizer else {}
+    policy.set_weights(online | {name: statistics.get(name, each) for name, each in fresh_statistics.items()})
     if policy.targets:
         lagging = {name.replace("_target.", ".", 1): each for name, each in weights.items() if "_target." in name}
         target = _checked(policy, structure, inputs, weights | lagging)

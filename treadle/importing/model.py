@@ -26,11 +26,11 @@ from treadle.importing.saved_spaces import saved_parts
 from treadle.importing.statistics import ask_for_statistics, read_statistics
 from treadle.importing.structure import algorithm_of, network_settings, structure_of
 
-# With another value for one of these, the same weights would not fit, or would give other actions.
+# With another value for one of these, the same weights would not fit, or would mean something else.
 _THE_MODELS_OWN = (
     *(f"model.{key}" for key in ("type", "encoder", "hidden_sizes", "critic_hidden_sizes", "activation", "norm")),
     *("model.memory", "model.share_encoder", "normalize.observations"),
-    *("dueling", "distributional", "noisy", "twin", "critics", "bonus_head"),
+    *("dueling", "distributional", "noisy", "twin", "critics", "bonus_head", "auto_temperature"),
 )
 _FIRST_WEIGHTS = ("run.init_from", "policy.model.init", "policy.model.initial_std")
 

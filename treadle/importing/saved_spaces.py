@@ -34,10 +34,9 @@ class SavedSpace:
         return cls(type(space).__name__, space.shape or ())
 
     @property
-    def is_image(self) -> bool:
-        """As Stable-Baselines3 sees it."""
-        full_range = self.bounds is None or ((self.bounds[0] == 0).all() and (self.bounds[1] == 255).all())
-        return self.holds_bytes and len(self.shape) == 3 and bool(full_range)
+    def holds_pixels(self) -> bool:
+        """To Stable-Baselines3, these are an image if they have three axes."""
+        return self.holds_bytes and self.has_bounds(np.zeros(1), np.full(1, 255))
 
     def has_form_of(self, other: "SavedSpace") -> bool:
         return (self.kind, self.shape, self.counts) == (other.kind, other.shape, other.counts)

@@ -123,7 +123,7 @@ class Conversion:
 
     def _pixel_factor(self, part: Input) -> float:
         """Treadle divides any array of bytes by 255, and Stable-Baselines3 only images."""
-        return math.pow(255, part.is_scaled - (part.saved.is_image and self._structure.scales_images))
+        return math.pow(255, part.is_scaled - (part.is_image and self._structure.scales_images))
 
     def _noise_matrix(self, name: str) -> Tensor:
         """gSDE's log deviations. Without `full_std`, all components of the action have the same."""

@@ -16,6 +16,7 @@ from engine.errors import ConfigError
 from policies.networks.images import is_image
 from policies.networks.outputs import centre_and_radius
 from treadle.importing.arguments import Arguments, Settings
+from treadle.importing.fitting import without_masks
 from treadle.importing.learning import LEARNING_RATES, learning_settings
 from treadle.importing.literals import Code
 from treadle.importing.networks import described_network, initial_deviation
@@ -67,7 +68,8 @@ def _settings(algorithm: str, given: Arguments, overrides: Overrides) -> Setting
     settings["run.env_steps"] = given.count("n_timesteps", 1)
     if given.get("seed") is not None:
         settings["seed"] = given.count("seed", 0, least=0)
-    found = _spaces(overrides, given.report)
+    found, masks = _probe(overrides, given.report)
+    settings |= masks
     images = found and any(is_image(leaf) for _, leaf in leaf_spaces(found[0]))
     settings |= learning_settings(algorithm, given) | described_network(algorithm, given, bool(images))
     if found is not None:
@@ -106,18 +108,18 @@ def _holds_code(value: object) -> bool:
     return isinstance(value, Code) or any(map(_holds_code, parts))
 
 
-def _spaces(overrides: Overrides, report: Report) -> tuple[Space, Space] | None:
-    """Those of the environment that the user named. Nothing from the file reaches it, as that would run its text."""
+def _probe(overrides: Overrides, report: Report) -> tuple[tuple[Space, Space] | None, Settings]:
+    """The spaces of the environment that the user named, and what it needs. No text of the file is run to build it."""
     bare = overrides.one_environment({})
     try:
         with Task().start(bare):
             envs = make_envs(bare, evaluation=True)
-            return envs.own_observation_space, envs.action_space
+            return (envs.own_observation_space, envs.action_space), without_masks(envs, report)
     except ConfigError as error:
         report.warnings.append(
             f"The environment cannot be built here, so its actions are taken to span -1 to 1. {error}"
         )
-        return None
+        return None, {}
 
 
 def _radius(space: Space) -> float | None:

@@ -16,6 +16,7 @@ OBSERVATIONS = {
     "categories": spaces.MultiDiscrete([3, 4]),
     "bytes": image(6),
     "tiny": image(4, 5, 3),
+    "board": spaces.Box(0, 3, (20, 20, 3), np.uint8),
     "colour": image(36, 40, 3),
     "planes": image(2, 36, 40),
     "floats": spaces.Box(0, 1, (2, 36, 40)),
@@ -48,6 +49,11 @@ class Noise(gym.Env):
     def observe(self):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
         return self.observation_space.sample()
+
+
+class Masked(Noise):
+    def action_masks(self):
+        return np.array([True, False, False])
 
 
 def naming(sees="vector", acts="choice"):

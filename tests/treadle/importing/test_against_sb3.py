@@ -83,6 +83,7 @@ CASES = {
     "ppo-dict": ("PPO", "unsorted", "arm", PARTS),
     "a2c-bits": ("A2C", "category", "bits", {}),
     "a2c-flat-image": ("A2C", "tiny", "arm", {}),
+    "a2c-board": ("A2C", "board", "arm", {}),
     "a2c-gsde": ("A2C", "vector", "arm", {"use_sde": True, "normalize_advantage": True}),
     "a2c-cnn": ("A2C", "planes", "arm", {**CNN, "network": SMALL}),
     "dqn": ("DQN", "vector", "choice", {}),
@@ -171,6 +172,12 @@ def test_a_stack_of_frames_is_found_and_starts_with_zeros(sees, settings):
     model = stirred(trained("PPO", vec_env.VecFrameStack(vector(sees, "arm"), 3), **settings))
     assert not imported(model, *naming(sees, "arm")).warnings
     assert largest_difference(model, vec_env.VecFrameStack(vector(sees, "arm"), 3)) < 1e-4
+
+
+def test_action_masks_stay_ignored():
+    model = stirred(trained("DQN", vector()))
+    imported(model, "env.id=tests.treadle.importing.envs:Masked")
+    assert largest_difference(model, vector()) == 0
 
 
 def test_vecnormalize_is_asked_for_and_then_applied():

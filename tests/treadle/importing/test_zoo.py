@@ -105,6 +105,7 @@ def test_the_atari_block():
             {"type": "ppo-gsde", "learn.clip_range": None},
         ),
         ("ppo", ["policy_kwargs: {net_arch: [8], activation_fn: nn.ReLU}"], {"model.activation": "relu"}),
+        ("ppo", ["n_steps: 8", "batch_size: 256", "max_grad_norm: .inf"], {"learn.grad_clip": None}),
         ("sac", ["ent_coef: 'auto_0.1'"], {"learn.temperature": 0.1, "auto_temperature": True}),
         ("sac", ["ent_coef: 0.2", "gradient_steps: -1"], {"learn.temperature": 0.2, "auto_temperature": False}),
         ("sac", ["use_sde: True", "train_freq: 8"], {"type": "sac-gsde", "noise_period": 8}),

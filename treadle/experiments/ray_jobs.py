@@ -102,7 +102,7 @@ class _Job:
         return [str(each.relative_to(uploaded)) for each in entries if uploaded and each.is_relative_to(uploaded)], None
 
 
-def _follow(actor: ActorHandle, cfg: Config, run_dir: Path, should_stop: ShouldStop | None) -> None:
+def _follow(actor: Any, cfg: Config, run_dir: Path, should_stop: ShouldStop | None) -> None:
     report: Report = ray.get(actor.start.remote(plain(cfg), mirror.Watcher(run_dir).changes()))
     while report.error is None:
         mirror.apply(report.changes, run_dir)

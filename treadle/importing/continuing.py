@@ -18,7 +18,8 @@ target_kl use_sde sde_sample_freq use_sde_at_warmup buffer_size learning_starts 
 target_update_interval exploration_initial_eps exploration_final_eps exploration_fraction policy_delay
 target_policy_noise target_noise_clip""".split()  # noqa: SIM905
 _LEAST_SHARE = 0.1  # of a schedule's first value, since at 0 nothing is learned
-_LEAST_WARMUP = 1000
+# Critics that are trained on a few episodes alone forget the rest, and the policy then fails for a while.
+_WARMUP_SHARE, _LEAST_WARMUP, _MOST_WARMUP = 0.25, 1000, 10_000
 
 
 def saved_arguments(algorithm: str, archive: Archive, report: Report) -> Arguments:
@@ -49,9 +50,10 @@ def going_on(algorithm: str, archive: Archive, given: Arguments) -> Settings:
     given.report.notes.append(f"Steps count from 0 again, after the model's own {done:,}.")
     if algorithm in ON_POLICY:
         return settings
-    warmup = max(given.count("learning_starts", 100, least=0), _LEAST_WARMUP)
+    refill = min(max(round(done * _WARMUP_SHARE), _LEAST_WARMUP), _MOST_WARMUP)
+    warmup = max(given.count("learning_starts", 100, least=0), refill)
     settings["policy.learn.warmup_steps"] = warmup
-    given.report.notes.append(f"Replay starts empty. The model fills it for {warmup:,} steps before any update.")
+    given.report.notes.append(f"Replay starts empty, so updates wait for policy.learn.warmup_steps ({warmup:,}).")
     if algorithm == "sac" and str(given.get("ent_coef", "auto")).startswith("auto"):
         settings["policy.learn.temperature"] = 1.0  # the whole of it is then a weight, which run.init_from takes too
     if algorithm != "dqn":

@@ -226,6 +226,7 @@ def test_schedules_and_exploration_go_on_from_where_they_were():
     her = {"replay_buffer_class": sb3.HerReplayBuffer, "replay_buffer_kwargs": {"n_sampled_goal": 2}}
     model = trained("DQN", BitFlip(4), "MultiInputPolicy", 64, **settings, **her)
     imported(model, "env.id=treadle.envs:BitFlip", "env.kwargs.bits=4")
+    assert treadle.load_config("run/config.yaml").policy.learn.warmup_steps == 1000
     cfg = treadle.load_config("run/config.yaml")
     assert (cfg.policy.collect.steps_per_env, cfg.policy.learn.updates_per_step) == (8, 0.25)
     assert (cfg.policy.learn.learning_rate, cfg.policy.explore.epsilon, cfg.her.copies) == (1e-4, 0.07, 2)

@@ -13,8 +13,11 @@ from engine import Context, Task
 from engine.runner.pipeline import Pipeline
 from middleware.monitor.diagnostics.stage import Diagnostics
 
-WORKLOADS = ["ppo-cartpole", "ppo-batched", "ppo-lstm", "ppo-pendulum-small", "ppo-halfcheetah", "dqn-cartpole"]
+WORKLOADS = ["ppo-cartpole", "ppo-pendulum-small", "ppo-lstm", "ppo-halfcheetah", "ppo-pong", "dqn-cartpole"]
 WORKLOADS += ["her-bitflip", "sac-pendulum-small", "sac-pendulum"]
+WORKLOADS += ["ppo-batched env.id=gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"]
+IN_TENSORS = ["ppo-cartpole", "ppo-batched", "ppo-pendulum-small", "sac-pendulum-small"]
+WORKLOADS += [f"{name} env.type=tensor" for name in IN_TENSORS]
 IDLE_CALLS = 100_000
 
 
@@ -36,13 +39,14 @@ def idle_seconds():
     return (process_time() - start) / IDLE_CALLS
 
 
-def train(name, *settings):
+def train(workload, *settings):
+    name, *own = workload.split()
     with TemporaryDirectory() as folder:
-        treadle.train(workload_file(name), "eval.episodes=1", *settings, out=folder, progress=False)
+        treadle.train(workload_file(name), "eval.episodes=1", *own, *settings, out=folder, progress=False)
 
 
 def figures(name):
-    train(name, "log.diagnostics=false")  # so that compiling does not count as training
+    train(name, "log.diagnostics=false", "run.env_steps=3000")  # so that compiling does not count as training
     measurements, reports, loops, iterations = [], [], [], []
     with (
         timing(Diagnostics, "measure", measurements),
@@ -68,5 +72,6 @@ def noting(iterations):
 if __name__ == "__main__":
     table = Table("workload", "training, s", "measurements", "diagnostics, ms", "share")
     for workload in sys.argv[1:] or WORKLOADS:
-        table.add_row(workload, *figures(workload))
+        table.add_row(workload, *(row := figures(workload)))
+        print(f"{workload}: {', '.join(row)}", file=sys.stderr)
     show(table)

@@ -40,7 +40,9 @@ def test_every_preset_runs_and_leaves_a_whole_run_folder(preset):
     assert json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["final/return"] == result.eval_return
     assert len(list(folder.glob("events.out.tfevents.*"))) == 1
     figures = evaluate_run(folder, None, None)
-    assert {key: value for key, value in figures.items() if "/" not in key} == pytest.approx(vars(result))
+    fields = dict(vars(result))
+    assert fields.pop("findings") == {}
+    assert {key: value for key, value in figures.items() if "/" not in key} == pytest.approx(fields)
     loaded = treadle.load(folder)
     assert weights_sha256(loaded.policy.get_weights()) == result.weights_sha256
     for agent in loaded.agents.values() if "agents" in cfg else [loaded]:

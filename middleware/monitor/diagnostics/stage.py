@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -19,6 +18,7 @@ from engine.runner.pipeline import Pipeline
 from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
+from middleware.monitor.diagnostics.cadence import Cadence
 from middleware.monitor.diagnostics.figures import figures_of
 from middleware.monitor.diagnostics.findings import Row, Run, findings_in
 from middleware.monitor.diagnostics.recent import in_context, in_replay, trained_rows
@@ -28,11 +28,6 @@ from policies.core.group import PolicyGroup
 from policies.core.normalizer import shares_trunk
 from policies.networks.bounded import action_size
 
-# A measurement costs as much as dozens of compiled updates, so the gaps grow with the run. They depend on neither the
-# clock nor run.env_steps, so that a run which is resumed or extended logs the same numbers.
-_FIRST_STEP, _LEAST_GAP, _GROWTH = 1_000, 2_000, 0.3
-_MOST_UPDATES = 10_000  # between two measurements, after which they are cheap whatever the steps
-
 
 class Diagnostics:
     may_start_fresh = True
@@ -40,7 +35,7 @@ class Diagnostics:
     def __init__(self, cfg: Mapping[str, object], policy: Policy) -> None:
         self.findings: dict[str, str] = {}
         self._cfg, self._policy, self._is_on = cfg, policy, setting(cfg, "log.diagnostics", True)
-        self._next_step, self._next_update = _FIRST_STEP, _MOST_UPDATES
+        self._cadence = Cadence(has_cheap_steps=setting(cfg, "env.type", None) == "tensor")
         self._replay: ReplayBuffer | None = None
         self._has_finished = False
 
@@ -50,12 +45,11 @@ class Diagnostics:
             task.defer(self.report, task.run_dir)  # which comes after the last row, and also after an error
 
     def __call__(self, ctx: Context) -> None:
-        if (ctx.env_step < self._next_step and ctx.train_iter < self._next_update) or not self._is_on:
+        if not (self._is_on and self._cadence.is_due(ctx.env_step, ctx.train_iter)):
             return
         if ctx.train_output is None and not (ctx.gradients and ctx.train_iter):
             return
-        self._next_step = ctx.env_step + max(_LEAST_GAP, round(_GROWTH * ctx.env_step))
-        self._next_update = ctx.train_iter + _MOST_UPDATES
+        self._cadence.note(ctx.env_step, ctx.train_iter)
         self.measure(ctx)
 
     def measure(self, ctx: Context) -> None:
@@ -72,17 +66,21 @@ class Diagnostics:
         self._has_finished = True
 
     def state_dict(self) -> dict[str, int]:
-        return {"next_step": self._next_step, "next_update": self._next_update}
+        return self._cadence.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._next_step, self._next_update = state["next_step"], state["next_update"]
+        self._cadence.load_state_dict(state)
 
     def report(self, folder: Path) -> None:
         died = isinstance(sys.exception(), NonFiniteError)
-        if self._has_finished or died:
+        if not (self._has_finished or died):
+            return
+        try:
             self.findings = findings_in(self._run(_logged_rows(folder), died))
-            for message in self.findings.values():
-                log.warning(message)
+        except (OSError, ValueError, TypeError, OverflowError):  # there is no metrics_logger, or its file is damaged
+            log.debug("The diagnostics cannot read the run's metrics.", exc_info=True)
+        for message in self.findings.values():
+            log.warning(message)
 
     def _run(self, rows: list[Row], died: bool) -> Run:
         policy = self._policy
@@ -102,9 +100,7 @@ class Diagnostics:
 
 
 def _logged_rows(folder: Path) -> list[Row]:
-    with suppress(OSError, ValueError):  # there is no metrics_logger, or a full disk has been reported
-        return json.loads(b"[%s]" % b",".join((folder / METRICS_FILE).read_bytes().splitlines()))
-    return []
+    return json.loads(b"[%s]" % b",".join((folder / METRICS_FILE).read_bytes().splitlines()))
 
 
 def findings_of(pipeline: Pipeline) -> dict[str, str]:

@@ -31,12 +31,13 @@ PPO = ("ppo", *QUICK, "policy.collect.steps_per_env=16", "policy.learn.batch_siz
 REPLAYING = (*QUICK, "policy.learn.batch_size=32", "policy.learn.updates_per_step=0.02")
 LSTM = ("policy.model.memory=lstm", "policy.model.memory_size=8")
 WILD_DQN = ("policy.learn.learning_rate=30", "policy.learn.target_period=1", "policy.model.activation=leaky_relu")
+HOLD_STILL = (f"env.id={__name__}:Push", "env.kwargs.best=0")
 FAULTS = {
     "collapsed_entropy": (*PPO, "policy.learn.learning_rate=3"),
     "exploding_values": ("dqn", *REPLAYING, *WILD_DQN),
     "swamped_trunk": (*PPO, *LSTM, "policy.normalize.rewards=false"),
     "no_reward": (*PPO, "env.id=MountainCar-v0"),
-    "saturated_actions": ("ddpg", *REPLAYING, "policy.learn.actor_learning_rate=1", "env.kwargs.max_episode_steps=50"),
+    "saturated_actions": ("ddpg", *REPLAYING, "policy.learn.actor_learning_rate=30", *HOLD_STILL),
 }
 ALWAYS = {"reward_min", "reward_max", "dormant_units"}
 OF_Q, OF_V = {"largest_value", "q", "realised_return"}, {"largest_value", "explained_variance"}
@@ -75,11 +76,12 @@ def test_a_run_that_dies_of_its_values_says_so(said):
 
 
 class Push(gym.Env):
-    """One step, which pays the action, so the best one is at the bound."""
+    """One step, which pays 1 less the action's distance from the `best`. By default that is at the bound."""
 
     observation_space = spaces.Box(0, 1, (1,))
 
-    def __init__(self, discrete=False):
+    def __init__(self, discrete=False, best=1):
+        self.best = best
         self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
@@ -87,7 +89,7 @@ class Push(gym.Env):
         return np.ones(1, np.float32), {}
 
     def step(self, action):
-        return np.ones(1, np.float32), float(np.sum(action)), True, False, {}
+        return np.ones(1, np.float32), 1 - abs(float(np.sum(action)) - self.best), True, False, {}
 
 
 def test_bang_bang_control_that_is_right_is_no_fault():

@@ -9,12 +9,31 @@ from gymnasium import spaces
 from torch import nn
 
 from engine import Columns, ReplayBuffer
+from middleware.monitor.diagnostics.cadence import Cadence
 from middleware.monitor.diagnostics.dormant import DormantUnits, dormant_in
 from middleware.monitor.diagnostics.probe import clip_fraction, continuous_figures
 from middleware.monitor.diagnostics.recent import in_replay, predicted_and_realised, spread_over, stretches_from
 from policies.networks.bounded import Deterministic, SquashedGaussian
 from policies.networks.distributions import Gaussian
 from tests.helpers import episode, fragment, joined
+
+
+@pytest.mark.parametrize(
+    ("has_cheap_steps", "updates_per_step", "last", "thousands"),
+    [
+        (False, 0.1, 30, [1, 3, 5, 7, 10, 13, 17, 23, 30]),
+        (False, 2, 30, [1, 3, 5, 7, 10, 13, 17, 22, 27]),
+        (True, 0.1, 30, [1, 11, 21]),
+        (True, 0.001, 300, [1, 101, 201]),
+    ],
+)
+def test_the_gaps_between_measurements_grow(has_cheap_steps, updates_per_step, last, thousands):
+    cadence, due = Cadence(has_cheap_steps), []
+    for step in range(0, 1_000 * last + 1, 1_000):
+        if cadence.is_due(step, update := round(step * updates_per_step)):
+            cadence.note(step, update)
+            due.append(step // 1_000)
+    assert due == thousands
 
 
 def test_a_unit_is_dormant_beside_the_others_of_its_layer():

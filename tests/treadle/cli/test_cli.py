@@ -24,6 +24,7 @@ def test_train_then_eval(tmp_path):
     assert (result["env_steps"], result["updates"], result["run_dir"]) == (3072, 240, str(tmp_path / "[red] é"))
     assert all(text in trained.stderr for text in ("Return of training episodes", "StepCollector", "µs a call"))
     assert "Warning" not in trained.stderr
+    assert result.pop("findings") == {}
     assert json.loads(treadle("eval", "[red] é", "--json").stdout) == result
     assert result["weights_sha256"] in treadle("eval", "[red] é", "--episodes", "1").stdout
 

@@ -4,14 +4,14 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 UV := $(BIN)/uv
 UV_PIP := $(UV) pip install --quiet --compile-bytecode
 COMPILER_TESTS := tests/engine/compiler/test_native.py tests/policies/execution/test_tuned_path.py
-RAY_TESTS := tests/roles/test_ray.py tests/roles/test_gpus.py
+RAY_TESTS := tests/roles/test_ray.py tests/roles/test_gpus.py tests/treadle/experiments/test_on_ray.py
 NEWEST_TORCH := 2.16.0
 PYTHONS := 3.12 3.13 3.14
 PEERS := sbx rllib di-engine rltools rejax
 
 .PHONY: demo test test-devices test-gpu learning lint benchmark benchmark-solving benchmark-overheads benchmark-roles results
 .PHONY: $(PYTHONS:%=test-python-%) test-lowest test-clang test-aarch64 test-distributions lint-workflows
-.PHONY: benchmark-choices benchmark-inductor test-ray test-browser test-against-sb3 test-tutorial
+.PHONY: benchmark-choices benchmark-inductor test-ray test-browser test-against-sb3 test-against-rliable test-tutorial docs
 
 demo: .venv/installed
 	$(BIN)/treadle train ppo-cartpole
@@ -53,7 +53,11 @@ test-distributions: .venv/installed
 # The extra also brings ALE, for the tests of Atari's evaluation.
 test-against-sb3: .venv/installed
 	$(PIP) --editable '.[benchmark]'
-	$(BIN)/pytest --numprocesses 2 tests/policies/test_against_sb3.py tests/engine/envs/test_evaluation.py
+	$(BIN)/pytest --numprocesses 2 tests/policies/test_against_sb3.py tests/engine/envs/test_evaluation.py \
+		tests/treadle/importing
+
+test-against-rliable: .venv/installed .venv/rliable/installed
+	RLIABLE_PYTHON=$(CURDIR)/.venv/rliable/bin/python $(BIN)/pytest tests/treadle/experiments/test_estimates.py
 
 test-tutorial: .venv/installed
 	$(BIN)/pytest -m learning tests/test_docs.py
@@ -67,6 +71,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --quiet -m learning tests/policies/test_building_blocks.py
+
+# Every warning is an error, and a link to no page, heading or file is a warning.
+docs: .venv/installed
+	$(PIP) --editable '.[docs]'
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --doctree-dir build/docs/.doctrees docs build/docs
 
 lint-workflows:
 	actionlint .github/workflows/*.yml
@@ -144,6 +154,12 @@ $(UV): | .venv/installed
 .venv/rejax/installed: | .venv/installed
 	$(PYTHON) -m venv .venv/rejax
 	.venv/rejax/bin/python -m pip install --quiet rejax gymnax==0.0.9
+	touch $@
+
+# rliable pins a version of arch that does not work with a newer pandas.
+.venv/rliable/installed: | $(UV)
+	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python rliable 'pandas<3'
 	touch $@
 
 .venv/installed: setup.py engine/extras.toml constraints.txt

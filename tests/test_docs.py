@@ -19,7 +19,7 @@ BLOCKS = [
     pytest.param(language, code, id=f"{path.stem}-{number}")
     for path, text in PAGES.items()
     for number, (language, code) in enumerate(re.findall(r"```(python|yaml)\n(.*?)```", text, re.DOTALL))
-    if path.stem not in ("tutorial", "shipping", "parts")  # these go on from their shell commands
+    if path.stem not in ("tutorial", "shipping", "parts", "study")  # these go on from their shell commands
 ]
 
 
@@ -37,8 +37,11 @@ def test_the_manuals_code_runs(language, code, tmp_path, monkeypatch):
 
 
 def follow(*pages):
-    """Write the files that the pages name, and run their code and commands."""
-    text = "".join(PAGES[ROOT / f"docs/{page}.md"] for page in pages)
+    follow_text("".join(PAGES[ROOT / f"docs/{page}.md"] for page in pages))
+
+
+def follow_text(text):
+    """Write the files that the text names, and run its code and commands."""
     for name, language, code in re.findall(r"(?:`(\w+\.\w+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name:
             Path(name).write_text(code)
@@ -63,6 +66,21 @@ def test_the_page_on_parts():
 def test_the_tutorial_from_first_run_to_shipping():
     follow("tutorial", "shipping")
     assert {"bonus.svg", "corridor.gif", "corridor.onnx", "first.mp4"} <= {path.name for path in Path().iterdir()}
+
+
+@pytest.mark.learning
+def test_the_tutorial_from_a_question_to_a_figure():
+    follow("study")
+    assert len(list(Path("runs/study").glob("*/*/result.json"))) == 30
+    assert all(Path(name).read_bytes().startswith(b"%PDF") for name in ("runs/study/returns.pdf", "aggregate.pdf"))
+    assert "Interquartile mean & ppo" in Path("aggregate.tex").read_text()
+
+
+@pytest.mark.learning
+def test_the_readmes_first_screen():
+    screen = PAGES[ROOT / "README.md"].partition("\n## ")[0]
+    follow_text(screen[screen.index("A stage or a reward model") :])
+    assert len(list(Path("runs").glob("*/*/*/result.json"))) == 12
 
 
 def test_links_lead_somewhere():

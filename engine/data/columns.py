@@ -81,6 +81,7 @@ def nest(pairs: Iterable[tuple[tuple[str, ...], Any]]) -> Columns:
 
 
 def row_count(tree: Any) -> int:
+    """The length of an array, or of the columns in a nested dict."""
     while isinstance(tree, dict):
         tree = next(iter(tree.values()))
     return len(tree)
@@ -119,6 +120,7 @@ def stack(trees: Sequence[Any]) -> Any:
 
 
 def concatenate(trees: Sequence[Any]) -> Any:
+    """Join the rows of several arrays, or of nested dicts with the same columns."""
     return _joined(np.concatenate, trees)
 
 

@@ -15,6 +15,7 @@ from engine.data.transfers import is_on_device, to_host
 
 
 def discount_of(terminated: np.ndarray, gamma: float) -> np.ndarray:
+    """`gamma`, or 0 where the episode terminated."""
     return np.multiply(np.logical_not(terminated), gamma, dtype=np.float32)
 
 

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Role(StrEnum):
+    """The job of a process. A run in one process has all three."""
+
     LEARNER = "learner"
     COLLECTOR = "collector"
     EVALUATOR = "evaluator"

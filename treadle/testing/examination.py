@@ -34,6 +34,8 @@ Outcome = tuple[bool | None, str]
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one of the checks."""
+
     name: str  # one of CHECKS
     holds: bool | None  # None if it could not be tried
     detail: str

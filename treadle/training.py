@@ -9,7 +9,7 @@ from typing import Any
 
 from engine import Task, WiringError, task
 from engine.checkpoint import weights_sha256
-from engine.config.documents import to_easydict, unsaveable
+from engine.config.documents import for_pickling, to_easydict, unsaveable
 from engine.config.trust import TrustPolicy, current_trust_policy
 from engine.notices import log
 from engine.seeding import global_generators_put_back
@@ -22,9 +22,11 @@ from treadle.launching import roles_calling
 
 @dataclass(frozen=True)
 class Result:
+    """What a run came to. `eval_return` is the mean true return of its final weights, on fresh episodes."""
+
     env_steps: int
     updates: int
-    eval_return: float | None  # the mean true return of the final weights on fresh episodes; None with no environment
+    eval_return: float | None  # None with no environment
     eval_success: float | None  # the share of them with info["is_success"], if the environment reports it
     train_seconds: float  # first step to last, without evaluation
     weights_sha256: str
@@ -58,15 +60,14 @@ def run(
     progress: bool,
     sinks: Sequence[Sink] = (),
 ) -> tuple[Result, Task]:
-    own = dict(cfg.eval.env)  # unpickling an EasyDict would make one of its kwargs
-    settings = {**cfg, "env": dict(cfg.env), "eval": {**cfg["eval"], "env": own}}
+    own = cfg["eval"]["env"]
     for kwargs in (each["kwargs"] for each in (cfg["env"], own, *cfg["env"]["wrappers"], *(own["wrappers"] or ()))):
         for name in unsaveable(kwargs):
             log.warning(
                 f"config.yaml cannot hold the environment's argument `{name}`, so eval and --resume will not have it. "
                 "Build the environment in a function of a module, and name that in env.id."
             )
-    role = partial(_run_role, settings, current_trust_policy())
+    role = partial(_run_role, for_pickling(cfg), current_trust_policy())
     with global_generators_put_back(), roles_calling(role), task.start(cfg, out=out, resume=resume) as running:
         policy = use_recipe(cfg, progress, sinks)
         try:

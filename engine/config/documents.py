@@ -143,6 +143,11 @@ def _plain_key(key: Any) -> Any:
     return str(key) if isinstance(key, tuple) else plain(key)
 
 
+def for_pickling(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """What `to_easydict` turns back into this config. Unpickling an EasyDict would make one of its kwargs."""
+    return {**cfg, "env": dict(cfg["env"]), "eval": {**cfg["eval"], "env": dict(cfg["eval"]["env"])}}
+
+
 def to_easydict(settings: Mapping[str, Any]) -> EasyDict:
     """Keyword arguments stay plain dicts: in an EasyDict, a key such as `items` would hide a method."""
     settings = _with_safe_kwargs(settings)

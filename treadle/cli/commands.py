@@ -78,7 +78,7 @@ def train(
     console.print(display.timing_table(task.pipeline))
     if task.router.is_active:
         console.print(display.roles_table(task.coordinator))
-    report(asdict(result), as_json)
+    report(asdict(result) | ({} if as_json else {"findings": None}), as_json)  # they were warnings already
 
 
 @app.command()

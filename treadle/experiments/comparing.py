@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from engine.checkpoint.run_folder import lock_run_folder
-from engine.config.documents import plain, to_easydict
+from engine.config.documents import for_pickling, to_easydict
 from engine.errors import ConfigError, TreadleError
 from engine.files import write_whole
 from engine.notices import log
@@ -32,7 +32,7 @@ _SUMMARY_FILE, _CLAIMS = "comparison.json", ".claims"
 @dataclass
 class _Run:
     label: str
-    settings: Mapping[str, object]  # plain, since unpickling an EasyDict would make one of its kwargs
+    settings: Mapping[str, object]
     folder: Path
 
 
@@ -87,7 +87,8 @@ def _check_pipeline(variant: Variant) -> None:
 
 def _runs_of(variant: Variant, folder: Path) -> list[_Run]:
     runs = [
-        _Run(f"{variant.label}, seed {cfg.seed}", plain(cfg), folder / f"seed-{cfg.seed}") for cfg in variant.configs
+        _Run(f"{variant.label}, seed {cfg.seed}", for_pickling(cfg), folder / f"seed-{cfg.seed}")
+        for cfg in variant.configs
     ]
     for cfg, run in zip(variant.configs, runs, strict=True):
         check_is_same_run(cfg, run.folder)

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from engine.config.documents import plain
+from engine.config.documents import for_pickling
 from engine.config.schema import RunSettings
 from engine.distributed.local import import_path
 from engine.distributed.ray_connection import RayConnection
@@ -103,7 +103,7 @@ class _Job:
 
 
 def _follow(actor: Any, cfg: Config, run_dir: Path, should_stop: ShouldStop | None) -> None:
-    report: Report = ray.get(actor.start.remote(plain(cfg), mirror.Watcher(run_dir).changes()))
+    report: Report = ray.get(actor.start.remote(for_pickling(cfg), mirror.Watcher(run_dir).changes()))
     while report.error is None:
         mirror.apply(report.changes, run_dir)
         if report.row is None:

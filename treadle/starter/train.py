@@ -11,6 +11,7 @@ from middleware import (
     ContextExchanger,
     ModelExchanger,
     StepCollector,
+    diagnostics_logger,
     interaction_evaluator,
     make_reward_model,
     metrics_logger,
@@ -39,6 +40,7 @@ def main() -> None:
             task.use(normalizer_updater(policy))
         task.use(postprocessor(cfg, policy))
         task.use(trainer(cfg, policy))
+        task.use(diagnostics_logger(cfg, policy))
         task.use(interaction_evaluator(cfg, policy, eval_envs))
         task.use(metrics_logger(cfg))
         task.use(progress_bar(cfg))

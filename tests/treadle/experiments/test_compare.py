@@ -137,7 +137,8 @@ def test_methods_on_different_environments_cannot_be_pooled():
 
 @needs_posix
 def test_a_study_in_two_processes_goes_on_after_a_kill_and_ends_in_figures_and_tables():
-    arguments = ["compare", "a2c,ppo", "env.id=CartPole-v1,MountainCar-v0", *SHORT, "eval.every=30", "--seeds", "2"]
+    settings = [*SHORT, "policy.learn.learning_rate=[[0, 1e-3], [100%, 0]]"]
+    arguments = ["compare", "a2c,ppo", "env.id=CartPole-v1,MountainCar-v0", *settings, "eval.every=30", "--seeds", "2"]
     arguments += ["--jobs", "2", "--aggregate", "--out", "study", "--json"]
     with psutil.Popen([sys.executable, "-m", "treadle", *arguments], stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: any(Path("study").glob("*/*/result.json")))
@@ -150,12 +151,13 @@ def test_a_study_in_two_processes_goes_on_after_a_kill_and_ends_in_figures_and_t
     summary = json.loads(command(*arguments).stdout)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     for variant in summary["variants"]:
-        alone = treadle.train(variant["method"], *SHORT, env=variant["env"], seed=1, progress=False)
+        alone = treadle.train(variant["method"], *settings, env=variant["env"], seed=1, progress=False)
         assert variant["runs"][1]["weights_sha256"] == alone.weights_sha256
     assert [row["statistic"] for row in summary["aggregate"]] == [
         *["interquartile mean"] * 2,
         "probability of improvement",
     ]
+    assert "100%" in Path(summary["variants"][-1]["runs"][0]["run_dir"], "config.yaml").read_text()
     for name in ("returns", "aggregate"):
         assert {path.suffix for path in Path("study").glob(f"{name}.*")} == {
             ".png",

@@ -37,6 +37,7 @@ CONFIG = """
 extends: a2c
 env.num_envs: 1
 policy.collect.steps_per_env: 10
+policy.learn.learning_rate: [[0, 1e-3], [100%, 0]]
 run: {env_steps: 200, checkpoint_every: 20, compile: false}
 eval: {every: 20, episodes: 1}
 stages.wait: {type: "waiting_parts:wait", kwargs: {notes: NOTES}}

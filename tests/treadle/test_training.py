@@ -15,8 +15,8 @@ from engine import TreadleError
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_yaml
 from engine.seeding import seed_globals
-from policies import DQNPolicy, PGPolicy
-from tests.helpers import Counter
+from policies import DQNPolicy, OffPolicySettings, PGPolicy
+from tests.helpers import Counter, Spy
 from tests.recordings import demonstrations_for, few_updates, steps_for
 from tests.resume.stopping import assert_stops_change_nothing, small
 from treadle.config.presets import presets
@@ -193,3 +193,18 @@ class VisitCounts:
 
 def test_a_reward_model_that_counts_by_bytes_resumes_exactly():
     assert_stops_change_nothing("ppo-rnd-lock", *small("ppo-rnd-lock"), reward_model=VisitCounts, stops=(4,))
+
+
+class HandWritten(Spy):
+    settings = OffPolicySettings
+
+    def __init__(self, observation_space, action_space, cfg):
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+
+
+def test_loading_a_hand_written_policy_says_what_its_state_lacks():
+    Path("mine.yaml").write_text("run.env_steps: 20")
+    result = treadle.train("mine.yaml", policy=HandWritten, progress=False)
+    with pytest.raises(TreadleError, match="lacks observation_space, action_space, weights, env_step"):
+        treadle.load(result.run_dir)

@@ -38,6 +38,7 @@ from treadle.inference.adapting import AdaptingAgent
 from treadle.inference.agent import Agent, Agents
 from treadle.inference.bandit import Bandit
 
+_NEEDED_TO_LOAD = ("observation_space", "action_space", "weights", "env_step")
 _SHAPE_THE_WEIGHTS = (
     "policy.model.*",
     "policy.normalize.*",
@@ -193,9 +194,14 @@ def _agent(
 def _policy(
     folder: Path, cfg: Mapping[str, Any], settings: Any, state: Mapping[str, Any], kind: Any, **options: Any
 ) -> Any:
+    if missing := [key for key in _NEEDED_TO_LOAD if key not in state]:
+        raise TreadleError(
+            f"The policy in {folder} cannot be opened without its environment, since its state_dict() lacks "
+            f"{', '.join(missing)}. Make the class with build_policy, or have it save those as BuiltPolicy does."
+        )
     if kind is None:
         kind = policy_class({"policy": settings})
-        if kind.__name__ != state["name"]:
+        if kind.__name__ != state.get("name", kind.__name__):
             raise TreadleError(
                 f"{folder} was trained with {state['name']}, which its config does not name. "
                 f"Open it from Python with treadle.load(run_dir, policy={state['name']})."

@@ -21,9 +21,13 @@ from treadle.config.stages import StageSettings
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 HEAD = """# Config reference
 
-Every key and its default, generated from the settings classes. A preset may change these:
-`treadle explain PRESET --config` prints its values. A key marked ~ takes a [schedule](configuration.md). A group that
-defaults to null is off until one of its keys is set.
+This page lists every config key and its default, and is generated from the settings classes. A preset may change the
+defaults, and `treadle explain PRESET --config` prints a preset's values.
+
+- A default is in bold. If names of algorithms or reward models follow it, it holds for those. The rest take the default
+  marked "otherwise", and if the row has none, they do not have the key.
+- A key marked ~ takes a number or a [schedule](configuration.md).
+- A group whose default is null is off until you set one of its keys.
 """
 # Each section's title, the pages that explain it, and its settings: by the prefix of their keys, then by who has them.
 SECTIONS = [

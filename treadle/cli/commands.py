@@ -218,7 +218,9 @@ def new(folder: Annotated[Path, typer.Argument(metavar="NAME", help="The project
 def list_parts(
     kind: Annotated[
         str | None,
-        typer.Argument(metavar="[KIND]", help="stages, recipes, policies, encoders, reward_models, loggers or presets."),
+        typer.Argument(
+            metavar="[KIND]", help="stages, recipes, policies, encoders, reward_models, loggers or presets."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

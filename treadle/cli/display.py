@@ -15,7 +15,7 @@ from treadle.config.typed import Config
 from treadle.experiments import tables
 from treadle.experiments.curves import curve, curves
 from treadle.experiments.groups import Study
-from treadle.experiments.labels import number, printable, title_of
+from treadle.experiments.labels import number, plus_minus, printable, title_of
 from treadle.experiments.text_plots import as_text, panel
 
 if TYPE_CHECKING:  # `treadle plot` needs no torch
@@ -96,9 +96,7 @@ def comparison_table(variants: list[dict[str, Any]]) -> Table:
         table.add_column(heading, justify="left" if heading == "variant" else "right", overflow="fold")
     for variant in variants:
         mean, deviation, runs = variant["mean_return"], variant["return_std"], variant["runs"]
-        figure = (
-            "failed" if mean is None else number(mean) + ("" if deviation is None else f" ± {number(deviation, 2)}")
-        )
+        figure = "failed" if mean is None else plus_minus(mean, deviation)
         returns = ", ".join("failed" if "error" in run else number(run["eval_return"]) for run in runs)
         seconds = "" if mean is None else f"{fmean(run['train_seconds'] for run in runs):.1f}"
         table.add_row(printable(variant["label"]), figure, returns, seconds)

@@ -55,6 +55,8 @@ def compare(
     console = display.plain_console(stderr=as_json)
     console.print(display.comparison_table(summary["variants"]))
     folder, has_failed = Path(summary["folder"]), any(each["mean_return"] is None for each in summary["variants"])
+    if (has_failed or not aggregate) and any(folder.glob("aggregate.*")):
+        console.print("The folder's aggregate files are from an earlier command, and may be of other runs.")
     if aggregate and has_failed:
         console.print("There is no aggregate, since a run failed.")
     elif aggregate:
@@ -109,15 +111,19 @@ def plot(
 ) -> None:
     """Draw learning curves, with a panel for each environment and a colour for each method."""
     from treadle.cli import display
-    from treadle.experiments import groups, metrics, scores, tables
+    from treadle.experiments import configs, groups, metrics, scores, tables
 
     check_format(out, (*FIGURES, *TABLES))
     run_dirs = groups.find_runs(runs)
     if not any(metrics.series(run_dir, metric) for run_dir in run_dirs):
         raise metrics.unknown_metric(run_dirs, metric)
     study = groups.grouped(run_dirs)
+    settings = configs.settings_of(run_dirs)
+    configs.warn_of_unequal_lengths(
+        {env: {name: settings[each[0]].get("run.env_steps") for name, each in study[env].items()} for env in study}
+    )
     scales = _scales(reference, aggregate, list(study))
-    paths = [out or runs[0] / ("aggregate.png" if aggregate else "curves.png")] if out or not terminal else []
+    paths = [out or runs[0] / ("scores.png" if aggregate else "curves.png")] if out or not terminal else []
     shown = [metric, *(metrics.learned_returns(run_dirs) if metric == metrics.RETURN else ())]
     if aggregate:
         display.plain_console().print(display.results_table(_aggregated(study, metric, scales, paths)))

@@ -193,6 +193,8 @@ def _locate(preset: str | PathLike[str], folder: Path) -> Path:
         return path
     if preset in (installed := PRESETS.installed()):
         return installed_preset(str(preset))
+    if os.path.isfile(f"{path}.yaml"):  # noqa: PTH113
+        raise ConfigError(f"There is no preset or file '{path}'. Did you mean '{path}.yaml'?")
     known = [*known, *installed]
     raise ConfigError(
         f"There is no preset or file '{path}'.{did_you_mean(str(preset), known)} The presets are {', '.join(known)}."

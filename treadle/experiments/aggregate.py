@@ -81,5 +81,5 @@ def _check_is_whole(study: Study, raw: FinalScores, metric: str) -> None:
                 if score is None:
                     raise ConfigError(
                         f"--aggregate needs each run's final {metric}, and {run_dir} has none: it has failed, or has "
-                        "not reached its end. Resume it, or leave its method out."
+                        "not reached its end. Finish it, or leave its method out."
                     )

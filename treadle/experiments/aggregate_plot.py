@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from textwrap import fill
 
 from matplotlib.axes import Axes
 
@@ -11,21 +10,24 @@ from treadle.experiments.estimates import Estimate
 from treadle.experiments.figures import figure_in, look_of
 from treadle.experiments.labels import counted, printable
 
-_WIDTH, _LEAST_HEIGHT, _INCHES_A_LINE = 11, 3.2, 0.22
-_LABEL_LETTERS = 24
+_WIDTH, _LEAST_HEIGHT, _INCHES_A_BAR = 11, 3.2, 0.3
+_LABEL_LETTERS = 16
 
 
 def draw(found: Aggregate, paths: Sequence[Path]) -> None:
     colours = {method: look_of(index)["color"] for index, method in enumerate(found.means)}
-    means = [(_wrapped(method), colours[method], mean) for method, mean in found.means.items()]
+    # Long names would squeeze the panels, so the legend then gives each a number.
+    is_short = max(map(len, found.means)) <= _LABEL_LETTERS
+    tags = {method: printable(method) if is_short else f"({index})" for index, method in enumerate(found.means, 1)}
+    means = [(tags[method], colours[method], mean) for method, mean in found.means.items()]
     improvements = [
-        (_wrapped(f"{one} over {other}"), colours[one], each) for (one, other), each in found.improvements.items()
+        (f"{tags[one]} over {tags[other]}", colours[one], each) for (one, other), each in found.improvements.items()
     ]
-    lines = max(
-        len(bars) * max((bar[0].count("\n") + 1.5 for bar in bars), default=0) for bars in (means, improvements)
-    )
-    size = (_WIDTH, max(_LEAST_HEIGHT, 1 + _INCHES_A_LINE * lines))
-    legend = [counted(method, [runs]) + " on each environment" for method, runs in found.runs.items()]
+    size = (_WIDTH, max(_LEAST_HEIGHT, 1 + _INCHES_A_BAR * max(len(means), len(improvements))))
+    legend = [
+        f"{'' if is_short else tags[method]} {counted(method, [runs])} on each environment".lstrip()
+        for method, runs in found.runs.items()
+    ]
     with figure_in(
         paths, size, f"{found.scale} Bars and bands are 95% stratified bootstrap intervals.", legend
     ) as figure:
@@ -41,10 +43,6 @@ def draw(found: Aggregate, paths: Sequence[Path]) -> None:
             _bars(panels[2], improvements)
             panels[2].axvline(0.5, color="grey", linestyle=":", linewidth=1)
             panels[2].set(title="Probability of improvement", xlabel="Probability", xlim=(-0.02, 1.02))
-
-
-def _wrapped(label: str) -> str:
-    return fill(printable(label), _LABEL_LETTERS)
 
 
 def _bars(axes: Axes, bars: Sequence[tuple[str, str, Estimate]]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from engine.checkpoint.run_folder import lock_run_folder
+from engine.checkpoint.run_folder import CONFIG_FILE, lock_run_folder
 from engine.config.documents import for_pickling, to_easydict
 from engine.errors import ConfigError, TreadleError
 from engine.files import write_whole
@@ -22,7 +22,7 @@ from treadle.experiments import plots, tables
 from treadle.experiments.groups import Study
 from treadle.experiments.jobs import share
 from treadle.experiments.scores import final_scores
-from treadle.experiments.trials import Outcome, Train, check_is_same_run, finished, open_folder
+from treadle.experiments.trials import Outcome, Train, check_is_same_run, finished, open_folder, other_setting
 from treadle.experiments.variants import Variant
 from treadle.outputs import FIGURES, TABLES
 
@@ -48,7 +48,7 @@ class _Queue:
                 if finished(run.folder) is None:
                     log.info(title := f"[{index + 1}/{len(self.runs)}] {run.label}")
                     outcome = train(to_easydict(run.settings), run.folder, None)
-                    log.info(f"{title}: failed" if "error" in outcome else f"{title}: {outcome['eval_return']:.4g}")
+                    log.info(f"{title}: {_in_brief(outcome)}")
 
 
 def compare(variants: Sequence[Variant], out: Path | None, jobs: int | None = None) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def compare(variants: Sequence[Variant], out: Path | None, jobs: int | None = No
         _check_pipeline(variant)
     names = "-".join(dict.fromkeys(variant.configs[0].run.name for variant in variants))
     folder = open_folder(out, f"compare-{names[:60]}", "comparison", _SUMMARY_FILE)
-    runs = [_runs_of(variant, folder / f"{index}-{_slug(variant.label)}") for index, variant in enumerate(variants, 1)]
+    runs = [_runs_of(variant, _place(variant, index, folder)) for index, variant in enumerate(variants, 1)]
     with ExitStack() as stack:
         lock_run_folder(folder, stack.callback)
         (folder / _CLAIMS).mkdir(exist_ok=True)
@@ -66,6 +66,12 @@ def compare(variants: Sequence[Variant], out: Path | None, jobs: int | None = No
         if left := sum(finished(run.folder) is None for run in queue.runs):
             share(queue.work, folder, left, jobs, variants[0].cluster, progress=True)
         return _report(variants, runs, folder)
+
+
+def _in_brief(outcome: Outcome) -> str:
+    if "error" in outcome:
+        return "failed"
+    return ", ".join([f"return {outcome['eval_return']:.4g}", *outcome["findings"]])
 
 
 def study_in(summary: Mapping[str, Any]) -> Study:
@@ -83,6 +89,15 @@ def _check_pipeline(variant: Variant) -> None:
         wired(changed(cfg, {"run.device": "cpu"}) if variant.cluster else cfg)  # the GPUs may all be elsewhere
     except TreadleError as error:
         raise ConfigError(f"With {variant.label}: {error}") from None
+
+
+def _place(variant: Variant, index: int, folder: Path) -> Path:
+    """A later command may add values, which moves a variant in the list. Its runs stay where they are."""
+    cfg, slug = variant.configs[0], _slug(variant.label)
+    for first in sorted(folder.glob(f"*-{slug}/seed-{cfg.seed}/{CONFIG_FILE}")):
+        if other_setting(cfg, first.parent) is None:
+            return first.parents[1]
+    return folder / f"{index}-{slug}"
 
 
 def _runs_of(variant: Variant, folder: Path) -> list[_Run]:

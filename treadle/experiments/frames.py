@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from engine.errors import ConfigError
-from treadle.experiments.groups import find_runs, grouped, settings_of
+from treadle.experiments.configs import settings_of
+from treadle.experiments.groups import find_runs, grouped
 from treadle.experiments.metrics import rows
 
 
@@ -21,7 +22,7 @@ def read_runs(*folders: str | PathLike[str]) -> pd.DataFrame:
         raise ConfigError("read_runs needs a run folder, or a folder that holds some.")
     study = grouped(find_runs([Path(folder) for folder in folders]))
     runs = [(env, method, run_dir) for env in study for method, group in study[env].items() for run_dir in group]
-    settings = [settings_of(run_dir) for *_, run_dir in runs]
+    settings = list(settings_of([run_dir for *_, run_dir in runs]).values())
     keys = dict.fromkeys(key for each in settings for key in each if key not in ("seed", "env.id"))
     varied = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
     frames = []

@@ -7,25 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from engine.checkpoint.run_folder import CONFIG_FILE, METRICS_FILE
-from engine.config.documents import read_yaml
-from engine.data.columns import leaves
+from engine.checkpoint.run_folder import METRICS_FILE
 from engine.errors import ConfigError
+from engine.notices import log
+from treadle.experiments.configs import Flat, settings_of
 
 Study = dict[str, dict[str, list[Path]]]  # run folders, by environment and method
 Settings = Mapping[str, str]  # as texts, by dotted key
 
-# These do not change what is learned.
-_INCIDENTAL = (
-    "seed",
-    "run.name",
-    "run.log_every",
-    "run.checkpoint",
-    "run.keep_checkpoints",
-    "run.threads",
-    "eval.",
-    "log.",
-)
+# These change neither what is learned nor what is measured.
+_INCIDENTAL = ("seed", "run.name", "run.log_every", "run.checkpoint", "run.keep_checkpoints", "run.threads", "log.")
+_INCIDENTAL_TO_EVALUATION = ("eval.every", "eval.episodes", "eval.num_envs", "eval.stop_value")
 _TELLING = ("policy.type", "reward_model.type")
 _LONG_FLOAT = re.compile(r"(?<![^\[ ])-?\d+\.\d{7,}(e[-+]\d+)?(?![^\],])")  # a whole value, or an item of a list
 
@@ -47,7 +39,7 @@ def grouped(run_dirs: Sequence[Path]) -> Study:
     A method that is tuned for each environment so has one label on all of them.
     """
     groups: dict[tuple[tuple[str, str], ...], list[Path]] = {}
-    configs, every = {}, {run_dir: _texts(run_dir) for run_dir in run_dirs}
+    configs, every = {}, {run_dir: _texts(run_dir, flat) for run_dir, flat in settings_of(run_dirs).items()}
     # Two names on one seed are not repeats: they differ in what no config holds, such as a script's stages.
     named = {(_decisive(each), each.get("seed"), each.get("run.name")) for each in every.values()}
     renamed = {key for (key, _), count in Counter(each[:2] for each in named).items() if count > 1}
@@ -56,6 +48,8 @@ def grouped(run_dirs: Sequence[Path]) -> Study:
             key += (("run.name", settings.get("run.name", "null")),)
         groups.setdefault(key, []).append(run_dir)
         configs[key] = {"run.name": settings.get("run.name", run_dir.name), **dict(key)}
+    for members in groups.values():
+        _warn_of_repeats({run_dir: every[run_dir].get("seed") for run_dir in members})
     label, study = _labeller(list(configs.values()), [dict(key) for key in configs]), Study()
     for key, config in configs.items():
         study.setdefault(config.get("env.id", ""), {})[label(config)] = groups[key]
@@ -66,10 +60,12 @@ def methods_in(study: Mapping[str, Mapping[str, object]]) -> list[str]:
     return list(dict.fromkeys(method for methods in study.values() for method in methods))
 
 
-def settings_of(run_dir: Path) -> dict[str, object]:
-    """By dotted key. Empty for a run with no config."""
-    config = read_yaml(run_dir / CONFIG_FILE) if (run_dir / CONFIG_FILE).is_file() else {}
-    return {".".join(map(str, path)): value for path, value in leaves(config)}
+def _warn_of_repeats(seeds: Mapping[Path, str | None]) -> None:
+    firsts: dict[str, Path] = {}
+    for run_dir, seed in seeds.items():
+        if seed is not None and (first := firsts.setdefault(seed, run_dir)) != run_dir:
+            log.warning(f"{first} and {run_dir} count as two runs, but have one seed and config. Leave one out.")
+            return
 
 
 def _labeller(named: Sequence[Settings], configs: Sequence[Settings]) -> Callable[[Settings], str]:
@@ -81,7 +77,9 @@ def _labeller(named: Sequence[Settings], configs: Sequence[Settings]) -> Callabl
     def name(config: Settings) -> str:
         return config["run.name"]
 
-    candidates, shown = [*_TELLING, *sorted({key for config in configs for key in config})], list[str]()
+    candidates = [*_TELLING, *sorted({key for config in configs for key in config})]
+    has_several_algorithms = len({config.get("policy.type") for config in configs}) > 1
+    shown = ["policy.type"] if has_several_algorithms else []
     while not shown or kinds(partial(_label, shown, None)) < len(configs):
         shown.append(max(candidates, key=lambda key: kinds(partial(_label, [*shown, key], None))))
     digits = next((count for count in range(4, 17) if kinds(partial(_label, shown, count)) == len(configs)), None)
@@ -95,15 +93,16 @@ def _label(keys: Sequence[str], digits: int | None, config: Settings) -> str:
 
 
 def _decisive(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    return tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(_INCIDENTAL)))
+    incidental = (*_INCIDENTAL, *_INCIDENTAL_TO_EVALUATION)
+    return tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(incidental)))
 
 
 def _rounded(text: str, digits: int | None) -> str:
     return text if digits is None else _LONG_FLOAT.sub(lambda found: f"{float(found[0]):.{digits}g}", text)
 
 
-def _texts(run_dir: Path) -> dict[str, str]:
+def _texts(run_dir: Path, flat: Flat) -> dict[str, str]:
     """A run with no config is a group of its own."""
-    flat = settings_of(run_dir) or {"folder": str(run_dir)}
+    flat = flat or {"folder": str(run_dir)}
     texts = {name: value if isinstance(value, str) else json.dumps(value, default=str) for name, value in flat.items()}
     return {name: text for name, text in texts.items() if text != "null"}

@@ -1,5 +1,6 @@
 """The words and numbers of figures and tables."""
 
+import math
 from collections.abc import Collection
 
 from treadle.experiments.metrics import RETURN, TRAINING_RETURN
@@ -22,6 +23,15 @@ def title_of(metric: str) -> str:
     return {RETURN: "True return", TRAINING_RETURN: "True return in training"}.get(metric, printable(metric))
 
 
-def number(value: float, digits: int = 4) -> str:
-    """To so many significant digits, but with no exponent for a large score."""
-    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e12 else f"{value:.{digits}g}"
+def number(value: float) -> str:
+    """To four significant digits, but with no exponent for a large score."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def plus_minus(mean: float, deviation: float | None) -> str:
+    """Both to the same decimal place, which gives the larger three significant digits."""
+    size = max(abs(mean), deviation or 0)
+    if deviation is None or not 1e-4 < size < 1e12:
+        return number(mean) if deviation is None else f"{number(mean)} ± {number(deviation)}"
+    decimals = max(2 - math.floor(math.log10(size)), 0)
+    return f"{mean:,.{decimals}f} ± {deviation:,.{decimals}f}"

@@ -3,12 +3,15 @@
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-from engine.checkpoint.run_folder import METRICS_FILE
+from engine.checkpoint.run_folder import CONFIG_FILE, METRICS_FILE
+from engine.config.documents import read_yaml
+from engine.config.schema import setting
 from engine.errors import ConfigError, did_you_mean
 
 RETURN, TRAINING_RETURN = "eval/return", "collect/return"
@@ -20,15 +23,19 @@ def series(run_dir: Path, metric: str) -> dict[int, float]:
     return {row["env_step"]: row[name] for row in rows(run_dir) for name in names if _is_number(row.get(name))}
 
 
+def has_ended(run_dir: Path) -> bool:
+    """Its last row has the final evaluation. A run with no environment has none, and ends at `run.env_steps`."""
+    last = next(iter(deque(rows(run_dir), maxlen=1)), {})
+    if any(name.startswith("final/") for name in last):
+        return True
+    config = read_yaml(run_dir / CONFIG_FILE) if (run_dir / CONFIG_FILE).is_file() else {}
+    return setting(config, "env.id", "") is None and last.get("env_step") == setting(config, "run.env_steps", 0)
+
+
 def final_value(run_dir: Path, metric: str) -> float | None:
-    """For an evaluation's metric, None unless the run has reached its end. For another, the last that was logged."""
-    name, value = _final_name(metric), None
-    for row in rows(run_dir):
-        if _is_number(row.get(name)):
-            value = row[name]
-        elif name != metric:  # the run was resumed after that end
-            value = None
-    return value
+    """The last that was logged, or for an evaluation's metric that of the final weights. None before the run's end."""
+    values = list(series(run_dir, _final_name(metric)).values()) if has_ended(run_dir) else []
+    return values[-1] if values else None
 
 
 def _final_name(metric: str) -> str:

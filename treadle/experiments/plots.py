@@ -11,7 +11,7 @@ from treadle.experiments.curves import Curve, curves
 from treadle.experiments.figures import figure_in, look_of
 from treadle.experiments.groups import Study, methods_in
 from treadle.experiments.labels import counted, printable, title_of
-from treadle.experiments.metrics import RETURN
+from treadle.experiments.metrics import RETURN, has_ended
 
 _NOTE = "Interquartile mean over seeds, with its 95% bootstrap interval"
 _LEAST_WIDTH, _PANEL_WIDTH, _PANEL_HEIGHT = 7, 3.3, 2.8  # inches
@@ -23,7 +23,9 @@ def draw(study: Study, paths: Sequence[Path], metrics: Sequence[str] = (RETURN,)
     methods = methods_in(study)
     found = {env: [curves(groups, metric) for metric in metrics] for env, groups in study.items()}
     firsts = [each[0] for each in found.values()]
-    legend = [counted(name, [_runs(each[name]) for each in firsts if name in each]) for name in methods]
+    legend = [
+        counted(name, [_runs(each[name]) for each in firsts if name in each]) + _left(study, name) for name in methods
+    ]
     columns = _columns(len(study))
     rows = -(-len(study) // columns) * len(metrics)
     size = (max(_PANEL_WIDTH * columns, _LEAST_WIDTH), _PANEL_HEIGHT * rows + 0.5)
@@ -44,6 +46,11 @@ def _columns(panels: int) -> int:
     """Up to five panels a row, and more only to keep a whole suite roughly square."""
     rows = -(-panels // max(5, round(panels**0.5)))
     return -(-panels // rows)
+
+
+def _left(study: Study, method: str) -> str:
+    count = sum(not has_ended(run_dir) for groups in study.values() for run_dir in groups.get(method, ()))
+    return f" ({count} failed or unfinished)" if count else ""
 
 
 def _runs(curve: Curve | None) -> int:

@@ -15,11 +15,13 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from engine.checkpoint.run_folder import lock_run_folder
+from engine.config import yaml_text
 from engine.config.documents import to_yaml
 from engine.errors import ConfigError
 from engine.files import write_whole
 from engine.notices import log
 from engine.seeding import derive_seed
+from treadle.experiments.configs import changed_setting
 from treadle.experiments.jobs import share
 from treadle.experiments.metrics import RETURN
 from treadle.experiments.search_space import Range, SearchSpace
@@ -57,8 +59,13 @@ class _Search:
         study = self.study()
         first = to_yaml(self.space.configs(self.space.first(), 1)[0])
         identity = json.dumps([sorted(self.space.open.items()), self.seeds, first])
-        if study.user_attrs.get("search", identity) != identity:
-            raise ConfigError(f"{self.folder} holds another search. Give the command as it was, or another --out.")
+        (*space, saved), (*given, _) = json.loads(study.user_attrs.get("search", identity)), json.loads(identity)
+        configs = [yaml_text.parse(text.encode(), _STUDY_FILE) for text in (saved, first)]
+        if other := "ranges, choices or --seeds" if space != given else changed_setting(*configs):
+            raise ConfigError(
+                f"{self.folder} holds another search, which differs in {other}. Give the command as it was, or "
+                "another --out."
+            )
         study.set_user_attr("search", identity)
         for trial in study.get_trials(states=[TrialState.RUNNING]):
             pruned = trial.user_attrs.get("pruned")

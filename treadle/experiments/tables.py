@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.experiments.groups import methods_in
-from treadle.experiments.labels import number, printable, title_of
+from treadle.experiments.labels import plus_minus, printable, title_of
 from treadle.experiments.metrics import RETURN
 from treadle.experiments.scores import FinalScores
 from treadle.outputs import save
@@ -50,7 +50,7 @@ def of_scores(scores: FinalScores, metric: str = RETURN) -> Table:
     if len(scores) > len(methods):
         rows = [list(column) for column in zip(["Environment", *scores], *rows[1:], strict=True)]
     over = "the number of runs in brackets" if len(counts) > 1 else f"{min(counts)} runs" if counts != {1} else "1 run"
-    note = f"{title_of(metric)} at the end of training: the mean ± standard deviation over {over}."
+    note = f"{title_of(metric)}, as each run ended: the mean ± standard deviation over {over}."
     return Table(rows, note, [{"env": env, "method": method, **each} for (env, method), each in records.items()])
 
 
@@ -116,8 +116,7 @@ def _cell(record: Mapping[str, float | None] | None, with_count: bool) -> str:
         return ""
     if (mean := record["mean"]) is None:
         return f"{record['finished']} of {record['runs']} finished"
-    deviation = "" if record["std"] is None else f" ± {number(record['std'], 2)}"
-    return f"{number(mean)}{deviation}" + f" ({record['runs']})" * with_count
+    return plus_minus(mean, record["std"]) + f" ({record['runs']})" * with_count
 
 
 def _interval(estimate: "Estimate") -> str:

@@ -11,7 +11,6 @@ from typing import Any
 from engine import task
 from engine.checkpoint.run_folder import CONFIG_FILE, new_folder
 from engine.config.documents import plain, read_yaml
-from engine.config.saved import differences
 from engine.errors import ConfigError, NonFiniteError
 from engine.files import write_whole
 from engine.notices import log
@@ -19,6 +18,7 @@ from engine.runner.launch import Launch
 from engine.shell import quoted
 from treadle import training
 from treadle.config.typed import Config
+from treadle.experiments.configs import changed_setting
 
 RESULT_FILE = "result.json"
 
@@ -51,14 +51,16 @@ def runs_belong_to(folder: Path) -> AbstractContextManager[Launch]:
     return Launch(how_to_go_on=f"Later, {how_to_go_on(folder)}.").active()
 
 
+def other_setting(cfg: Config, run_dir: Path) -> str | None:
+    """One with which the run in this folder was trained, if there is such a run."""
+    return changed_setting(read_yaml(run_dir / CONFIG_FILE), plain(cfg)) if (run_dir / CONFIG_FILE).exists() else None
+
+
 def check_is_same_run(cfg: Config, run_dir: Path) -> None:
-    """A run of an earlier release lacks the settings that came later."""
-    if not (run_dir / CONFIG_FILE).exists():
-        return
-    saved, now = read_yaml(run_dir / CONFIG_FILE), plain(cfg)
-    added = [each.key for each in differences(now, saved) if {"kwargs", "stages", "recipe"} & {*each.key.split(".")}]
-    if added or any(differences(saved, now)):
-        raise ConfigError(f"{run_dir} was trained with other settings. Give the command as it was, or another --out.")
+    if other := other_setting(cfg, run_dir):
+        raise ConfigError(
+            f"{run_dir} was trained with other settings, such as {other}. Give the command as it was, or another --out."
+        )
 
 
 def finished(run_dir: Path) -> Outcome | None:

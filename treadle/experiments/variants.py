@@ -15,6 +15,7 @@ from engine.config.schema import EvalSettings, RunSettings, group
 from engine.errors import ConfigError
 from treadle.config.load import UnusedDataError, check_has_data, load_config
 from treadle.config.typed import Config
+from treadle.experiments.configs import warn_of_unequal_lengths
 
 MOST_RUNS = 1_000
 _CURVE_POINTS = 20
@@ -53,6 +54,10 @@ def variants_of(presets: str, assignments: Sequence[str], seeds: int) -> list[Va
             raise ConfigError(f"With {label}: {error}") from None
         variants.append(Variant(label, method or name, configs, cluster_of(preset, chosen)))
     _check_apart(variants)
+    steps: dict[str, dict[str, object]] = {}
+    for variant in variants:
+        steps.setdefault(variant.env, {})[variant.method] = variant.configs[0].run.env_steps
+    warn_of_unequal_lengths(steps)
     if not any("data" in variant.configs[0] for variant in variants):
         load_config(next(iter(names)), *(among[0] for among in choices))  # which refuses data that none of them reads
     return variants
@@ -152,5 +157,6 @@ def check_share_environments(variants: Sequence[Variant]) -> None:
         if (one.method, other.env) not in pairs:
             raise ConfigError(
                 f"--aggregate needs every method on every environment, and {one.method} does not run on {other.env}. "
-                "Name the environments, as in env.id=A,B."
+                "Name the environments, as in env.id=A,B. For presets that are each tuned for one, leave --aggregate "
+                "out here, and give it to `treadle plot` afterwards."
             )

@@ -67,7 +67,8 @@ class Arguments:
             group.list_unread()
 
     def wrong(self, name: str, wanted: str) -> ConfigError:
-        return ConfigError(f"{self._prefix}{name} should be {wanted} (got {self.get(name)!r}).")
+        hint = " In YAML, Python's None is written null." if self.get(name) == "None" else ""
+        return ConfigError(f"{self._prefix}{name} should be {wanted} (got {self.get(name)!r}).{hint}")
 
 
 def as_number(value: object) -> float | None:

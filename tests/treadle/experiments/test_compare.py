@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from tests.roles.parts import alive, wait_for
 from tests.treadle.cli.test_cli import treadle as command
 from treadle.cli.display import comparison_table, plain_console
 from treadle.experiments.comparing import compare
+from treadle.experiments.trials import other_setting
 from treadle.experiments.variants import check_share_environments, variants_of
 
 SHORT = [
@@ -89,7 +91,7 @@ def test_a_stopped_comparison_goes_on_and_a_run_that_diverges_is_shown_as_failed
     assert run("straight")["variants"] == straight
     plain_console().print(comparison_table(straight))
     assert (straight[1]["mean_return"], "failed" in capsys.readouterr().out) == (None, True)
-    with pytest.raises(ConfigError, match="other settings"):
+    with pytest.raises(ConfigError, match="other settings, such as policy.gae_lambda"):
         run("straight", "policy.gae_lambda=0.5")
 
 
@@ -168,4 +170,32 @@ def test_a_study_in_two_processes_goes_on_after_a_kill_and_ends_in_figures_and_t
             ".tex",
         }
         assert Path(f"study/{name}.pdf").read_bytes().startswith(b"%PDF")
-    assert f"| a2c | {summary['variants'][0]['mean_return']:.4g} ± " in Path("study/returns.md").read_text("utf-8")
+    first = next(csv.DictReader(Path("study/returns.csv").read_text("utf-8").splitlines()))
+    assert (first["method"], float(first["mean"])) == ("a2c", summary["variants"][0]["mean_return"])
+
+
+def test_a_study_that_gains_an_environment_keeps_its_runs():
+    def study(envs):
+        return compare(variants_of("a2c,ppo", [f"env.id={envs}", *SHORT, "eval.every=null"], 1), Path("study"))
+
+    before = study("CartPole-v1,CartPole-v0")["variants"]
+    after = study("MountainCar-v0,CartPole-v1,CartPole-v0")["variants"]
+    assert [each for each in after if each["env"] != "MountainCar-v0"] == before
+    assert len(list(Path("study").glob("*/seed-0"))) == 6
+
+
+def test_presets_of_different_lengths_are_pointed_out(said):
+    variants_of("ppo,dqn", ["run.env_steps=100,200"], 1)
+    assert not any(said("differ in run.env_steps"))
+    variants_of("ppo,dqn", [], 1)
+    assert any(said("On CartPole-v1, the methods differ in run.env_steps: 100000 for ppo, 50000 for dqn"))
+
+
+@pytest.mark.parametrize("name", ["dqn-her", "ppo-collectors"])
+def test_a_run_of_the_first_release_is_known_again(name):
+    run_dir = Path(__file__).parents[2] / "resume" / "format-1" / name
+    moved = "policy.model.compile=null"  # as the same command gives today
+    assert other_setting(treadle.load_config(run_dir / "config.yaml", moved), run_dir) is None
+    assert "eval.env.kwargs.a" in other_setting(
+        treadle.load_config(run_dir / "config.yaml", "eval.env.kwargs.a=1"), run_dir
+    )

@@ -67,9 +67,9 @@ def test_the_table_by_hand(study):
         "std": str(80_000**0.5),
     }
     plot(study, "--out", "table.md")
-    assert "| policy.type=dqn | 40 ± 28 | -200 ± 141 |" in Path("table.md").read_text("utf-8")
+    assert "| policy.type=dqn | 40.0 ± 28.3 | -200 ± 141 |" in Path("table.md").read_text("utf-8")
     plot(study, "--out", "table.tex")
-    assert r"policy.type=dqn & 40 $\pm$ 28 & $-$200 $\pm$ 141 \\" in Path("table.tex").read_text("utf-8")
+    assert r"policy.type=dqn & 40.0 $\pm$ 28.3 & $-$200 $\pm$ 141 \\" in Path("table.tex").read_text("utf-8")
 
 
 def test_the_aggregate_by_hand(study, said):
@@ -111,13 +111,16 @@ def test_an_aggregate_leaves_nothing_out(study):
     with pytest.raises(ConfigError, match="has none"):
         plot(study, "--aggregate")
     assert [table(study)[3][name] for name in ("finished", "mean")] == ["1", ""]
+    assert table(study, "--metric", "env_step")[3]["finished"] == "1"
+    plot(study, "--out", "curves.svg")
+    assert "dqn, 2 runs (1 failed or unfinished)" in Path("curves.svg").read_text("utf-8")
 
 
 def test_one_run_of_one_method_has_an_aggregate_without_an_interval():
     finished_run("run", 5, seed=0)
     assert [(row["value"], row["low"]) for row in table("run", "--aggregate")] == [("1.0", "")]
     plot("run", "--aggregate")
-    assert Path("run/aggregate.png").exists()
+    assert Path("run/scores.png").exists()
 
 
 def test_names_stay_text_in_every_format():
@@ -131,7 +134,7 @@ def test_names_stay_text_in_every_format():
         r"50\% \& \$x\textasciicircum{}2\$ \textbackslash{}input\{y\} & 1 \\",
         r"{[}1{]}-{}-2 & 1 \\",
     ]
-    assert r"50% &amp; $x^2$ \input{y}, 1 run" in Path("out.svg").read_text("utf-8")
+    assert r"(3) 50% &amp; $x^2$ \input{y}, 1 run" in Path("out.svg").read_text("utf-8")
 
 
 def test_a_folder_becomes_a_data_frame(study):
@@ -156,3 +159,36 @@ def test_a_run_that_has_logged_nothing_adds_no_rows():
     assert len(treadle.read_runs("all")) == 0
     made_run("all/old", config="sizes: [4, 4]")
     assert treadle.read_runs("all").groupby("sizes").size().to_dict() == {"[4, 4]": 2}
+
+
+def test_a_run_from_before_a_setting_existed_had_its_default():
+    for seed, (env, model) in enumerate([({}, {}), ({"frame_padding": "first"}, {"share_encoder": True})]):
+        finished_run(f"all/{seed}", 1, seed=seed, env={"id": "A", **env}, policy={"type": "ppo", "model": model})
+    finished_run("all/2", 1, seed=2, env={"id": "A", "frame_padding": "zeros"}, policy={"type": "ppo"})
+    assert sorted(map(len, grouped(find_runs([Path("all")]))["A"].values())) == [1, 2]
+
+
+def test_what_evaluation_measures_tells_methods_apart_and_a_repeated_seed_is_pointed_out(said):
+    for index, (deterministic, episodes) in enumerate([(True, 5), (True, 9), (False, 5)]):
+        finished_run(
+            f"all/{index}", 1, seed=0, run={"name": "x"}, eval={"deterministic": deterministic, "episodes": episodes}
+        )
+    assert [(row["method"], row["runs"]) for row in table("all")] == [
+        ("eval.deterministic=true", "2"),
+        ("eval.deterministic=false", "1"),
+    ]
+    assert sum(said("have one seed and config")) == 1
+
+
+def test_the_algorithm_is_named_first_and_unequal_lengths_are_pointed_out(said):
+    for index, kind in enumerate(["ppo", "ppo", "a2c"]):
+        finished_run(f"all/{index}", 1, policy={"type": kind, "a": index}, run={"name": "x", "env_steps": 20 + index})
+    assert table("all")[2]["method"] == "policy.type=a2c policy.a=2"
+    assert any(said("differ in run.env_steps"))
+
+
+def test_a_run_with_no_environment_ends_at_its_last_step():
+    for steps in (20, 30):
+        made_run(f"all/{steps}", config=json.dumps({"env": {"id": None}, "run": {"env_steps": steps}}))
+    rows = table("all", "--metric", "env_step")
+    assert [row["mean"] for row in rows] == ["20.0", ""]

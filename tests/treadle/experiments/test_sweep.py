@@ -161,3 +161,20 @@ def test_processes_share_the_trials(capfd, monkeypatch):
     rows = swept("env.kwargs.wage=0.0..1.0", trials=100, jobs=2, prune=False)["trials"]
     assert len({row["name"] for row in rows}) == len({row["label"] + str(row["mean_return"]) for row in rows}) == 100
     assert "trial-" in capfd.readouterr().err  # only the other process logs to stderr here
+
+
+def test_a_search_of_the_first_release_goes_on():
+    swept(trials=1)
+    study = sweeping._Search(None, Path("sweep"), 0, 0, False).study()
+    *space, config = json.loads(study.user_attrs["search"])
+    for now, released in [
+        ("  frame_padding: first\n", ""),
+        ("compile: null", "compile: false"),
+        ("rewards: auto", "rewards: false"),
+    ]:
+        assert now in config
+        config = config.replace(now, released)
+    study.set_user_attr("search", json.dumps([*space, config]))
+    assert len(swept(trials=2)["trials"]) == 2
+    with pytest.raises(ConfigError, match="differs in policy.gae_lambda"):
+        swept("env.kwargs.wage=0.0..1.0", "policy.gae_lambda=0.5")

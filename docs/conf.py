@@ -26,16 +26,15 @@ html_theme = "furo"
 html_title = f"Treadle {release}"
 html_show_copyright = False
 
-
-def describe_algorithms(app, what, name, thing, options, lines):
-    """`build_policy` makes classes with no docstring, so each takes the summary of its preset."""
-    for kind, (policy, settings) in BUILT_IN.items():
-        if name == f"policies.{policy}":
-            described = summary(presets()[kind])
-            lines[:0] = [f"{described}. It is `policy.type={kind}`, with :class:`{settings.__name__}`.", ""]
-        elif thing is settings:
-            lines[:0] = [f"The `policy` group of a config with `policy.type={kind}`.", ""]
+# `build_policy` makes classes with no docstring, so a table describes the algorithms by their presets' summaries.
+_ALGORITHMS = [
+    f"| `{kind}` | `{policy}`, `{settings.__name__}` | {summary(presets()[kind])} |"
+    for kind, (policy, settings) in BUILT_IN.items()
+]
+_IN_THE_TABLE = {name for policy, settings in BUILT_IN.values() for name in (policy, settings.__name__)}
+myst_enable_extensions = ["substitution"]
+myst_substitutions = {"algorithms": "\n".join(["| `policy.type` | Classes | Its preset |", "|-|-|-|", *_ALGORITHMS])}
 
 
 def setup(app):
-    app.connect("autodoc-process-docstring", describe_algorithms)
+    app.connect("autodoc-skip-member", lambda app, what, name, *rest: name in _IN_THE_TABLE or None)

@@ -25,8 +25,7 @@ def draw(found: Aggregate, paths: Sequence[Path]) -> None:
     ]
     size = (_WIDTH, max(_LEAST_HEIGHT, 1 + _INCHES_A_BAR * max(len(means), len(improvements))))
     legend = [
-        f"{'' if is_short else tags[method]} {counted(method, [runs])} on each environment".lstrip()
-        for method, runs in found.runs.items()
+        f"{'' if is_short else tags[method]} {counted(method, [runs])}".lstrip() for method, runs in found.runs.items()
     ]
     with figure_in(
         paths, size, f"{found.scale} Bars and bands are 95% stratified bootstrap intervals.", legend

@@ -25,11 +25,7 @@ def settings_of(run_dirs: Sequence[Path]) -> dict[Path, Flat]:
     """Empty for a run with no config. A run that is older than one of the others' settings had its default."""
     configs = {path: read_yaml(path / CONFIG_FILE) if (path / CONFIG_FILE).is_file() else {} for path in run_dirs}
     known = {key for config in configs.values() for key in _flat(config)} - {"seed", "env.id", "run.name"}
-    filled = {path: _flat(merge(_defaults(config), config)) if config else {} for path, config in configs.items()}
-    return {
-        path: _flat(config) | {key: value for key, value in filled[path].items() if key in known}
-        for path, config in configs.items()
-    }
+    return {path: _as_today(config, known) if config else {} for path, config in configs.items()}
 
 
 def changed_setting(saved: Mapping[str, object], now: Mapping[str, object]) -> str | None:
@@ -51,6 +47,14 @@ def warn_of_unequal_lengths(steps: Mapping[str, Mapping[str, object]]) -> None:
                 f"On {env}, the methods differ in run.env_steps: {listed}. A fair comparison gives all the same."
             )
             return
+
+
+def _as_today(config: Mapping[str, object], known: set[str]) -> Flat:
+    own = _flat(config)
+    flat = own | {key: value for key, value in _flat(merge(_defaults(config), config)).items() if key in known}
+    if "eval.deterministic" in known - own.keys():  # so the run is of the first release, and another is not
+        flat |= {each.key: each.found for each in _MOVED_DEFAULTS if own.get(each.key) is each.saved}
+    return flat
 
 
 def _flat(config: Mapping[str, object]) -> Flat:

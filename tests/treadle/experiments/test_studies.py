@@ -168,6 +168,12 @@ def test_a_run_from_before_a_setting_existed_had_its_default():
     assert sorted(map(len, grouped(find_runs([Path("all")]))["A"].values())) == [1, 2]
 
 
+def test_the_first_releases_defaults_count_as_todays():
+    finished_run("all/0", 1, seed=0, policy={"model": {"compile": False}})
+    finished_run("all/1", 1, seed=1, policy={"model": {"compile": None}}, eval={"deterministic": True})
+    assert [row["runs"] for row in table("all")] == ["2"]
+
+
 def test_what_evaluation_measures_tells_methods_apart_and_a_repeated_seed_is_pointed_out(said):
     for index, (deterministic, episodes) in enumerate([(True, 5), (True, 9), (False, 5)]):
         finished_run(

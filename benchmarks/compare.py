@@ -21,7 +21,7 @@ from rich import box
 from rich.table import Table
 from runs import HERE, TREADLE, show, timed, use_cores, workload_file
 
-from engine.distributed.ray_cluster import PRIVATE_RAY
+from engine.distributed.ray_connection import PRIVATE_RAY
 from treadle import load_config
 
 # How many times as fast as each peer Treadle should be. After a slash comes the kind of environment, of `ENVIRONMENTS`.

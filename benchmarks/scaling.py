@@ -16,7 +16,7 @@ from rich import box
 from rich.table import Table
 from runs import HERE, TREADLE, show, timed, use_cores, workload_file
 
-from engine.distributed.ray_cluster import PRIVATE_RAY
+from engine.distributed.ray_connection import PRIVATE_RAY
 from treadle import load_config
 
 # For each workload: the number of collectors to time, the baseline's, and the target for the ratio of their speeds.

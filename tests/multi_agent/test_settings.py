@@ -52,6 +52,7 @@ def outcome(preset, changes):
 def test_each_setting_changes_the_trained_weights_or_is_refused_by_name(preset):
     unfit = ["normalize.observations", "normalize.rewards"] * (preset == "networked-pg")
     unfit += ["nstep"] * (preset in ("vdn", "qmix"))
+    unfit += ["model.share_encoder"] * (preset in ("ca2c", "mappo"))  # a central critic shares nothing
     walk(preset, keys(BUILT_IN[preset][1]), outcome, brief(preset, {}), CHANGES | OWN_CHANGES, unfit)
 
 

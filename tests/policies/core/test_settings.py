@@ -58,6 +58,7 @@ CHANGES = {
     "model.kwargs": {"width": 2},
     "model.compile": True,
     "model.encoder": "a3c",
+    "model.share_encoder": False,
     "model.hidden_sizes": [3],
     "model.activation": {"tanh": "relu", "relu": "tanh"}.get,
     "model.critic_hidden_sizes": [5],
@@ -123,6 +124,7 @@ NEEDS = {
     "learn.target_kl": {"learn.epochs": 3},  # the first update of a batch finds a divergence of 0
     **{f"learn.optimizer.{key}": {"learn.optimizer.type": "rmsprop"} for key in ("momentum", "alpha")},
     "model.init": {"model.init": "uniform"},  # auto is one of the two
+    "model.share_encoder": {"model.encoder": f"{__name__}:Dense"},  # one with weights
     "bonus_head": {"bonus_head": {}},
     "distributional": {"distributional": {}},
     "noise_scale": {"noisy": True},
@@ -131,6 +133,11 @@ NEEDS = {
 }
 # `type` chooses the algorithm, and the ladder needs several collectors, so the tests of roles have it.
 ELSEWHERE = {"type", "epsilon_ladder"}
+
+
+class Dense(torch.nn.Linear):
+    def __init__(self, observation_space):
+        super().__init__(observation_space.shape[0], 3)
 
 
 class WideMemory(Wide):

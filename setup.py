@@ -40,7 +40,7 @@ setup(
         "gymnasium>=1.4",
         "lazy-loader>=0.4",
         "matplotlib>=3.8.4",
-        "numba>=0.61",
+        "numba>=0.63",  # a beta before it sets no limit on NumPy, so uv would choose it for a NumPy that is too new
         "numpy>=2",
         "pandas>=2.2.2",
         "pillow>=10.4",

@@ -146,7 +146,8 @@ def test_the_folder_is_quoted_for_the_shell(said, caplog):
 
 @pytest.mark.learning
 def test_ctrl_c_while_the_processes_start_is_quiet():
-    command = [sys.executable, "-m", "treadle", "sweep", "a2c", "policy.gae_lambda=0..1", "--jobs", "2"]
+    # Under `python -m`, a Ctrl-C that lands inside an exec() of an import ends the process by the signal itself.
+    command = [Path(sys.executable).with_name("treadle"), "sweep", "a2c", "policy.gae_lambda=0..1", "--jobs", "2"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert "If this is stopped" in process.stderr.readline()
         time.sleep(0.7)

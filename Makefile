@@ -60,7 +60,7 @@ test-against-rliable: .venv/installed .venv/rliable/installed
 	RLIABLE_PYTHON=$(CURDIR)/.venv/rliable/bin/python $(BIN)/pytest tests/treadle/experiments/test_estimates.py
 
 test-tutorial: .venv/installed
-	$(BIN)/pytest -m learning tests/test_docs.py
+	$(BIN)/pytest -m learning tests/test_docs.py tests/treadle/experiments/test_compare.py
 
 learning: .venv/installed
 	$(BIN)/pytest --numprocesses 2 -m learning

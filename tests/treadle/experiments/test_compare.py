@@ -138,6 +138,7 @@ def test_methods_on_different_environments_cannot_be_pooled():
 
 
 @needs_posix
+@pytest.mark.learning  # `make test-tutorial` runs it
 def test_a_study_in_two_processes_goes_on_after_a_kill_and_ends_in_figures_and_tables():
     settings = [*SHORT, "policy.learn.learning_rate=[[0, 1e-3], [100%, 0]]"]
     arguments = ["compare", "a2c,ppo", "env.id=CartPole-v1,MountainCar-v0", *settings, "eval.every=30", "--seeds", "2"]

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -21,7 +20,7 @@ from treadle.config.load import changed
 from treadle.experiments import plots, tables
 from treadle.experiments.groups import Study
 from treadle.experiments.jobs import share
-from treadle.experiments.scores import final_scores
+from treadle.experiments.scores import final_scores, mean_and_deviation
 from treadle.experiments.trials import Outcome, Train, check_is_same_run, finished, open_folder, other_setting
 from treadle.experiments.variants import Variant
 from treadle.outputs import FIGURES, TABLES
@@ -121,15 +120,14 @@ def _report(variants: Sequence[Variant], runs: Sequence[Sequence[_Run]], folder:
     summary = {"variants": rows, "plot": str(folder / "returns.png"), "folder": str(folder)}
     study = study_in(summary)
     plots.draw(study, [folder / f"returns{suffix}" for suffix in FIGURES])
+    table = tables.of_scores(final_scores(study))
     for suffix in TABLES:
-        tables.write(tables.of_scores(final_scores(study)), folder / f"returns{suffix}")
+        tables.write(table, folder / f"returns{suffix}")
     write_whole(folder / _SUMMARY_FILE, json.dumps(summary, indent=1).encode())
     return summary
 
 
 def _summary(variant: Variant, runs: list[Outcome]) -> dict[str, Any]:
-    """The mean of the runs that happened to finish would flatter, so one failure leaves none."""
-    returns = [] if any("error" in run for run in runs) else [run["eval_return"] for run in runs]
-    mean, deviation = fmean(returns) if returns else None, stdev(returns) if len(returns) > 1 else None
+    mean, deviation = mean_and_deviation([None if "error" in run else run["eval_return"] for run in runs])
     names = {"label": variant.label, "method": variant.method, "env": variant.env}
     return {**names, "mean_return": mean, "return_std": deviation, "runs": runs}

@@ -16,8 +16,10 @@ Study = dict[str, dict[str, list[Path]]]  # run folders, by environment and meth
 Settings = Mapping[str, str]  # as texts, by dotted key
 
 # These change neither what is learned nor what is measured.
-_INCIDENTAL = ("seed", "run.name", "run.log_every", "run.checkpoint", "run.keep_checkpoints", "run.threads", "log.")
-_INCIDENTAL_TO_EVALUATION = ("eval.every", "eval.episodes", "eval.num_envs", "eval.stop_value")
+_INCIDENTAL = (
+    *("seed", "run.name", "run.log_every", "run.checkpoint", "run.keep_checkpoints", "run.threads", "log."),
+    *("eval.every", "eval.episodes", "eval.num_envs", "eval.stop_value"),
+)
 _TELLING = ("policy.type", "reward_model.type")
 _LONG_FLOAT = re.compile(r"(?<![^\[ ])-?\d+\.\d{7,}(e[-+]\d+)?(?![^\],])")  # a whole value, or an item of a list
 
@@ -93,8 +95,7 @@ def _label(keys: Sequence[str], digits: int | None, config: Settings) -> str:
 
 
 def _decisive(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    incidental = (*_INCIDENTAL, *_INCIDENTAL_TO_EVALUATION)
-    return tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(incidental)))
+    return tuple(sorted((name, text) for name, text in settings.items() if not name.startswith(_INCIDENTAL)))
 
 
 def _rounded(text: str, digits: int | None) -> str:

@@ -1,8 +1,9 @@
 """Each run's final score, and the scale on which scores from different environments can be pooled."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 
 from engine.config.documents import read_mapping
 from engine.errors import ConfigError, did_you_mean
@@ -18,6 +19,14 @@ def final_scores(study: Study, metric: str = RETURN) -> FinalScores:
         env: {method: [final_value(run_dir, metric) for run_dir in runs] for method, runs in methods.items()}
         for env, methods in study.items()
     }
+
+
+def mean_and_deviation(scores: Sequence[float | None]) -> tuple[float | None, float | None]:
+    """The mean of the runs that happened to finish would flatter, so one that has not leaves none."""
+    known = [score for score in scores if score is not None]
+    if len(known) < len(scores):
+        return None, None
+    return fmean(known), stdev(known) if len(known) > 1 else None
 
 
 def scales_seen(study: Study, metric: str = RETURN) -> Scales:

@@ -6,13 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from io import StringIO
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.experiments.groups import methods_in
 from treadle.experiments.labels import plus_minus, printable, title_of
 from treadle.experiments.metrics import RETURN
-from treadle.experiments.scores import FinalScores
+from treadle.experiments.scores import FinalScores, mean_and_deviation
 from treadle.outputs import save
 
 if TYPE_CHECKING:
@@ -104,11 +103,8 @@ def _latex(table: Table) -> str:
 
 
 def _summary(scores: Sequence[float | None]) -> dict[str, float | None]:
-    """The mean of the runs that happened to finish would flatter, so one that has not leaves none."""
-    known = [score for score in scores if score is not None]
-    values = known if len(known) == len(scores) else []
-    mean, deviation = fmean(values) if values else None, stdev(values) if len(values) > 1 else None
-    return {"runs": len(scores), "finished": len(known), "mean": mean, "std": deviation}
+    mean, deviation = mean_and_deviation(scores)
+    return {"runs": len(scores), "finished": len(scores) - scores.count(None), "mean": mean, "std": deviation}
 
 
 def _cell(record: Mapping[str, float | None] | None, with_count: bool) -> str:

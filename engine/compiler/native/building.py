@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from platformdirs import user_cache_path
+from engine.cache import cache_folder
 
 _HEADER = Path(__file__).with_name("kernels.h").read_text(encoding="utf-8")
 # By `platform.machine()`, since a compiler refuses another processor's flags. Apple's "arm64" needs none: its compiler
@@ -55,7 +55,7 @@ def build(source: str) -> ctypes.CDLL:
 
 def _private_folder() -> Path:
     """The cache holds code that will run, so each user has a folder that no other can write."""
-    cache = Path(os.environ.get("TREADLE_CACHE_DIR") or user_cache_path("treadle")).absolute()
+    cache = cache_folder()
     cache.mkdir(0o755, parents=True, exist_ok=True)
     folder = cache / f"user-{os.getuid()}"
     folder.mkdir(0o700, exist_ok=True)

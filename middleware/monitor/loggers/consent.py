@@ -6,8 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
+from engine.cache import cache_folder
 from engine.config.documents import plain
 
 
@@ -27,5 +26,4 @@ def was_chosen(run_dir: Path, loggers: object) -> bool:
 
 def _mark(run_dir: Path, loggers: object) -> Path:
     text = json.dumps([str(run_dir.resolve()), plain(loggers)], sort_keys=True, default=str)
-    cache = Path(os.environ.get("TREADLE_CACHE_DIR") or user_cache_path("treadle"))
-    return cache / "loggers" / hashlib.sha256(text.encode()).hexdigest()
+    return cache_folder() / "loggers" / hashlib.sha256(text.encode()).hexdigest()

@@ -10,9 +10,12 @@ from .config.types import Settings as Settings
 from .data.batch import Batch as Batch
 from .data.batch import make_batch as make_batch
 from .data.batch import replace_columns as replace_columns
+from .data.batch import to_arrays as to_arrays
+from .data.batch import to_tensors as to_tensors
 from .data.columns import Columns as Columns
 from .data.columns import concatenate as concatenate
 from .data.columns import map_columns as map_columns
+from .data.columns import map_paths as map_paths
 from .data.columns import row_count as row_count
 from .data.columns import select as select
 from .data.returns import discount_of as discount_of
@@ -20,11 +23,14 @@ from .data.returns import discounted_returns as discounted_returns
 from .data.returns import fold_to_episode_ends as fold_to_episode_ends
 from .data.returns import gae as gae
 from .data.returns import trace_continues as trace_continues
+from .data.transfers import join_rows as join_rows
 from .datasets.dataset import Dataset as Dataset
 from .datasets.load import load_dataset as load_dataset
+from .envs.agents import AgentEnvs as AgentEnvs
 from .envs.agents import make_agent_envs as make_agent_envs
 from .envs.make import Envs as Envs
 from .envs.make import make_envs as make_envs
+from .envs.spaces import leaf_spaces as leaf_spaces
 from .envs.tensor.contract import TensorEnv as TensorEnv
 from .errors import ConfigError as ConfigError
 from .errors import NonFiniteError as NonFiniteError

@@ -8,6 +8,7 @@ from .collect.evaluator import interaction_evaluator as interaction_evaluator
 from .collect.tasks import TaskCollector as TaskCollector
 from .exchange.exchangers import ContextExchanger as ContextExchanger
 from .exchange.exchangers import ModelExchanger as ModelExchanger
+from .flow import fresh_rows as fresh_rows
 from .learn.accumulator import batch_accumulator as batch_accumulator
 from .learn.assessment import policy_assessor as policy_assessor
 from .learn.gradients import gradient_applier as gradient_applier
@@ -30,6 +31,7 @@ from .monitor.termination import termination_checker as termination_checker
 from .multi_agent.by_policy import for_policy as for_policy
 from .multi_agent.consensus import consensus_mixer as consensus_mixer
 from .multi_agent.influence import influence_estimator as influence_estimator
+from .multi_agent.matches import MatchCollector as MatchCollector
 from .multi_agent.self_play import SelfPlayCollector as SelfPlayCollector
 from .multi_agent.teams import team_joiner as team_joiner
 from .reward_models.estimator import reward_estimator as reward_estimator
@@ -39,10 +41,11 @@ from .reward_models.make import make_reward_model as make_reward_model
 from .reward_models.marks import row_wise as row_wise
 from .reward_models.rnd import RndRewardModel as RndRewardModel
 from .sample.datasets import dataset_sampler as dataset_sampler
-from .sample.datasets import mixed_sampler as mixed_sampler
+from .sample.datasets import recorded_transitions as recorded_transitions
 from .sample.her import HerRewardModel as HerRewardModel
 from .sample.her import her_data_enhancer as her_data_enhancer
 from .sample.latent_actions import latent_action_enhancer as latent_action_enhancer
+from .sample.mixed import mixed_sampler as mixed_sampler
 from .sample.nstep import nstep_reward_enhancer as nstep_reward_enhancer
 from .sample.random_shift import random_shift as random_shift
 from .sample.replay import Sampler as Sampler

@@ -1,8 +1,11 @@
 """Finding this iteration's data in the context."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from engine.data.columns import Columns
+from engine.data.layouts import stream_rows, valid_of
+from engine.data.transfers import opened, to_host
 from engine.runner.context import Context, peek
 
 # The fields that collectors write, and the time axis of each.
@@ -12,6 +15,22 @@ TIME_AXIS = {"trajectories": 0, "episodes": 1}
 def collected(ctx: Context) -> tuple[str, Any]:
     """The name and value of the field that holds this iteration's fresh data. The value may be None."""
     return ("trajectories", ctx.trajectories) if ctx.episodes is None else ("episodes", ctx.episodes)
+
+
+def fresh_rows(ctx: Context, columns: Iterable[str]) -> Columns | None:
+    """The valid rows of this iteration's `trajectories` or `episodes`, or None if it has neither.
+
+    They are arrays, in the order of time within each `stream`, which is the number of a row's environment or episode.
+    They also have those of `columns` that the data has.
+    """
+    name, batch = collected(ctx)
+    if batch is None:
+        return None
+    whole = opened(batch)
+    wanted = Columns({key: whole[key] for key in (*columns, "stream") if key in whole}, valid=valid_of(whole))
+    rows, stream = stream_rows(to_host(wanted), TIME_AXIS[name])
+    rows.setdefault("stream", stream)
+    return rows
 
 
 def fragments_in(trajectories: Columns) -> list[Columns]:

@@ -86,6 +86,7 @@ from .networks.distributions import Categorical as Categorical
 from .networks.distributions import EpsilonGreedy as EpsilonGreedy
 from .networks.distributions import Gaussian as Gaussian
 from .networks.encoders import make_encoder as make_encoder
+from .networks.images import image_axes as image_axes
 from .networks.joint import Joint as Joint
 from .networks.layers import BatchRenorm as BatchRenorm
 from .networks.layers import evaluating as evaluating

@@ -105,7 +105,7 @@ def take_rows(columns: Any, rows: np.ndarray) -> Any:
 
 
 def join_rows(parts: Sequence[Any]) -> Any:
-    """As `columns.concatenate`. If any part has a column on a device, the result has all of them there."""
+    """As `concatenate`, for arrays or tensors. If any part has a column on a device, the result has all there."""
     device = next(filter(None, map(device_of, parts)), None)
     if device is None:
         return concatenate(parts)

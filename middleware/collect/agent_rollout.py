@@ -34,7 +34,7 @@ _VISIBLE = "visible_agents"
 Closed = tuple[np.ndarray, Columns]  # streams, and a row for each
 
 
-class _Streams:
+class Streams:
     """One policy's agents: their memory, and the moves that they have opened."""
 
     def __init__(self, policy: BuiltPolicy, envs: AgentEnvs) -> None:
@@ -124,7 +124,7 @@ class AgentRollout:
         self.lengths = [0] * envs.num_envs
         self.restarted = False
         self._envs, self._coordinator = envs, task.coordinator
-        self._streams = {name: _Streams(policy, envs) for name, policy in policies.items()}
+        self._streams = {name: Streams(policy, envs) for name, policy in policies.items()}
         self._places = {
             agent: (name, len(seat.agents), place)
             for name, seat in policies.seats.items()

@@ -4,21 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from engine.data.columns import Columns
-from engine.data.layouts import stream_rows
-from engine.data.transfers import opened, to_host
-from engine.errors import ConfigError
-from engine.runner.context import Context
-from engine.runner.declaration import Middleware
-from engine.runner.marks import FRESH_DATA, Mark
-from engine.runner.roles import Role
-from engine.runner.stage import stage
-from engine.runner.task import task
-from middleware import flow
-from policies.core.built import BuiltPolicy
-from policies.core.contract import Policy
+from engine import Columns, ConfigError, Context, Mark, Middleware, Role, stage, task
+from middleware import fresh_rows
+from policies import BuiltPolicy, Policy
 
-_READ = {"reward", "terminated", "truncated", "valid", "restarted", "stream", "candidate"}
+_READ = ("reward", "terminated", "truncated", "restarted", "candidate")
 
 
 class _Assessor:
@@ -30,8 +20,8 @@ class _Assessor:
         self._is_long = False
 
     def __call__(self, ctx: Context) -> Iterator[None]:
-        name, batch = flow.collected(ctx)
-        ended = [] if batch is None else list(self._ended(opened(batch), name))
+        rows = fresh_rows(ctx, _READ)
+        ended = [] if rows is None else list(self._ended(rows))
         candidate = int(self._policy.model.candidates) if ended else None
         is_over = any(self._concludes(ctx, by, value) for by, value in ended if by == candidate)
         yield  # the next candidate has learned from these episodes too
@@ -68,11 +58,9 @@ class _Assessor:
             self._policy.model.keep_candidate()
         return True
 
-    def _ended(self, columns: Columns, field: str) -> Iterator[tuple[int, float]]:
+    def _ended(self, rows: Columns) -> Iterator[tuple[int, float]]:
         """For each episode that ends here, the candidate that began it, and its return."""
-        needed = to_host(Columns({key: columns[key] for key in columns.keys() & _READ}))
-        rows, streams = stream_rows(needed, flow.TIME_AXIS[field])
-        for row, stream in enumerate(rows.get("stream", streams).tolist()):
+        for row, stream in enumerate(rows.stream.tolist()):
             if stream not in self._unfinished or ("restarted" in rows and rows.restarted[row]):
                 self._unfinished[stream] = int(rows.candidate[row]), 0.0
             by, so_far = self._unfinished[stream]
@@ -83,7 +71,7 @@ class _Assessor:
 
 @stage(
     roles=[Role.LEARNER],
-    reads=[FRESH_DATA],
+    reads=["trajectories|episodes"],
     forbids={Mark.FOLDED: "It sums each step's own reward, so put {by} after it."},
 )
 def policy_assessor(policy: Policy) -> Middleware:

@@ -1,110 +1,20 @@
 """Self-play against a pool of past policies (Bansal 2018), so that a policy keeps what beat its earlier opponents."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from engine import Columns, ConfigError, Context, Count, Fraction, Mark, Role, select, stage, task
-from engine.envs.agents import AgentEnvs
-from engine.envs.multi_agent import Turn
-from middleware.collect.agent_rollout import AgentRollout, Closed, _Streams
-from middleware.collect.collectors import StepCollector
-from policies import BuiltPolicy, PolicyGroup
+from engine import AgentEnvs, ConfigError, Context, Count, Fraction, task
+from middleware import MatchCollector
+from policies import PolicyGroup
 
-_PRESENT = -1  # in place of a snapshot's number: the weights that are being trained
 Snapshot = dict[str, dict[str, Tensor]]  # each policy's weights
 
 
-class _Pool:
-    """The snapshots, by the env_step of their taking, and the one that plays each agent in each environment."""
-
-    def __init__(self, envs: AgentEnvs, sides: Sequence[Sequence[str]], size: int, past_share: float) -> None:
-        self.snapshots: dict[int, Snapshot] = {}
-        self.players = {agent: np.full(envs.num_envs, _PRESENT) for agent in envs.spaces}
-        self._sides, self._size, self._past_share, self._rng = sides, size, past_share, task.rng("self-play")
-
-    @property
-    def members(self) -> list[int]:
-        return sorted(self.snapshots)[-self._size :]
-
-    def add(self, env_step: int, snapshot: Snapshot) -> None:
-        """An older one is dropped once it has finished its episodes."""
-        self.snapshots[env_step] = snapshot
-        kept = set(self.members).union(*(each.tolist() for each in self.players.values()))
-        self.snapshots = {number: each for number, each in self.snapshots.items() if number in kept}
-
-    def draw_players(self, env: int) -> None:
-        opponent = self._rng.choice(self.members) if self._rng.random() < self._past_share else _PRESENT
-        learning = self._sides[int(self._rng.integers(len(self._sides)))]
-        for agent, players in self.players.items():
-            players[env] = _PRESENT if agent in learning else opponent
-
-    def players_of(self, agents: Sequence[str]) -> np.ndarray:
-        """By stream."""
-        return np.stack([self.players[agent] for agent in agents], 1).ravel()
-
-    def state_dict(self) -> dict[str, Any]:
-        players = {agent: each.tolist() for agent, each in self.players.items()}
-        return {"snapshots": dict(self.snapshots), "players": players, "rng": self._rng.bit_generator.state}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.snapshots = {
-            number: {name: {key: torch.as_tensor(w).clone() for key, w in own.items()} for name, own in each.items()}
-            for number, each in state["snapshots"].items()
-        }
-        self.players = {agent: np.array(each) for agent, each in state["players"].items()}
-        self._rng.bit_generator.state = state["rng"]
-
-
-class _MixedStreams(_Streams):
-    """One policy's agents, of whom some act by its past weights."""
-
-    def __init__(self, name: str, policy: BuiltPolicy, envs: AgentEnvs, pool: _Pool) -> None:
-        super().__init__(policy, envs)
-        self._name, self._pool = name, pool
-        self._weights_of = lru_cache(envs.num_envs)(self._on_device)  # no more can be playing
-
-    def act(self, turns: Mapping[int, Turn], explore: bool, exploration: Mapping[str, Any]) -> np.ndarray:
-        players, actions = self._pool.players_of(self.agents), dict[int, np.ndarray]()
-        for player in np.unique(players[list(turns)]).tolist():
-            own = {stream: turn for stream, turn in turns.items() if players[stream] == player}
-            past = {} if player == _PRESENT else {"params": self._weights_of(player)}
-            actions.update(zip(own, super().act(own, explore, {**exploration, **past}), strict=True))
-        return np.array([actions[stream] for stream in turns])
-
-    def _on_device(self, player: int) -> Columns:
-        return self.policy.on_device(self._pool.snapshots[player][self._name])
-
-
-class _PoolRollout(AgentRollout):
-    def __init__(self, policies: PolicyGroup, envs: AgentEnvs, pool: _Pool) -> None:
-        super().__init__(policies, envs)
-        self._streams = {name: _MixedStreams(name, policy, envs, pool) for name, policy in policies.items()}
-        self._pool = pool
-        self.pool_returns: list[float] = []  # for the caller to empty
-
-    def step(self, explore: bool, exploration: Mapping[str, Any]) -> dict[str, Closed]:
-        """Gives only the rows of the present weights."""
-        pool, before, closed = self._pool, len(self.finished), {}
-        for name, (streams, rows) in super().step(explore, exploration).items():
-            if (own := pool.players_of(self._streams[name].agents)[streams] == _PRESENT).any():
-                closed[name] = streams[own], select(rows, own)
-        for episode in self.finished[before:]:
-            returns = episode.by_agent or {}
-            learning = [each for agent, each in returns.items() if pool.players[agent][episode.env] == _PRESENT]
-            if 0 < len(learning) < len(returns):
-                self.pool_returns.append(fmean(learning))
-            pool.draw_players(episode.env)
-        return closed
-
-
-@stage(roles=[Role.COLLECTOR], writes=["trajectories"], adds=[Mark.COLLECTED, Mark.BY_POLICY, Mark.FRAGMENTS])
-class SelfPlayCollector(StepCollector):
+class SelfPlayCollector(MatchCollector):
     """A `StepCollector` for several agents, in some of whose episodes one side meets past weights of the others.
 
     Args:
@@ -125,27 +35,56 @@ class SelfPlayCollector(StepCollector):
         sides: list[list[str]] | None = None,
     ) -> None:
         super().__init__(cfg, policies, envs)
-        self._policies, self._games, self._every = policies, envs, every
-        self._pool = _Pool(envs, _checked_sides(policies, sides), size, past_share)
+        self._every, self._size, self._past_share = every, size, past_share
+        self._sides, self._rng = _checked_sides(policies, sides), task.rng("self-play")
+        self._snapshots: dict[int, Snapshot] = {}  # by the env_step of their taking
+        self._opponents: list[dict[str, int]] = [{} for _ in range(envs.num_envs)]  # the snapshots that play agents
+        self._returns: list[float] = []
 
     def __call__(self, ctx: Context) -> None:
-        if ctx.env_step // self._every > max(self._pool.snapshots, default=-1) // self._every:
-            self._pool.add(ctx.env_step, {name: policy.get_weights() for name, policy in self._policies.items()})
+        if ctx.env_step // self._every > max(self._snapshots, default=-1) // self._every:
+            self._take_snapshot(ctx.env_step)
         super().__call__(ctx)
-        for value in self._rollout.pool_returns:
+        for value in self._returns:
             ctx.log("collect/return_against_pool", value)
-        self._rollout.pool_returns.clear()
+        self._returns.clear()
+
+    def opponent(self, env: int, agent: str) -> int | None:
+        return self._opponents[env].get(agent)
+
+    def weights_of(self, opponent: int) -> Snapshot:
+        return self._snapshots[opponent]
+
+    def on_episode_end(self, env: int, returns: Mapping[str, float]) -> None:
+        learners = [each for agent, each in returns.items() if agent not in self._opponents[env]]
+        if 0 < len(learners) < len(returns):
+            self._returns.append(fmean(learners))
+        past = int(self._rng.choice(self._pool())) if self._rng.random() < self._past_share else None
+        learning = self._sides[int(self._rng.integers(len(self._sides)))]
+        others = [agent for agent in self.envs.spaces if agent not in learning]
+        self._opponents[env] = {} if past is None else dict.fromkeys(others, past)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "pool": self._pool.state_dict()}
+        own = {"snapshots": dict(self._snapshots), "opponents": list(self._opponents)}
+        return {**super().state_dict(), **own, "rng": self._rng.bit_generator.state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._pool.load_state_dict(state["pool"])
+        self._snapshots = {
+            number: {name: {key: torch.as_tensor(w).clone() for key, w in own.items()} for name, own in each.items()}
+            for number, each in state["snapshots"].items()
+        }
+        self._opponents = [dict(each) for each in state["opponents"]]
+        self._rng.bit_generator.state = state["rng"]
 
-    @cached_property
-    def _rollout(self) -> _PoolRollout:
-        return _PoolRollout(self._policies, self._games, self._pool)
+    def _pool(self) -> list[int]:
+        return sorted(self._snapshots)[-self._size :]
+
+    def _take_snapshot(self, env_step: int) -> None:
+        """An older one is dropped once it has finished its episodes."""
+        self._snapshots[env_step] = {name: policy.get_weights() for name, policy in self.policies.items()}
+        kept = set(self._pool()).union(*(each.values() for each in self._opponents))
+        self._snapshots = {number: each for number, each in self._snapshots.items() if number in kept}
 
 
 def _checked_sides(policies: PolicyGroup, given: Sequence[Sequence[str]] | None) -> Sequence[Sequence[str]]:

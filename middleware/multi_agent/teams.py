@@ -5,8 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from engine import Columns, ConfigError, Context, Mark, Middleware, Role, make_batch, map_columns, setting, stage
-from engine.data.batch import to_arrays
+from engine import (
+    Columns,
+    ConfigError,
+    Context,
+    Mark,
+    Middleware,
+    Role,
+    make_batch,
+    map_columns,
+    setting,
+    stage,
+    to_arrays,
+)
 from policies import BuiltPolicy
 
 

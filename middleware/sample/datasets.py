@@ -4,12 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from engine.config.schema import setting
-from engine.config.types import Fraction
 from engine.data.columns import Columns, row_count
 from engine.data.returns import discount_of, fold_to_episode_ends
-from engine.data.transfers import join_rows
 from engine.datasets.dataset import Dataset
-from engine.envs.kept_info import INFO
 from engine.errors import ConfigError
 from engine.notices import log
 from engine.replay.buffer import ReplayBuffer
@@ -24,8 +21,6 @@ from middleware.learn.normalizing import count_recorded, note_counted
 from middleware.sample.replay import Sampler
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
-
-_NOT_LEARNED_FROM = {"state_in", INFO}  # columns of replay that a dataset may lack
 
 
 class _FixedReplay(ReplayBuffer):
@@ -42,9 +37,8 @@ class _FixedReplay(ReplayBuffer):
 class _DatasetSampler(Sampler):
     def __init__(self, cfg: Mapping[str, Any], dataset: Dataset, policy: BuiltPolicy) -> None:
         learns_from = getattr(policy.cfg, "learns_from", "transitions")
-        rows = Columns(dataset.rows) if learns_from == "actions" else _transitions(dataset)
-        rows["discount"] = discount_of(rows.terminated, policy.cfg.discount_factor)
-        count_recorded(policy, rows)
+        needs_next_obs = learns_from != "actions"
+        rows = recorded_transitions(dataset, policy) if needs_next_obs else _for_policy(dataset.rows, policy)
         self._last_rows = fold_to_episode_ends(rows) if learns_from == "returns" else None
         buffer_ = _FixedReplay(max(row_count(rows), setting(cfg, "policy.learn.batch_size")))
         buffer_.push(rows)
@@ -75,12 +69,22 @@ class _DatasetSampler(Sampler):
         self.buffer.load_state_dict(state["replay"])
 
 
-def _transitions(dataset: Dataset) -> Columns:
+def recorded_transitions(dataset: Dataset, policy: BuiltPolicy) -> Columns:
+    """A dataset's transitions as replay takes them, with the policy's `discount`.
+
+    Call it once, since it adds them to the statistics of the policy's normaliser.
+    """
     rows = dataset.transitions()
     if not row_count(rows):
         raise ConfigError(f"No row of the dataset {dataset.source} has a next observation. Add `next_observations`.")
     if cut_off := len(dataset) - row_count(rows):
         log.info(f"{cut_off:,} episodes are cut off with no next_observations, so each bootstraps from its last row.")
+    return _for_policy(rows, policy)
+
+
+def _for_policy(rows: Columns, policy: BuiltPolicy) -> Columns:
+    rows = Columns(rows, discount=discount_of(rows.terminated, policy.cfg.discount_factor))
+    count_recorded(policy, rows)
     return rows
 
 
@@ -114,52 +118,3 @@ def dataset_sampler(cfg: Mapping[str, Any], dataset: Dataset, policy: Policy) ->
     `reward`, `discount` and `next_obs` span the rest of each row's episode.
     """
     return _DatasetSampler(cfg, dataset, cast(BuiltPolicy, policy))
-
-
-class _MixedSampler(Sampler):
-    def __init__(
-        self, cfg: Mapping[str, Any], buffer_: ReplayBuffer, dataset: Dataset, policy: BuiltPolicy, share: float
-    ) -> None:
-        super().__init__(cfg, buffer_)
-        self._recorded_rows = round(share * self.batch_size)
-        if not 0 < self._recorded_rows < self.batch_size:
-            raise ConfigError(
-                f"mixed_sampler's share of {share:g} takes {self._recorded_rows} of a batch's {self.batch_size} rows "
-                "from the dataset. It needs some from there, and some from replay."
-            )
-        rows = _transitions(dataset)
-        rows["discount"] = discount_of(rows.terminated, policy.cfg.discount_factor)
-        count_recorded(policy, rows)
-        self._recorded = ReplayBuffer(row_count(rows))
-        self._recorded.push(rows)
-
-    def draw(self, beta: float) -> Columns:
-        length = None if self.nstep == 1 else self.nstep
-        counts = (self._recorded, self._recorded_rows), (self.buffer, self.batch_size - self._recorded_rows)
-        recorded, own = (each.gather(each.draw(count, self.rng), length, beta, self.device) for each, count in counts)
-        if missing := own.keys() - recorded.keys() - _NOT_LEARNED_FROM:
-            raise ConfigError(
-                f"Replay has the columns {sorted(missing)}, which the dataset lacks, so mixed_sampler cannot join "
-                "their rows. Use an algorithm and stages that store only transitions, such as sac."
-            )
-        return join_rows([recorded, Columns({name: own[name] for name in recorded})])
-
-
-@stage(
-    roles=[Role.LEARNER],
-    writes=["train_data"],
-    forbids={Mark.FOLDED: "The dataset holds single steps, so move {by} to after it."},
-    adds=Mark.REPLAYED,
-)
-def mixed_sampler(
-    cfg: Mapping[str, Any], buffer_: ReplayBuffer, dataset: Dataset, policy: Policy, share: Fraction = 0.5
-) -> Middleware:
-    """In place of `replay_sampler`: draw this share of each batch from a dataset, and the rest from replay (Ball 2023).
-
-    The policy's normaliser counts the dataset once, beside the steps that are collected.
-    """
-    if buffer_.prioritized or setting(cfg, "replay.prioritized", False):
-        raise ConfigError("mixed_sampler draws its rows evenly. Set replay.prioritized=false.")
-    if policy.takes_sequences:
-        raise ConfigError(f"mixed_sampler draws transitions, but {type(policy).__name__} trains on sequences. Use dqn.")
-    return _MixedSampler(cfg, buffer_, dataset, cast(BuiltPolicy, policy), share)

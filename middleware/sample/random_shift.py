@@ -8,11 +8,21 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from engine import ConfigError, Context, Count, Mark, Middleware, Role, make_batch, stage, task
-from engine.data.batch import to_tensors
-from engine.data.columns import map_paths
-from engine.envs.spaces import leaf_spaces
-from policies.networks.images import image_axes
+from engine import (
+    ConfigError,
+    Context,
+    Count,
+    Mark,
+    Middleware,
+    Role,
+    leaf_spaces,
+    make_batch,
+    map_paths,
+    stage,
+    task,
+    to_tensors,
+)
+from policies import image_axes
 
 
 def shifted(images: Tensor, axes: tuple[int, int], pad: int, offsets: np.ndarray) -> Tensor:

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import middleware as m
-from engine import Mark, ReplayBuffer, Role, TreadleError, WiringError, make_batch, replace_columns, stage, task
+from engine import (
+    Context,
+    Mark,
+    ReplayBuffer,
+    Role,
+    TreadleError,
+    WiringError,
+    make_batch,
+    replace_columns,
+    stage,
+    task,
+)
 from tests.helpers import Spy, config, counters, episode, listed, run
 from tests.middleware.test_wiring import build
 
@@ -221,6 +232,22 @@ def test_an_assembler_gives_an_episode_once_it_has_ended():
     assert assembler.add(fragment(episode([4], "terminated"))).reward.tolist() == [2, 3, 4]
 
 
+def test_fresh_rows_are_the_valid_ones_of_one_stream_after_another():
+    columns = {"reward": np.float32([[1, 2], [3, 4]]), "valid": np.array([[True, True], [False, True]])}
+
+    def read(field, **more):
+        ctx = Context()
+        setattr(ctx, field, make_batch({**columns, "obs": np.zeros((2, 2)), **more}))
+        rows = m.fresh_rows(ctx, ["reward", "restarted"])
+        assert rows.keys() == {"reward", "valid", "stream"}
+        return rows.reward.tolist(), rows.stream.tolist()
+
+    assert read("trajectories") == ([1, 2, 4], [0, 1, 1])
+    assert read("trajectories", stream=np.array([[6, 7], [6, 7]])) == ([1, 2, 4], [6, 7, 7])
+    assert read("episodes") == ([1, 2, 4], [0, 0, 1])
+    assert m.fresh_rows(Context(), ["reward"]) is None
+
+
 def imports_of(path):
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     plain = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
@@ -233,16 +260,21 @@ def imports_of(path):
         ("learn.sil", "settings"),
         ("model_based.mbpo", "settings dynamics env_functions"),
         ("sample.her", "settings goals goal_functions her_episodes"),
+        ("sample.mixed", ""),
+        ("sample.random_shift", ""),
+        ("learn.assessment", ""),
+        ("multi_agent.self_play", ""),
+        ("multi_agent.teams", ""),
     ],
 )
-def test_the_enhancers_are_written_with_public_names(module, helpers):
+def test_the_stages_of_single_methods_are_written_with_public_names(module, helpers):
     nodes, imported = imports_of(ROOT / "middleware" / f"{module.replace('.', '/')}.py")
     own = {f"middleware.{module.partition('.')[0]}.{helper}" for helper in helpers.split()}
     inner = {name for name in imported if name.startswith(("engine.", "middleware.", "policies.", "treadle"))}
     assert inner - own == set()
     assert [node for node in nodes if isinstance(node, ast.keyword) and node.arg == "wire"] == []
     private = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]]
-    assert {ast.unparse(node.value) for node in private} == {"self"}
+    assert {ast.unparse(node.value) for node in private} <= {"self"}
     defined = {node.attr for node in private if isinstance(node.ctx, ast.Store)}
     defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     assert {node.attr for node in private} <= defined  # and not inherited

@@ -7,14 +7,15 @@ import pytest
 import torch
 from torch import nn
 
-from engine import ConfigError, Task, make_agent_envs
+from engine import ConfigError, Task, WiringError, make_agent_envs, make_envs
 from engine.data.batch import to_arrays
-from middleware import SelfPlayCollector
+from middleware import MatchCollector, SelfPlayCollector
 from policies import PolicyGroup, build_policy
 from tests.multi_agent.games import NUMBER, Parallel, Turns, Visits, comings_and_goings
 from tests.multi_agent.parts import config
 from tests.multi_agent.test_front_door import REPLAY, SHORT
 from tests.resume.stopping import assert_stops_change_nothing
+from treadle import load_config, train
 from treadle.training import use_recipe
 
 SHARED = "agents.mapping=shared"
@@ -44,7 +45,7 @@ class Hears(Parallel):
         return obs, rewards, ends, dict.fromkeys(actions, False), {}
 
 
-def played(env, iterations, *settings, steps=50, **kwargs):
+def played(env, iterations, *settings, steps=50, collector=SelfPlayCollector, **kwargs):
     """Each iteration's fragments and returns against the pool. In iteration i, the present weights say i."""
     cfg, seen = config("a2c", env, "env.num_envs=2", *settings, steps=steps), []
     with Task().start(cfg) as task:
@@ -59,7 +60,7 @@ def played(env, iterations, *settings, steps=50, **kwargs):
         def keep(ctx):
             seen.append((to_arrays(ctx.trajectories), ctx.metrics.pop("collect/return_against_pool", [])))
 
-        for each in (age, SelfPlayCollector(cfg, policies, envs, **kwargs), keep):
+        for each in (age, collector(cfg, policies, envs, **kwargs), keep):
             task.use(each)
         task.run(max_step=iterations)
     return seen
@@ -94,6 +95,37 @@ def test_a_side_plays_by_the_same_weights(mapping, sides):
     fragments, _ = played(partial(Hears, "abc"), 2, f"agents.mapping={mapping}", past_share=1, sides=sides)[-1]
     valid = np.concatenate([each.valid.reshape(100, -1) for each in fragments.values()], 1)
     assert np.unique(valid, axis=0).tolist() == [[0, 0, 1], [1, 1, 0]]
+
+
+def test_a_users_collector_chooses_each_opponent():
+    ended = []
+
+    class FirstWeightsPlayB(MatchCollector):
+        def opponent(self, env, agent):
+            return 0 if (env, agent) == (1, "b") else None
+
+        def weights_of(self, opponent):
+            return {"shared": self.policies["shared"].get_weights()}  # asked once, in the first iteration
+
+        def on_episode_end(self, env, returns):
+            ended.append((env, returns))
+
+    fragments, _ = played(Hears, 3, SHARED, steps=1, collector=FirstWeightsPlayB)[-1]
+    assert fragments.shared.valid.tolist() == [[True, True, True, False]]
+    assert ended[-2:] == [(0, {"a": 2, "b": 2}), (1, {"a": 0, "b": 2})]
+
+
+def test_the_base_of_such_collectors_is_no_stage_for_a_config():
+    with pytest.raises(ConfigError, match="MatchCollector is no stage"):
+        train("mappo", "stages.match={type: MatchCollector, replace: StepCollector}")
+
+
+def test_self_play_is_refused_where_there_is_one_agent():
+    with (
+        pytest.raises(WiringError, match="SelfPlayCollector needs several agents"),
+        Task().start(cfg := load_config("a2c")),
+    ):
+        SelfPlayCollector(cfg, None, make_envs(cfg))
 
 
 def self_play(**kwargs):

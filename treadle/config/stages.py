@@ -74,7 +74,7 @@ def find_stage(name: str, key: str, kind: Kind = STAGES) -> Callable[..., Any]:
     if ":" not in name and name not in kind.built_in and name not in kind.installed():
         kind = replace(kind, built_in={each: kind.built_in[each] for each in built_in_stages()})  # for the message
     found = kind.find(name, f"{key}.type")
-    if not callable(found) or (name in _EXPORTED and not hasattr(found, "__stage_factory__")):
+    if not callable(found) or (name in _EXPORTED and not _can_be_placed(found)):
         raise ConfigError(
             f"{key}.type: {name} is no stage. Name a function of ctx, or a function or class that makes one."
         )
@@ -84,7 +84,11 @@ def find_stage(name: str, key: str, kind: Kind = STAGES) -> Callable[..., Any]:
 def built_in_stages() -> list[str]:
     """The short names of those that a config can place."""
     found = {name: STAGES.find(name, "stages") for name in STAGES.built_in}
-    return [name for name, each in found.items() if name not in _EXPORTED or hasattr(each, "__stage_factory__")]
+    return [name for name, each in found.items() if name not in _EXPORTED or _can_be_placed(each)]
+
+
+def _can_be_placed(exported: object) -> bool:
+    return hasattr(exported, "__stage_factory__") and not inspect.isabstract(exported)
 
 
 def is_stage_itself(found: Callable[..., Any]) -> bool:

@@ -24,8 +24,10 @@ POINTS, EPISODES_A_POINT = 10, 10
 
 def trained(name, seed, out):
     row = ROWS[name]
-    every = load_config(*row.command.split()).run.env_steps // POINTS
-    cfg = load_config(*row.command.split(), f"eval.every={every}", f"eval.episodes={EPISODES_A_POINT}", seed=seed)
+    preset, *own = row.command.split()
+    every = load_config(preset, *own).run.env_steps // POINTS
+    usual = [f"eval.every={every}", f"eval.episodes={EPISODES_A_POINT}", "run.threads=1"]
+    cfg = load_config(preset, *usual, *own, seed=seed)
     check_is_same_run(cfg, run_dir := out / name / f"seed-{seed}")
     if "error" in (result := result_of(cfg, run_dir)):
         raise SystemExit(f"{name} diverged on seed {seed}: {result['error']}")

@@ -20,6 +20,7 @@ class Row(NamedTuple):
 
 # Pendulum's starting angles alone move a mean of 100 episodes by 9.
 PENDULUM = {"mark": -170, "seeds": QUICK, "episodes": 1000}
+PONG = "pqn-atari run.env_steps=3e6 eval.every=1e5 eval.episodes=4 eval.stop_value=19"
 ROWS = {
     "ppo-cartpole": Row("ppo-cartpole", 475, 500, ZOO, QUICK),
     "dqn-cartpole": Row("dqn-cartpole", 475, 500, ZOO, QUICK),
@@ -47,5 +48,5 @@ ROWS = {
     "dqn-freeway": Row("dqn-minatar env.id=MinAtar/Freeway-v0", 48, 48, MINATAR, episodes=10),
     "pqn-breakout": Row("pqn-minatar run.env_steps=1e6", 9),
     "pqn-freeway": Row("pqn-minatar env.id=MinAtar/Freeway-v0 run.env_steps=1e6", 48, episodes=10),
-    "pqn-pong": Row("pqn-atari run.env_steps=2e6", 18, seeds=1, episodes=10),
+    "pqn-pong": Row(PONG, 18, 18, CLEANRL, seeds=1, episodes=30),
 }

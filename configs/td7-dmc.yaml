@@ -1,4 +1,4 @@
-# TD7 on DM Control from states, through EnvPool: 200k frames, with each action repeated twice
+# TD7 on DM Control from states, through EnvPool: 200k frames, with networks and batches half the paper's size
 extends: td7
 env:
   type: envpool
@@ -11,5 +11,15 @@ eval:
   every: 12_500
   episodes: 10
 policy:
+  model:
+    hidden_sizes: [128, 128]
+    embedding_size: 128
+  normalize:
+    observations: true  # the joints' speeds are tens of times their angles
+  collect:
+    steps_per_env: 3  # an episode and its reset take 501, so each candidate still starts with an episode
   learn:
+    batch_size: 128
+    learning_rate: 1e-3
+    target_period: 100
     warmup_steps: 5000

@@ -1,8 +1,9 @@
 """What an environment and its wrappers carry from one episode to the next: running statistics, and generators."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +15,7 @@ Moments = dict[str, Any]  # `mean`, `var` and `count`, as Gymnasium's RunningMea
 _MOMENTS = ("mean", "var", "count")
 _OF_REWARDS = "return_rms"
 _RUNNING_RETURNS = ("discounted_reward", "accumulated_reward")  # NormalizeReward's, which outlast a time limit
+_STICKY_ACTION = "last_action"  # MinAtar's, which the first step of the next episode may repeat
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -67,11 +69,11 @@ class Carried:
 
     def __init__(self, chain: Sequence[Any]) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
-        for layer in chain:
-            for name in _carried_by(layer):
-                owner = f"{type(layer).__name__}.{name}"  # and not its depth, which Treadle's own wrappers change
-                taken = sum(key.partition("#")[0] == owner for key in self._places)
-                self._places[f"{owner}#{taken}"] = layer, name
+        own = [(layer, name) for layer in chain for name in _carried_by(layer)]
+        for holder, name in [*own, *_in_simulators(chain[0])]:
+            owner = f"{type(holder).__name__}.{name}"  # and not its depth, which Treadle's own wrappers change
+            taken = sum(key.partition("#")[0] == owner for key in self._places)
+            self._places[f"{owner}#{taken}"] = holder, name
 
     def state(self) -> dict[str, Any]:
         return {key: _state_of(getattr(*place)) for key, place in self._places.items()}
@@ -93,6 +95,17 @@ def _carried_by(layer: Any) -> list[str]:
         names += [name for name in _RUNNING_RETURNS if name in attributes and _OF_REWARDS in attributes]
         names += _MOMENTS if holds_moments(layer) else ()
     return names
+
+
+def _in_simulators(env: Any) -> Iterator[tuple[Any, str]]:
+    """An environment is often a thin shell round a game that has its own generator."""
+    for simulator in getattr(env, "__dict__", {}).values():
+        if isinstance(simulator, gym.Space | type | ModuleType):
+            continue
+        attributes = getattr(simulator, "__dict__", {})
+        if names := [name for name, value in attributes.items() if _is_generator(value)]:
+            names += [_STICKY_ACTION] if isinstance(attributes.get(_STICKY_ACTION), int) else []
+        yield from ((simulator, name) for name in names)
 
 
 def _is_generator(value: object) -> bool:

@@ -5,6 +5,7 @@ import random
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -196,11 +197,38 @@ class BehindAProperty(OwnGenerator):
         return self.np_random
 
 
-@pytest.mark.parametrize("env", [OwnGenerator, BehindAProperty])
+class InAGame(OwnGenerator):
+    """The game also remembers its last action from one episode to the next."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.game = SimpleNamespace(random=kind(), last_action=0)
+
+    def keep(self, generator):
+        self.game.random = generator
+
+    def generator(self):
+        return self.game.random
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        before, self.game.last_action = self.game.last_action, int(action) + 1
+        return observation, reward + before, *rest
+
+
+@pytest.mark.parametrize("env", [OwnGenerator, BehindAProperty, InAGame])
 @pytest.mark.parametrize("kind", [np.random.RandomState, np.random.default_rng, random.Random])
 def test_an_environment_with_a_generator_of_its_own_resumes_exactly(env, kind, said):
     assert_goes_on_exactly(env=partial(env, kind), stops=[1, 3])
     assert said("") == []
+
+
+@pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
+def test_minatar_resumes_exactly(game, said):
+    pytest.importorskip("minatar")
+    sticky = "env.kwargs={max_episode_steps: 5, sticky_action_prob: 0.7}"
+    assert_goes_on_exactly(f"env.id=MinAtar/{game}-v0", sticky, stops=[2, 4, 6])
+    assert not any(said("cannot go on"))
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

@@ -14,8 +14,6 @@ policy:
   model:
     hidden_sizes: [128, 128]
     embedding_size: 128
-  normalize:
-    observations: true  # the joints' speeds are tens of times their angles
   collect:
     steps_per_env: 3  # an episode and its reset take 501, so each candidate still starts with an episode
   learn:

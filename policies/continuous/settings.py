@@ -130,6 +130,19 @@ class TD7Settings(TD3Settings):
     collect: Collect = Collect()
     learn: Learn = Learn()
 
+    @model_validator(mode="after")
+    def _keeps_its_meaning(self) -> Self:
+        if self.nstep != 1:
+            raise ValueError(
+                f"nstep={self.nstep} would hide the next state, which TD7's embedding predicts. Set it to 1"
+            )
+        if self.normalize.observations and self.assessment is not None:
+            raise ValueError(
+                "normalize.observations would change what TD7's policy checkpoint sees after it was assessed. "
+                "Unset it, or set policy.assessment=null"
+            )
+        return self
+
 
 class VAESettings(Settings):
     takes_memory: ClassVar = {("policy.vae.batch_size",): "trained row"}

@@ -189,9 +189,10 @@ def act(policy: TD7, step: Columns) -> dict[str, Any]:
 
 
 def record_candidate(policy: TD7, step: Columns, sampled: Columns) -> dict[str, Tensor]:
-    """A collector's weights may lag, so each step says whose it is."""
-    is_assessed = step.explore and policy.cfg.assessment is not None
-    return {"candidate": policy.model.candidates.repeat(len(sampled.action))} if is_assessed else {}
+    """A collector's weights may lag, so each step says whose it is. The first, random steps are no candidate's."""
+    if not step.explore or policy.cfg.assessment is None:
+        return {}
+    return {"candidate": policy.model.candidates.repeat(len(sampled.action)) * (step.exploration["epsilon"] < 1)}
 
 
 def q_of_actions(policy: TD7, batch: Columns) -> Tensor:

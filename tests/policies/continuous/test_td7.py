@@ -81,6 +81,20 @@ def test_td7_refuses_a_network_of_yours():
         TD7Policy(VECTOR, LINE, model=Known([0], Line(0, 1)))
 
 
+@pytest.mark.parametrize(
+    ("cfg", "key"), [({"nstep": 3}, "nstep"), ({"normalize": {"observations": True}}, "normalize")]
+)
+def test_settings_that_would_change_its_meaning_are_refused(cfg, key):
+    with pytest.raises(ConfigError, match=f"{key}.* would"):
+        TD7Policy(VECTOR, LINE, cfg)
+
+
+def test_random_steps_are_no_candidates():
+    policy, obs = TD7Policy(VECTOR, LINE, {"model": SMALL}), observations(VECTOR, 1)
+    policy.model.next_candidate()
+    assert [policy.compute_actions(obs, sigma=0, epsilon=each)[2]["candidate"].item() for each in (1, 0.5)] == [0, 1]
+
+
 def acts(policy):
     """The actions while exploring and in evaluation, in tenths."""
     obs = observations(VECTOR, 1)

@@ -1,6 +1,7 @@
 """Random shifts of images, the augmentation of DrQ (Kostrikov 2021) and RAD (Laskin 2020)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,14 @@ from engine import (
     leaf_spaces,
     make_batch,
     map_paths,
+    row_count,
     stage,
     task,
     to_tensors,
 )
 from policies import image_axes
+
+Path = tuple[str, ...]
 
 
 def shifted(images: Tensor, axes: tuple[int, int], pad: int, offsets: np.ndarray) -> Tensor:
@@ -37,15 +41,21 @@ def shifted(images: Tensor, axes: tuple[int, int], pad: int, offsets: np.ndarray
 
 
 class _RandomShift:
-    def __init__(self, axes: Mapping[tuple[str, ...], tuple[int, int]], pad: int) -> None:
+    def __init__(self, axes: Mapping[Path, tuple[int, int]], pad: int) -> None:
         self._axes, self._pad, self._rng = axes, pad, task.rng("random shift")
 
     def __call__(self, ctx: Context) -> None:
         if ctx.train_data is None:
             return
         batch = to_tensors(ctx.train_data)
-        for name in ("obs", "next_obs"):
-            batch[name] = map_paths(self._shift, batch[name])
+        count, remembers = row_count(batch["obs"]), "state_in" in batch
+        # A memory runs through all of an environment's rows, and on to next_obs, so it would take shifts for motion.
+        group = batch.cut.cumsum(0).sub(batch.cut.long()).tolist() if remembers and "cut" in batch else range(count)
+        offsets = self._draw(group)
+        batch["obs"] = map_paths(partial(self._shift, offsets), batch["obs"])
+        batch["next_obs"] = map_paths(
+            partial(self._shift, offsets if remembers else self._draw(group)), batch["next_obs"]
+        )
         ctx.train_data = make_batch(batch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -54,17 +64,19 @@ class _RandomShift:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
 
-    def _shift(self, path: tuple[str, ...], part: Tensor) -> Tensor:
-        if path not in self._axes:
-            return part
-        return shifted(part, self._axes[path], self._pad, self._rng.integers(2 * self._pad + 1, size=(len(part), 2)))
+    def _draw(self, group: Sequence[int]) -> dict[Path, np.ndarray]:
+        """Each image's offsets. Rows of the same group share theirs."""
+        return {path: self._rng.integers(2 * self._pad + 1, size=(len(group), 2))[group] for path in self._axes}
+
+    def _shift(self, offsets: Mapping[Path, np.ndarray], path: Path, part: Tensor) -> Tensor:
+        return shifted(part, self._axes[path], self._pad, offsets[path]) if path in offsets else part
 
 
 @stage(roles=[Role.LEARNER], reads=["train_data"], writes=["train_data"], forbids=Mark.TRAINED_ON)
 def random_shift(observation_space: Space, pad: Count = 4) -> Middleware:
     """Move each image in `ctx.train_data` by up to `pad` pixels along each side, and fill the gap with its edge.
 
-    `obs` and `next_obs` have draws of their own. All the frames of a stack, and the steps of a sequence, move together.
+    `obs` and `next_obs` have draws of their own. The frames of a stack move together, as does all that a memory sees.
     """
     axes = {path: found for path, leaf in leaf_spaces(observation_space) if (found := image_axes(leaf))}
     if not axes:

@@ -43,6 +43,16 @@ def test_each_row_moves_as_a_whole_by_its_own_draw(shape, down, layout):
     assert images.equal(before)
 
 
+def test_all_that_one_memory_sees_moves_together():
+    images = torch.arange(64, dtype=torch.uint8).view(1, 8, 8).expand(60, 8, 8)
+    rows = {"obs": images, "next_obs": images, "state_in": torch.zeros(60, 1), "cut": torch.arange(60) % 3 == 2}
+    batch = run_stages(random_shift(spaces.Box(0, 255, (8, 8), np.uint8)), train_data=make_batch(rows)).train_data
+    centres = batch.obs[:, 4, 4].view(20, 3)
+    assert (centres == centres[:, :1]).all()
+    assert len(centres.unique()) > 5
+    assert batch.next_obs.equal(batch.obs)
+
+
 def test_observations_with_no_image_are_refused():
     with pytest.raises(ConfigError, match="finds no image"):
         random_shift(VECTOR)

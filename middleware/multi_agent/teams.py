@@ -12,8 +12,10 @@ from engine import (
     Mark,
     Middleware,
     Role,
+    concatenate,
     make_batch,
     map_columns,
+    select,
     setting,
     stage,
     to_arrays,
@@ -44,6 +46,50 @@ def team_rows(fragment: Columns, agents: int, gamma: float) -> Columns:
     return Columns(team, **{name: rows[name][..., 0] // agents for name in ("stream", "streams") if name in rows})
 
 
+def add_newcomers(team: Columns) -> None:
+    """In place. An agent that first moves in a row belongs to the state that the row before led to."""
+    goes_on = team.valid & ~team.terminated & ~team.truncated
+    time, env, agent = np.nonzero(goes_on[:-1, :, None] & ~team.present[:-1] & team.present[1:])
+
+    def with_first_sights(next_obs: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        next_obs = next_obs.copy()
+        next_obs[time, env, agent] = obs[time + 1, env, agent]
+        return next_obs
+
+    if len(time):
+        team.next_present[time, env, agent] = True
+        team["next_obs"] = map_columns(with_first_sights, team.next_obs, team.obs)
+
+
+class _Joiner:
+    """A fragment's last row waits for the next fragment, if an agent might have joined after it."""
+
+    def __init__(self, agents: int, gamma: float) -> None:
+        self._agents, self._gamma = agents, gamma
+        self._waiting: dict[int, Columns] = {}  # by a fragment's first stream, since collectors take turns
+
+    def __call__(self, ctx: Context) -> None:
+        if ctx.trajectories is None:
+            return
+        team = team_rows(to_arrays(ctx.trajectories), self._agents, self._gamma)
+        first = int(team.stream[0, 0]) if "stream" in team else 0
+        waiting = self._waiting.pop(first, None)
+        if waiting is not None and not np.any(team.get("restarted", False)):
+            team = concatenate([Columns({name: waiting[name] for name in team}), team])
+        add_newcomers(team)
+        last = select(team, np.s_[-1:])
+        if (waits := last.valid & ~last.terminated & ~last.truncated & ~last.present.all(2)).any():
+            self._waiting[first] = Columns(map_columns(np.copy, last), valid=waits)
+            team.valid[-1:] &= ~waits
+        ctx.trajectories = make_batch(team)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waiting": dict(self._waiting)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._waiting = {first: to_arrays(row) for first, row in state["waiting"].items()}
+
+
 @stage(roles=[Role.LEARNER], reads=["trajectories"], writes=["trajectories"], forbids=Mark.STORED)
 def team_joiner(cfg: Mapping[str, Any], policy: BuiltPolicy) -> Middleware:
     """Within `for_policy`, join the rows of the policy's agents, so that replay stores the steps of their team.
@@ -59,10 +105,4 @@ def team_joiner(cfg: Mapping[str, Any], policy: BuiltPolicy) -> Middleware:
         )
     if (setting(cfg, "reward_model.type", None) or "none") != "none":
         raise ConfigError("reward_model pays one agent, and this policy trains on the steps of a team. Unset it.")
-    agents, gamma = len(seat.agents), policy.cfg.discount_factor
-
-    def join(ctx: Context) -> None:
-        if ctx.trajectories is not None:
-            ctx.trajectories = make_batch(team_rows(to_arrays(ctx.trajectories), agents, gamma))
-
-    return join
+    return _Joiner(len(seat.agents), policy.cfg.discount_factor)

@@ -113,6 +113,18 @@ def test_a_teams_episode_ends_with_its_last_agents(ends, stays, team):
     assert rows["discount"] == [0.5, 0.5, 0.5 * (team == "truncated"), 0.5]
 
 
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_newcomer_is_part_of_the_state_that_it_joins_wherever_the_fragment_ends(steps):
+    cfg = config("vdn", partial(Visits, {"a": (0, 4, "terminated"), "b": (2, 4, "terminated")}), SHARED, steps=steps)
+    with collecting(cfg) as run:
+        kept = run.keep("shared", "trajectories", team_joiner(cfg, run.policies["shared"]))
+        run.task.run(max_step=4)
+    rows = {name: np.concatenate([each[name][each["valid"]] for each in kept])[:4] for name in kept[0]}
+    assert rows["present"].tolist() == [[1, 0], [1, 0], [1, 1], [1, 1]]
+    assert rows["next_present"].tolist() == [[1, 0], [1, 1], [1, 1], [0, 0]]
+    assert rows["next_obs"][:2].squeeze().tolist() == [[1, 0], [2, 12]]
+
+
 @pytest.mark.skipif(missing_compiler() is not None, reason="needs a C++ compiler")
 @pytest.mark.parametrize("kind", [VDNPolicy, QMIXPolicy])
 def test_compiled_equals_eager(kind, compiled_calls):  # noqa: F811

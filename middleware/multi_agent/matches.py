@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.data.columns import Columns, select
 from engine.envs.agents import AgentEnvs
 from engine.envs.multi_agent import Turn
-from engine.errors import WiringError
+from engine.errors import TreadleError, WiringError
 from engine.runner.marks import Mark
 from engine.runner.roles import Role
 from engine.runner.stage import stage
@@ -55,8 +55,8 @@ class _MixedStreams(Streams):
 
     def __init__(self, name: str, policy: BuiltPolicy, match: MatchCollector) -> None:
         super().__init__(policy, match.envs)
-        self._match = match
-        self._params = lru_cache(self.count)(lambda opponent: policy.on_device(match.weights_of(opponent)[name]))
+        self._name, self._match = name, match
+        self._params = lru_cache(self.count)(self._on_device)  # no more opponents can be playing
 
     def opponent(self, stream: int) -> int | None:
         env, place = divmod(stream, len(self.agents))
@@ -71,6 +71,17 @@ class _MixedStreams(Streams):
             fixed: dict[str, Columns] = {} if opponent is None else {"params": self._params(opponent)}
             actions.update(zip(own, super().act(own, explore, {**exploration, **fixed}), strict=True))
         return np.array([actions[stream] for stream in turns])
+
+    def _on_device(self, opponent: int) -> Columns:
+        given = self._match.weights_of(opponent)
+        weights = given.get(self._name) if isinstance(given, Mapping) else None
+        # A missing weight would be filled in by the one that is being trained.
+        if not isinstance(weights, Mapping) or not weights.keys() >= self.policy.model.state_dict().keys():
+            raise TreadleError(
+                f"{type(self._match).__name__}.weights_of({opponent}) lacks weights of the policy '{self._name}'. "
+                "Return {name: policy.get_weights() for name, policy in self.policies.items()}, as it was at some time."
+            )
+        return self.policy.on_device(weights)
 
 
 class _MatchRollout(AgentRollout):

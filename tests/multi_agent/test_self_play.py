@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import ConfigError, Task, WiringError, make_agent_envs, make_envs
+from engine import ConfigError, Task, TreadleError, WiringError, make_agent_envs, make_envs
 from engine.data.batch import to_arrays
 from middleware import MatchCollector, SelfPlayCollector
 from policies import PolicyGroup, build_policy
@@ -113,6 +113,13 @@ def test_a_users_collector_chooses_each_opponent():
     fragments, _ = played(Hears, 3, SHARED, steps=1, collector=FirstWeightsPlayB)[-1]
     assert fragments.shared.valid.tolist() == [[True, True, True, False]]
     assert ended[-2:] == [(0, {"a": 2, "b": 2}), (1, {"a": 0, "b": 2})]
+
+
+@pytest.mark.parametrize("weights", [None, {"bias": torch.zeros(1)}, {"shared": {}}])
+def test_an_opponent_needs_all_its_weights(weights):
+    members = {"opponent": lambda *_: 0, "weights_of": lambda *_: weights}
+    with pytest.raises(TreadleError, match=r"Mine.weights_of\(0\) lacks weights of the policy 'shared'"):
+        played(Hears, 1, SHARED, collector=type("Mine", (MatchCollector,), members))
 
 
 def test_the_base_of_such_collectors_is_no_stage_for_a_config():

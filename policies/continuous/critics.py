@@ -24,7 +24,6 @@ from policies.core.unused import LAYER_KEYS, refuse_unused
 from policies.losses.temporal_difference import td_error
 from policies.losses.weighting import weighted_mean
 from policies.networks.bounded import ActionScale
-from policies.networks.critics import ActorAndCritics
 from policies.networks.distributions import EpsilonGreedy
 from policies.networks.layers import batch_norms, evaluating
 from policies.networks.outputs import has_range
@@ -62,7 +61,7 @@ def actor_phase(
     """It trains what is neither a critic's nor in `exclude`, so a shared part learns from the critics alone."""
     others, named = {*_checked_critics(policy).parameters(), *exclude}, policy.model.named_parameters()
     own = [parameter for name, parameter in named if parameter not in others and not name.endswith(LOG_SCALE)]
-    if isinstance(policy.model, ActorAndCritics) and (norms := batch_norms(policy.model.critics)):
+    if norms := batch_norms(policy.model.critics):
         loss_fn = partial(_by_running_statistics, norms, loss_fn)
     rate = "learning_rate" if getattr(policy.cfg.learn, "actor_learning_rate", None) is None else "actor_learning_rate"
     return Phase("actor", loss_fn, own, learning_rate=rate, every=every)

@@ -85,6 +85,21 @@ def test_batch_renormalisation(warmup, running, outputs, stretch):
     assert [norm.running_mean.item(), norm.running_var.item()] == pytest.approx(moved)
 
 
+def test_the_actor_is_judged_by_the_running_statistics_of_your_own_critics_too():
+    class Normed(Line):
+        def __init__(self):
+            super().__init__(1, 1)
+            self.norm = BatchRenorm(1, momentum=0.25, warmup=0)
+
+        def forward(self, obs, action):
+            modes.append(self.norm.training)
+            return super().forward(obs, action)
+
+    modes = []
+    CrossQPolicy(VECTOR, LINE, model=Known([0, 0], Normed(), Line(2, 2))).compute_gradients(at_the_mean(0.5))
+    assert modes == [True, False]
+
+
 def test_crossq_bootstraps_from_its_own_critics_in_one_joint_batch():
     model = Known([math.atanh(0.5), 0], Line(4, 0), Line(2, 2))
     policy = CrossQPolicy(VECTOR, LINE, {"learn": STILL}, model=model)

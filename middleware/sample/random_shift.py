@@ -52,10 +52,8 @@ class _RandomShift:
         # A memory runs through all of an environment's rows, and on to next_obs, so it would take shifts for motion.
         group = batch.cut.cumsum(0).sub(batch.cut.long()).tolist() if remembers and "cut" in batch else range(count)
         offsets = self._draw(group)
-        batch["obs"] = map_paths(partial(self._shift, offsets), batch["obs"])
-        batch["next_obs"] = map_paths(
-            partial(self._shift, offsets if remembers else self._draw(group)), batch["next_obs"]
-        )
+        for name, own in {"obs": offsets, "next_obs": offsets if remembers else self._draw(group)}.items():
+            batch[name] = map_paths(partial(self._shift, own), batch[name])
         ctx.train_data = make_batch(batch)
 
     def state_dict(self) -> dict[str, Any]:

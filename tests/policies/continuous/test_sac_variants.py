@@ -96,7 +96,8 @@ def test_the_actor_is_judged_by_the_running_statistics_of_your_own_critics_too()
             return super().forward(obs, action)
 
     modes = []
-    CrossQPolicy(VECTOR, LINE, model=Known([0, 0], Normed(), Line(2, 2))).compute_gradients(at_the_mean(0.5))
+    model = Known([0, 0], Normed(), Line(2, 2))
+    CrossQPolicy(VECTOR, LINE, {"learn": {"actor_period": 1}}, model=model).compute_gradients(at_the_mean(0.5))
     assert modes == [True, False]
 
 

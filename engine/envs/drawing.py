@@ -67,6 +67,7 @@ def picture(envs: Any) -> np.ndarray:
     except Exception as error:
         hint = " MuJoCo needs EGL or OSMesa. On Debian, run: apt install libosmesa6" if "mujoco" in sys.modules else ""
         raise ConfigError(f"The environment could not draw itself: {error!r}.{hint}") from error
+    drawn = drawn[0] if isinstance(drawn, tuple) and drawn else drawn  # a vector environment draws each copy
     if not (isinstance(drawn, np.ndarray) and drawn.shape[2:] in ((3,), (4,)) and drawn.dtype == np.uint8):
         raise ConfigError(f"The environment drew no colour picture. {TO_DRAW}")
     return drawn[..., :3].copy()

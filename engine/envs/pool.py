@@ -13,6 +13,7 @@ from engine.errors import ConfigError, did_you_mean
 from engine.extras import import_extra
 
 _SEEDS = 2**31  # EnvPool's are signed 32-bit numbers
+_ATARI_FPS = 60
 
 
 class Pool(VectorEnv):
@@ -29,6 +30,8 @@ class Pool(VectorEnv):
         self._pool = self._make(seed=0)
         options = self._pool.config
         self.plays_atari, self.clips_rewards = "episodic_life" in options, options.get("reward_clip", False)
+        if self.plays_atari:
+            self.metadata["render_fps"] = _ATARI_FPS / options["frame_skip"]
         self.max_episode_steps = options.get("max_episode_steps")
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(self.single_action_space, count)
@@ -42,6 +45,10 @@ class Pool(VectorEnv):
     def step(self, actions: Any, copies: np.ndarray | None = None) -> Any:
         """With `copies`, only those step, and the actions and the results are theirs alone."""
         return self._pool.step(actions, copies)
+
+    def render(self) -> tuple[np.ndarray, ...] | None:
+        pictures = self._pool.render(np.arange(self.num_envs))
+        return None if pictures is None else tuple(pictures)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.close()

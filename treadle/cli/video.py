@@ -14,6 +14,7 @@ from engine.checkpoint.run_folder import locate, saved_config
 from engine.config.schema import EngineSettings
 from engine.environ import changed_environment
 from engine.envs import drawing
+from engine.envs.pool import Pool
 from engine.envs.tensor.sources import BUNDLED
 from engine.errors import ConfigError
 from engine.extras import import_extra
@@ -47,8 +48,9 @@ def record(
             opened = stack.enter_context(playing(run_dir, best, trust, changes))
         except ConfigError as error:
             raise drawing.explained(error) from error
-        if EngineSettings.of(opened.cfg).env.type == "envpool":
-            raise ConfigError("EnvPool draws no pictures. Name the same task's Gymnasium id with --env.")
+        # EnvPool's MuJoCo ends the whole process where it cannot set up OpenGL.
+        if isinstance(pool := getattr(opened.envs.example, "unwrapped", None), Pool) and not pool.plays_atari:
+            raise ConfigError("Of EnvPool's tasks, only Atari's can be filmed. Name a Gymnasium id with --env.")
         stack.callback(drawing.release_mujoco, opened.envs.example)
         out, rollout = out or opened.folder / "agent.gif", rollout_of(opened.policy, opened.envs)
         explore = not EngineSettings.of(opened.cfg).eval.deterministic

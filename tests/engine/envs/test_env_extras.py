@@ -1,10 +1,12 @@
 """EnvPool and Gymnasium-Robotics, on the real packages."""
 
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from PIL import Image
 
 import treadle
 from engine import ConfigError, ReplayBuffer, make_envs, task
@@ -15,6 +17,7 @@ from policies import DQNPolicy
 from tests.helpers import Spy, config, run
 from tests.learning.checks import logged
 from tests.middleware.collect.test_resumed_episodes import assert_goes_on_exactly, collected
+from treadle.cli.video import record
 
 POOL = ("env.type=envpool", "env.num_envs=2")
 FETCH = ("env.id=FetchReach-v4", "env.wrappers=[{type: DiscretizeAction, kwargs: {bins: 3}}]")
@@ -77,6 +80,18 @@ def test_dm_control_gets_500_decisions_in_an_episode():
     result = treadle.train("sac-dmc", *quick, progress=False)
     assert (logged(result, "final/length"), result.updates > 0) == ([500], True)
     assert 0 < result.eval_return < 200
+
+
+def test_of_envpools_tasks_only_the_atari_games_are_filmed():
+    def filmed(*settings):
+        quick = ["env.num_envs=1", "policy.collect.steps_per_env=4", "run.env_steps=4", "policy.learn.epochs=1"]
+        run = treadle.train(*settings, *quick, "eval.episodes=1", "eval.max_episode_steps=2", progress=False)
+        return record(Path(run.run_dir), None, 1, 2, None, False, False, None)["video"]
+
+    with Image.open(filmed("pqn-atari", "policy.model.encoder={type: a3c, kwargs: {channels: 2}}")) as film:
+        assert film.size == (160, 210)  # the game's own screen, and not what the agent sees of it
+    with pytest.raises(ConfigError, match="only Atari's can be filmed"):
+        filmed("pqn", "env.type=envpool")
 
 
 def test_envpool_trains_with_continuous_actions():

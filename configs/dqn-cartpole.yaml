@@ -8,6 +8,7 @@ policy:
   nstep: 7
   model:
     hidden_sizes: [128, 128]
+    norm: layer
   collect:
     steps_per_env: 64
   explore:

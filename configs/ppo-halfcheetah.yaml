@@ -1,7 +1,7 @@
 # PPO tuned for HalfCheetah-v5, which needs MuJoCo
 env:
   id: HalfCheetah-v5
-  num_envs: 4
+  num_envs: 8
 run:
   env_steps: 1_000_000
 eval:
@@ -9,12 +9,12 @@ eval:
   episodes: 10
 policy:
   type: ppo
-  discount_factor: 0.98
-  gae_lambda: 0.92
+  discount_factor: 0.97
+  gae_lambda: 0.9
   model:
-    hidden_sizes: [256, 256]
+    hidden_sizes: [128, 128]
     activation: relu
-    initial_std: 0.2
+    initial_std: 0.5
   normalize:
     observations: true
     rewards: true
@@ -22,7 +22,6 @@ policy:
     steps_per_env: 256
   learn:
     batch_size: 128
-    epochs: 15
-    learning_rate: [[0, 1e-4], [100%, 0]]
-    clip_range: 0.15
+    epochs: 10
+    learning_rate: [[0, 5e-4], [100%, 0]]
     grad_clip: 0.8

@@ -14,8 +14,11 @@ policy:
   model:
     hidden_sizes: [128, 128]
     embedding_size: 128
+  normalize:
+    observations: true  # the joints' speeds are tens of times their angles
+  assessment: null  # a policy checkpoint needs inputs that stay as they were
   collect:
-    steps_per_env: 3  # an episode and its reset take 501, so each candidate still starts with an episode
+    steps_per_env: 4
   learn:
     batch_size: 128
     learning_rate: 1e-3

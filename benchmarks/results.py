@@ -24,7 +24,7 @@ POINTS, EPISODES_A_POINT = 10, 10
 
 def trained(name, seed, out):
     row = ROWS[name]
-    preset, *own = row.command.split()
+    preset, *own = row.arguments
     every = load_config(preset, *own).run.env_steps // POINTS
     usual = [f"eval.every={every}", f"eval.episodes={EPISODES_A_POINT}", "run.threads=1"]
     cfg = load_config(preset, *usual, *own, seed=seed)

@@ -11,7 +11,7 @@ from statistics import fmean, median
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from scores import CURVES, ROWS
+from scores import CURVES, QUICK, ROWS
 
 from treadle import load_config
 
@@ -30,16 +30,20 @@ def number(value):
 
 
 def cells(row, runs):
-    steps = EngFormatter(sep="")(load_config(*row.command.split()).run.env_steps)
+    cfg = load_config(*row.arguments)
+    ended_early = runs and cfg.eval.stop_value is not None
+    steps = EngFormatter(sep="")(round(max(run["steps"][-1] for run in runs), -4) if ended_early else cfg.run.env_steps)
     published = "" if row.published is None else f"{number(row.published)}, {row.source}"
     if not runs:
         return f"`{row.command}`", steps, "Not measured", "", "", published, number(row.mark), "", ""
     scores = [run["score"] for run in runs]
     reached = f"{sum(score >= row.mark for score in scores)} of {len(scores)}"
-    figures = map(number, (fmean(scores), min(scores), max(scores)))
-    reached = reached if min(scores) >= row.mark else f"**{reached}**"
-    seconds = f"{median(run['seconds'] for run in runs):.0f} s"
-    return f"`{row.command}`", steps, *figures, published, number(row.mark), reached, seconds
+    mean, *extremes = map(number, (fmean(scores), min(scores), max(scores)))
+    mean = mean if fmean(scores) >= row.mark else f"**{mean}**"
+    reached = reached if min(scores) >= row.mark or row.seeds < QUICK else f"**{reached}**"
+    seconds = median(run["seconds"] for run in runs)
+    time = f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:.0f} min"
+    return f"`{row.command}`", steps, mean, *extremes, published, number(row.mark), reached, time
 
 
 def table(results):

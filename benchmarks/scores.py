@@ -1,5 +1,6 @@
 """The rows of the manual's results table: what is trained, and the score that it is held against."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +12,21 @@ QUICK = 10  # seeds, for a preset that trains in under a minute
 
 class Row(NamedTuple):
     command: str  # what follows `treadle train`
-    mark: float  # that each seed should reach
+    mark: float  # that the mean should reach, and with QUICK seeds each one
     published: float | None = None
     source: str = ""
     seeds: int = 3
     episodes: int = 100
 
+    @property
+    def arguments(self):
+        return shlex.split(self.command)
+
 
 # Pendulum's starting angles alone move a mean of 100 episodes by 9.
 PENDULUM = {"mark": -170, "seeds": QUICK, "episodes": 1000}
+PLAIN_SAC = "simba-dmc policy.type=sac policy.learn.updates_per_step=2"  # the published settings
+PQN_FREEWAY = "pqn-minatar env.id=MinAtar/Freeway-v0 run.env_steps=1e6 'policy.explore.epsilon=[[0,1],[80%,0.05]]'"
 PONG = "pqn-atari run.env_steps=3e6 eval.every=1e5 eval.episodes=4 eval.stop_value=19"
 ROWS = {
     "ppo-cartpole": Row("ppo-cartpole", 475, 500, ZOO, QUICK),
@@ -43,10 +50,11 @@ ROWS = {
     "sac-cheetah-run": Row("sac-dmc env.id=CheetahRun-v1", 444, 493, SIMBA, episodes=20),
     "td7-walker-walk": Row("td7-dmc", 870, 967, SIMBA, episodes=20),
     "td7-cheetah-run": Row("td7-dmc env.id=CheetahRun-v1", 700, 778, SIMBA, episodes=20),
-    "simba-walker-walk": Row("simba-dmc", 682, 900, SIMBA, seeds=1, episodes=20),
+    "simba-walker-walk": Row("simba-dmc", 810, 900, SIMBA, seeds=1, episodes=20),
+    "plain-sac-walker-walk": Row(PLAIN_SAC, 307, 341, SIMBA, seeds=1, episodes=20),
     "dqn-breakout": Row("dqn-minatar", 9, 9, MINATAR),
     "dqn-freeway": Row("dqn-minatar env.id=MinAtar/Freeway-v0", 48, 48, MINATAR, episodes=10),
     "pqn-breakout": Row("pqn-minatar run.env_steps=1e6", 9),
-    "pqn-freeway": Row("pqn-minatar env.id=MinAtar/Freeway-v0 run.env_steps=1e6", 48, episodes=10),
+    "pqn-freeway": Row(PQN_FREEWAY, 48, episodes=10),
     "pqn-pong": Row(PONG, 18, 18, CLEANRL, seeds=1, episodes=30),
 }

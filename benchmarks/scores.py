@@ -54,7 +54,7 @@ ROWS = {
     "plain-sac-walker-walk": Row(PLAIN_SAC, 307, 341, SIMBA, seeds=1, episodes=20),
     "dqn-breakout": Row("dqn-minatar", 9, 9, MINATAR),
     "dqn-freeway": Row("dqn-minatar env.id=MinAtar/Freeway-v0", 48, 48, MINATAR, episodes=10),
-    "pqn-breakout": Row("pqn-minatar run.env_steps=1e6", 9),
-    "pqn-freeway": Row(PQN_FREEWAY, 48, episodes=10),
+    "pqn-breakout": Row("pqn-minatar run.env_steps=1e6", 9, seeds=QUICK),
+    "pqn-freeway": Row(PQN_FREEWAY, 48, seeds=QUICK, episodes=10),
     "pqn-pong": Row(PONG, 18, 18, CLEANRL, seeds=1, episodes=30),
 }

@@ -46,10 +46,14 @@ def team_rows(fragment: Columns, agents: int, gamma: float) -> Columns:
     return Columns(team, **{name: rows[name][..., 0] // agents for name in ("stream", "streams") if name in rows})
 
 
+def _awaited(team: Columns) -> np.ndarray:
+    """For each row and agent, whether it is absent from an episode that goes on, and so may join next."""
+    return (team.valid & ~team.terminated & ~team.truncated)[..., None] & ~team.present
+
+
 def add_newcomers(team: Columns) -> None:
     """In place. An agent that first moves in a row belongs to the state that the row before led to."""
-    goes_on = team.valid & ~team.terminated & ~team.truncated
-    time, env, agent = np.nonzero(goes_on[:-1, :, None] & ~team.present[:-1] & team.present[1:])
+    time, env, agent = np.nonzero(_awaited(team)[:-1] & team.present[1:])
 
     def with_first_sights(next_obs: np.ndarray, obs: np.ndarray) -> np.ndarray:
         next_obs = next_obs.copy()
@@ -78,7 +82,7 @@ class _Joiner:
             team = concatenate([Columns({name: waiting[name] for name in team}), team])
         add_newcomers(team)
         last = select(team, np.s_[-1:])
-        if (waits := last.valid & ~last.terminated & ~last.truncated & ~last.present.all(2)).any():
+        if (waits := _awaited(last).any(2)).any():
             self._waiting[first] = Columns(map_columns(np.copy, last), valid=waits)
             team.valid[-1:] &= ~waits
         ctx.trajectories = make_batch(team)

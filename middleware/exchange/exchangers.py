@@ -12,7 +12,7 @@ from engine.distributed.driver import Driver, Report
 from engine.distributed.peer import fields_of
 from engine.distributed.worker import Worker
 from engine.runner import rules
-from engine.runner.context import COUNTERS, Context
+from engine.runner.context import COUNTERS, Context, peek, set_lazy
 from engine.runner.coordinator import Shared, counters_of
 from engine.runner.fields import Field
 from engine.runner.marks import Mark
@@ -140,28 +140,37 @@ class ContextExchanger:
             if coordinator.run.learners > 1:
                 coordinator.forward({**fields_of(ctx, self.up), **counters_of(ctx)})
         elif isinstance(coordinator, Worker) and coordinator.assignment.role is Role.COLLECTOR:
-            coordinator.fields_up = fields_of(ctx, self.up)
+            coordinator.fields_up = self._to_send(ctx)
         elif isinstance(coordinator, Worker) and coordinator.assignment.role is Role.LEARNER:
             vars(ctx).update(coordinator.take_forwarded())
+
+    def _to_send(self, ctx: Context) -> dict[str, Any]:
+        """Fragments travel as plain columns, and become a batch only if a stage of the learner reads them."""
+        fields = fields_of(ctx, [name for name in self.up if name != "trajectories"])
+        if "trajectories" in self.up and (fragments := peek(ctx, "trajectories")) is not None:
+            fields["trajectories"] = fragments
+        return fields
 
     def _gather(self, driver: Driver, ctx: Context) -> None:
         sent = [self._fields(report, driver.run.collectors) for report in driver.gather(self._task, self.lockstep)]
         for name in self.up:
-            if values := [fields[name] for fields in sent if name in fields]:
+            values = [fields[name] for fields in sent if name in fields]
+            if values and name == "trajectories":
+                set_lazy(ctx, name, merge_field(name, values), make_batch)
+            elif values:
                 setattr(ctx, name, merge_field(name, values))
 
     def _fields(self, report: Report, collectors: int) -> dict[str, Any]:
         """A fragment gains columns that say which of the run's environments it is from."""
         fields, index = report.content["fields"], report.member.assignment.router.index
         if "trajectories" in fields:
-            trajectories = to_arrays(fields["trajectories"])
-            for fragment in flow.fragments_in(trajectories):
+            fields["trajectories"] = to_arrays(fields["trajectories"])
+            for fragment in flow.fragments_in(fields["trajectories"]):
                 steps, envs = layout = fragment["reward"].shape[:2]
                 fragment["stream"] = np.tile(np.arange(index * envs, (index + 1) * envs), (steps, 1))
                 fragment["streams"] = np.full(layout, collectors * envs)
                 fragment.setdefault("restarted", np.zeros(layout, bool))
                 fragment["restarted"][:1] |= report.fresh
-            fields["trajectories"] = make_batch(trajectories)
         return fields
 
 

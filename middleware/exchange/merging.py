@@ -1,7 +1,6 @@
 """One value of a context field from those of several collectors in lockstep."""
 
 from collections.abc import Sequence
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,13 +13,14 @@ from engine.errors import TreadleError
 
 
 def merge_field(name: str, values: Sequence[Any]) -> Any:
-    """Fragments go side by side. Other batches, arrays and lists are joined end to end, and numbers averaged."""
+    """Fragments' columns go side by side. Batches, arrays and lists are joined end to end, and numbers averaged."""
     if len(values) == 1:
         return values[0]
     try:
-        if name in ("trajectories", "episodes"):
-            join = partial(np.concatenate, axis=1) if name == "trajectories" else _padded
-            return make_batch(map_columns(lambda *parts: join(parts), *map(to_arrays, values)))
+        if name == "trajectories":
+            return map_columns(lambda *parts: np.concatenate(parts, axis=1), *values)
+        if name == "episodes":
+            return make_batch(map_columns(lambda *parts: _padded(parts), *map(to_arrays, values)))
         return _merged(values)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise TreadleError(

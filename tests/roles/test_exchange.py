@@ -10,8 +10,9 @@ import torch
 
 import middleware as m
 import treadle
-from engine import Context, ReplayBuffer, Role, make_envs, stage, task
+from engine import Columns, Context, ReplayBuffer, Role, make_envs, stage, task
 from engine.data.batch import to_arrays
+from engine.runner.context import peek
 from policies import PPOPolicy
 from tests.helpers import Counter, Spy, config
 from tests.roles.parts import die
@@ -129,6 +130,26 @@ def test_in_lockstep_every_rollout_is_from_the_present_weights_and_own_fields_cr
     seen = in_roles(config("dqn", "run.lockstep=true"), stages, 3, collectors=2)
     assert [ctx.trajectories.acted.unique().tolist() for ctx in seen] == [[0], [1], [2]]
     assert [(ctx.marks, ctx.node) for ctx in seen] == [([0, 1], 1.5), ([10, 11], 1.5), ([20, 21], 1.5)]
+
+
+def test_fragments_cross_with_their_edits_and_become_a_batch_only_when_read():
+    def stages(cfg):
+        @stage(roles=[Role.COLLECTOR], reads=["trajectories"])
+        def pay_more(ctx):
+            if ctx.total_step and task.router.index:
+                ctx.trajectories.reward.add_(1)
+
+        @stage(roles=[Role.LEARNER], writes=["arrived"])
+        def glance(ctx):
+            ctx.arrived = type(peek(ctx, "trajectories"))
+
+        policy = Versioned()
+        collect = m.StepCollector(cfg, policy, make_envs(cfg))
+        return m.ModelExchanger(policy), collect, pay_more, m.ContextExchanger(), glance
+
+    seen = in_roles(config("dqn", "run.lockstep=true"), stages, 2, collectors=2)
+    assert [ctx.trajectories.reward[0].tolist() for ctx in seen] == [[1, 1], [1, 2]]
+    assert {ctx.arrived for ctx in seen} == {Columns}
 
 
 class Numbered(Counter):

@@ -24,7 +24,7 @@ from engine import (
     task,
     to_tensors,
 )
-from policies import image_axes
+from policies import Policy, image_axes
 
 Path = tuple[str, ...]
 
@@ -41,14 +41,14 @@ def shifted(images: Tensor, axes: tuple[int, int], pad: int, offsets: np.ndarray
 
 
 class _RandomShift:
-    def __init__(self, axes: Mapping[Path, tuple[int, int]], pad: int) -> None:
-        self._axes, self._pad, self._rng = axes, pad, task.rng("random shift")
+    def __init__(self, axes: Mapping[Path, tuple[int, int]], pad: int, may_remember: bool) -> None:
+        self._axes, self._pad, self._may_remember, self._rng = axes, pad, may_remember, task.rng("random shift")
 
     def __call__(self, ctx: Context) -> None:
         if ctx.train_data is None:
             return
         batch = to_tensors(ctx.train_data)
-        count, remembers = row_count(batch["obs"]), "state_in" in batch
+        count, remembers = row_count(batch["obs"]), self._may_remember and "state_in" in batch
         # A memory runs through all of an environment's rows, and on to next_obs, so it would take shifts for motion.
         group = batch.cut.cumsum(0).sub(batch.cut.long()).tolist() if remembers and "cut" in batch else range(count)
         offsets = self._draw(group)
@@ -71,12 +71,13 @@ class _RandomShift:
 
 
 @stage(roles=[Role.LEARNER], reads=["train_data"], writes=["train_data"], forbids=Mark.TRAINED_ON)
-def random_shift(observation_space: Space, pad: Count = 4) -> Middleware:
+def random_shift(observation_space: Space, pad: Count = 4, policy: Policy | None = None) -> Middleware:
     """Move each image in `ctx.train_data` by up to `pad` pixels along each side, and fill the gap with its edge.
 
     `obs` and `next_obs` have draws of their own. The frames of a stack move together, as does all that a memory sees.
+    Only `policy` can tell that a state is no memory, but the noise that it explores with.
     """
     axes = {path: found for path, leaf in leaf_spaces(observation_space) if (found := image_axes(leaf))}
     if not axes:
         raise ConfigError(f"random_shift finds no image in the observations, {observation_space}. Take it out.")
-    return _RandomShift(axes, pad)
+    return _RandomShift(axes, pad, getattr(policy, "recurrent", True))

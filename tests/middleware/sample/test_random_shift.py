@@ -9,6 +9,7 @@ from gymnasium import spaces
 from engine import ConfigError, make_batch
 from middleware import random_shift
 from middleware.sample.random_shift import shifted
+from policies import PPOGSDEPolicy
 from tests.learning.tasks import ImageRecall
 from tests.policies.batches import VECTOR
 from tests.resume.stopping import assert_stops_change_nothing, small
@@ -51,6 +52,17 @@ def test_all_that_one_memory_sees_moves_together():
     assert (centres == centres[:, :1]).all()
     assert len(centres.unique()) > 5
     assert batch.next_obs.equal(batch.obs)
+
+
+def test_the_state_of_exploration_noise_is_no_memory():
+    space = spaces.Box(0, 255, (8, 8), np.uint8)
+    model = {"encoder": {"type": "a3c", "kwargs": {"channels": 2}}}
+    policy = PPOGSDEPolicy(space, spaces.Box(-1, 1, (1,)), {"model": model})
+    images = torch.arange(64, dtype=torch.uint8).view(1, 8, 8).expand(60, 8, 8)
+    rows = {"obs": images, "next_obs": images, "state_in": torch.zeros(60, 2), "cut": torch.arange(60) == 59}
+    batch = run_stages(random_shift(space, policy=policy), train_data=make_batch(rows)).train_data
+    assert len(batch.obs[:, 4, 4].unique()) > 5
+    assert not batch.next_obs.equal(batch.obs)
 
 
 def test_observations_with_no_image_are_refused():

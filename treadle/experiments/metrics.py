@@ -15,6 +15,7 @@ from engine.config.schema import setting
 from engine.errors import ConfigError, did_you_mean
 
 RETURN, TRAINING_RETURN = "eval/return", "collect/return"
+PRUNED_FILE = "pruned"  # empty, in the folder of a run that a sweep ended early
 
 
 def series(run_dir: Path, metric: str) -> dict[int, float]:
@@ -24,12 +25,14 @@ def series(run_dir: Path, metric: str) -> dict[int, float]:
 
 
 def has_ended(run_dir: Path) -> bool:
-    """Its last row has the final evaluation. A run with no environment has none, and ends at `run.env_steps`."""
+    """Its last row has the final evaluation. A pruned run, or one with no environment, must reach `run.env_steps`."""
     last = next(iter(deque(rows(run_dir), maxlen=1)), {})
-    if any(name.startswith("final/") for name in last):
+    is_evaluated = any(name.startswith("final/") for name in last)
+    if is_evaluated and not (run_dir / PRUNED_FILE).exists():
         return True
     config = read_yaml(run_dir / CONFIG_FILE) if (run_dir / CONFIG_FILE).is_file() else {}
-    return setting(config, "env.id", "") is None and last.get("env_step") == setting(config, "run.env_steps", 0)
+    is_due = is_evaluated or setting(config, "env.id", "") is None
+    return is_due and last.get("env_step", -1) >= setting(config, "run.env_steps", 0)
 
 
 def final_value(run_dir: Path, metric: str) -> float | None:

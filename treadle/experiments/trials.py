@@ -19,6 +19,7 @@ from engine.shell import quoted
 from treadle import training
 from treadle.config.typed import Config
 from treadle.experiments.configs import changed_setting
+from treadle.experiments.metrics import PRUNED_FILE
 
 RESULT_FILE = "result.json"
 
@@ -74,7 +75,7 @@ def result_of(cfg: Config, run_dir: Path, should_stop: ShouldStop | None = None,
     if outcome := finished(run_dir):
         return outcome
     out, resume = (None, run_dir) if (run_dir / CONFIG_FILE).exists() else (run_dir, None)
-    sinks = [partial(_finish_if, should_stop)] if should_stop else []
+    sinks = [partial(_prune_if, should_stop, run_dir)] if should_stop else []
     try:
         outcome = {"seed": cfg.seed, **asdict(training.run(cfg, out, resume, progress, sinks)[0])}
     except NonFiniteError as error:
@@ -84,6 +85,7 @@ def result_of(cfg: Config, run_dir: Path, should_stop: ShouldStop | None = None,
     return outcome
 
 
-def _finish_if(should_stop: ShouldStop, row: dict[str, float]) -> None:
+def _prune_if(should_stop: ShouldStop, run_dir: Path, row: dict[str, float]) -> None:
     if should_stop(row):
+        (run_dir / PRUNED_FILE).touch()
         task.finish = True

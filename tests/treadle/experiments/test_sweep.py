@@ -17,6 +17,7 @@ from engine import ConfigError
 from tests.recordings import played, saved
 from tests.resume.stopping import ctrl_c_in
 from treadle.experiments import jobs, sweeping
+from treadle.experiments.metrics import final_value
 from treadle.experiments.search_space import Range, search_space
 
 
@@ -78,6 +79,10 @@ def test_poor_trials_are_pruned_and_the_best_config_trains():
     assert len(wages) == 12
     assert pruned
     assert all(json.loads(Path("sweep", name, "seed-0/result.json").read_text())["env_steps"] < 16 for name in pruned)
+    unscored = [name for name in wages if final_value(Path("sweep", name, "seed-0"), "eval/return") is None]
+    assert unscored == pruned
+    treadle.train(resume=(carried_on := Path("sweep", pruned[0], "seed-0")), progress=False)
+    assert final_value(carried_on, "eval/return") == pytest.approx(wages[pruned[0]])
     best = treadle.train(summary["best_config"], progress=False).eval_return
     assert best == pytest.approx(max(wages.values())) == summary["trials"][0]["mean_return"]
 

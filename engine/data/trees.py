@@ -10,6 +10,7 @@ import torch
 
 from engine.data.batch import Batch, as_array, make_batch, to_arrays
 from engine.data.blocks import Blocks
+from engine.data.transfers import copied
 from engine.errors import TreadleError
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -56,6 +57,12 @@ def split_tree(tree: Any, root: str, verb: str) -> tuple[Any, dict[str, Any]]:
         )
 
     return encode(tree, root), arrays
+
+
+def copy_tree(tree: Any, root: str, verb: str) -> Any:
+    """The tree as `split_tree` would give it now, whatever is done to it later."""
+    structure, arrays = split_tree(tree, root, verb)
+    return join_tree(structure, copied(arrays))
 
 
 def join_tree(structure: Any, arrays: Mapping[str, Any]) -> Any:

@@ -8,6 +8,8 @@ import numpy as np
 
 from engine.config.schema import RunSettings
 from engine.data.batch import make_batch, to_arrays
+from engine.data.transfers import copied
+from engine.data.trees import copy_tree
 from engine.distributed.driver import Driver, Report
 from engine.distributed.peer import fields_of
 from engine.distributed.worker import Worker
@@ -145,10 +147,13 @@ class ContextExchanger:
             vars(ctx).update(coordinator.take_forwarded())
 
     def _to_send(self, ctx: Context) -> dict[str, Any]:
-        """Fragments travel as plain columns, and become a batch only if a stage of the learner reads them."""
-        fields = fields_of(ctx, [name for name in self.up if name != "trajectories"])
+        """Copies, since they go only when the iteration ends, and a later stage may edit the fields before then.
+
+        Fragments travel as plain columns, and become a batch only if a stage of the learner reads them.
+        """
+        fields = copy_tree(fields_of(ctx, [name for name in self.up if name != "trajectories"]), "ctx", "send")
         if "trajectories" in self.up and (fragments := peek(ctx, "trajectories")) is not None:
-            fields["trajectories"] = fragments
+            fields["trajectories"] = copied(to_arrays(fragments))
         return fields
 
     def _gather(self, driver: Driver, ctx: Context) -> None:

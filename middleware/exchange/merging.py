@@ -1,6 +1,7 @@
 """One value of a context field from those of several collectors in lockstep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 
 from engine.data.batch import Batch, make_batch, to_arrays
-from engine.data.columns import map_columns
+from engine.data.columns import Columns
 from engine.errors import TreadleError
+
+Join = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 
 def merge_field(name: str, values: Sequence[Any]) -> Any:
@@ -17,12 +20,9 @@ def merge_field(name: str, values: Sequence[Any]) -> Any:
     if len(values) == 1:
         return values[0]
     try:
-        if name == "trajectories":
-            return map_columns(lambda *parts: np.concatenate(parts, axis=1), *values)
-        if name == "episodes":
-            return make_batch(map_columns(lambda *parts: _padded(parts), *map(to_arrays, values)))
-        return _merged(values)
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        joins: dict[str, Join] = {"trajectories": partial(np.concatenate, axis=1), "episodes": _padded}
+        return _merged(values, joins.get(name, np.concatenate))
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise TreadleError(
             f"The collectors' values of ctx.{name} cannot be joined: {error}. Give them one form, or send a list."
         ) from None
@@ -35,16 +35,19 @@ def _padded(episodes: Sequence[np.ndarray]) -> np.ndarray:
     )
 
 
-def _merged(values: Sequence[Any]) -> Any:
+def _merged(values: Sequence[Any], join: Join) -> Any:
     first = values[0]
     if isinstance(first, Batch):
-        return make_batch(_merged([to_arrays(value) for value in values]))
+        return make_batch(_merged([to_arrays(value) for value in values], join))
     if isinstance(first, dict):
-        return {key: _merged([value[key] for value in values]) for value in values for key in value}
+        if odd := [key for value in values for key in first.keys() ^ value.keys()]:
+            raise ValueError(f"only some of them have {odd[0]!r}")
+        merged = {key: _merged([value[key] for value in values], join) for key in first}
+        return Columns(merged) if isinstance(first, Columns) else merged
     if isinstance(first, list):
         return [item for value in values for item in value]
     if isinstance(first, np.ndarray):
-        return np.concatenate(values) if first.ndim else np.mean(values)
+        return join(values) if first.ndim else np.mean(values)
     if isinstance(first, torch.Tensor):
         return torch.cat(list(values)) if first.ndim else torch.stack(list(values)).float().mean()
     if all(value == first for value in values):

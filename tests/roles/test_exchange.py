@@ -10,9 +10,10 @@ import torch
 
 import middleware as m
 import treadle
-from engine import Columns, Context, ReplayBuffer, Role, make_envs, stage, task
+from engine import Columns, Context, ReplayBuffer, Role, TreadleError, make_envs, stage, task
 from engine.data.batch import to_arrays
 from engine.runner.context import peek
+from middleware.exchange.merging import merge_field
 from policies import PPOPolicy
 from tests.helpers import Counter, Spy, config
 from tests.roles.parts import die
@@ -150,6 +151,33 @@ def test_fragments_cross_with_their_edits_and_become_a_batch_only_when_read():
     seen = in_roles(config("dqn", "run.lockstep=true"), stages, 2, collectors=2)
     assert [ctx.trajectories.reward[0].tolist() for ctx in seen] == [[1, 1], [1, 2]]
     assert {ctx.arrived for ctx in seen} == {Columns}
+
+
+def test_an_edit_after_the_exchanger_does_not_cross():
+    def stages(cfg):
+        @stage(roles=[Role.COLLECTOR], writes=["marks"])
+        def mark(ctx):
+            ctx.marks = {"list": [1], "array": np.ones(1)}
+
+        def in_every_process(ctx):
+            ctx.trajectories.reward.add_(100)
+            ctx.marks["list"].append(2)
+            ctx.marks["array"] += 1
+
+        policy = Versioned()
+        collect = m.StepCollector(cfg, policy, make_envs(cfg))
+        return m.ModelExchanger(policy), collect, mark, m.ContextExchanger(), in_every_process
+
+    (ctx,) = in_roles(config("dqn"), stages, 1, collectors=1)
+    assert (ctx.trajectories.reward.unique().tolist(), ctx.marks) == ([101], {"list": [1, 2], "array": 2})
+
+
+@pytest.mark.parametrize("name", ["trajectories", "episodes", "own"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_column_that_only_some_collectors_have_is_refused(name, order):
+    plain = Columns(reward=np.ones((2, 1)))
+    with pytest.raises(TreadleError, match=f"ctx.{name} cannot be joined: only some of them have 'extra'"):
+        merge_field(name, [plain, Columns(plain, extra=plain.reward)][::order])
 
 
 class Numbered(Counter):

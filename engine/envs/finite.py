@@ -16,8 +16,9 @@ LARGEST_REWARD = float(np.finfo(np.float32).max)  # rewards are stored in single
 class FiniteCheck:
     """Checks a group's observations and rewards. `names` are its environments', for the message."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], takes_wrappers: bool = True) -> None:
         self._names = names
+        self._or_wrap = ", or replace such values in a wrapper (env.wrappers)" if takes_wrappers else ""
         self._has_floats = True  # if not, observations need no check
         self._clock = 0
         self._began = np.zeros(len(names), np.int64)  # when each episode did
@@ -59,7 +60,7 @@ class FiniteCheck:
 
     def _refuse(self, index: int, what: str, actions: Any) -> None:
         steps = self.episode_steps[index]
-        fix = "Fix the environment, or replace such values in a wrapper (env.wrappers)."
+        fix = f"Fix the environment{self._or_wrap}."
         if steps and not is_finite(select(actions, [index])):
             fix = "The policy's action was not finite either, so look there first: lower its learning rate."
         raise NonFiniteError(

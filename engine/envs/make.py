@@ -84,7 +84,8 @@ class Envs:
         self.frames, self.frame_padding = settings.frame_stack, settings.frame_padding
         self._numbers = InfoNumbers(settings.info_keys) if settings.info_keys and not evaluation else None
         use, self.name = "Evaluation" if evaluation else "Training", type(self._inner).__name__
-        self._finite = FiniteCheck([f"{use} environment {index} ({self.name})" for index in range(self.num_envs)])
+        names = [f"{use} environment {index} ({self.name})" for index in range(self.num_envs)]
+        self._finite = FiniteCheck(names, takes_wrappers=not isinstance(example, TensorCopies))
         bare = layers_of(example)[0]
         self._processes = EnvProcesses(bare) if isinstance(bare, AsyncVectorEnv) and not bare.closed else None
 

@@ -45,23 +45,24 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
     def start(self, seed: int) -> Any:
         self._seed = derive_seed(seed, "draws")
         with self.stepping(), torch.no_grad(), making_tensors_on(self.device):
-            state = self._checked(self.env.reset(self.num_envs), "reset")
+            # It may be a constant of the environment's, which a step in place would change.
+            state = map_columns(Tensor.clone, self._checked(self.env.reset(self.num_envs), "reset"))
             self.state = Columns(env=state, steps=torch.zeros(self.num_envs, dtype=torch.int64))
             return self._observed(state)
 
     def advance(self, state: Columns, actions: Tensor) -> tuple[Columns, Columns]:
         with making_tensors_on(self.device):
             stepped, reward, terminated = self._stepped(state["env"], self._actions(actions))
+            self._check_form(stepped, state["env"])
             outcome = Columns(
                 next_obs=map_columns(Tensor.clone, self._observed(stepped)), reward=reward, terminated=terminated
             )
             if (success := self.env.is_success(stepped)) is not None:
-                outcome["success"] = self._one_each(success, "is_success").to(torch.bool, copy=True)
+                outcome["success"] = self._flags(success, "is_success")
             # Every copy draws a new episode at every step, since which ones need it is not known off the device.
             fresh = self._checked(self.env.reset(self.num_envs), "reset")
             first_obs = self._observed(fresh)
-        if form_of(fresh) != form_of(stepped):
-            raise ConfigError(f"{self.name}.step should give a state like reset's: {_difference(stepped, fresh)}.")
+        self._check_form(stepped, fresh)
         steps, limit = state["steps"] + 1, self.env.max_episode_steps
         outcome["truncated"] = torch.zeros_like(terminated) if limit is None else steps >= limit
         if_ended = partial(where_rows, ended := terminated | outcome["truncated"])
@@ -96,13 +97,13 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
         if not isinstance(result, tuple) or len(result) != 3:
             got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
             raise ConfigError(f"{self.name}.step should return (state, reward, terminated), but it gave {got}.")
-        reward, terminated = self._one_each(result[1], "reward"), self._one_each(result[2], "terminated")
+        reward, terminated = self._one_each(result[1], "reward"), self._flags(result[2], "terminated")
         # What is recorded is a copy, since the environment may write its next step into the same tensors.
-        return (
-            self._checked(result[0], "step"),
-            reward.to(torch.float32, copy=True),
-            terminated.to(torch.bool, copy=True),
-        )
+        return self._checked(result[0], "step"), reward.to(torch.float32, copy=True), terminated
+
+    def _check_form(self, stepped: Any, fresh: Any) -> None:
+        if form_of(fresh) != form_of(stepped):
+            raise ConfigError(f"{self.name}.step should give a state like reset's: {_difference(stepped, fresh)}.")
 
     def _observed(self, state: Any) -> Any:
         what = f"{self.name}'s observation"
@@ -110,6 +111,11 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
 
     def _one_each(self, value: object, name: str) -> Tensor:
         return checked_tensor(value, (self.num_envs,), self.device, f"{self.name}'s {name}")
+
+    def _flags(self, value: object, name: str) -> Tensor:
+        if (flags := self._one_each(value, name)).is_floating_point():  # a NaN would count as true
+            raise ConfigError(f"{self.name}'s {name} should be booleans, as a comparison gives, but is {flags.dtype}.")
+        return flags.to(torch.bool, copy=True)
 
     def _checked(self, state: Any, method: str) -> Any:
         def check(path: tuple[str, ...], part: Any) -> Tensor:

@@ -40,6 +40,12 @@ def tensor_copies(source: Any, kwargs: Mapping[str, Any], count: int, device: to
     return TensorCopies(env, count, device)
 
 
+def has_tensor_version(name: object, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a bundled environment has this id, and takes these arguments."""
+    make = BUNDLED.get(name) if isinstance(name, str) else None
+    return make is not None and kwargs.keys() <= {_LIMIT, *inspect.signature(make).parameters}
+
+
 def _maker(source: Any) -> Callable[..., Any]:
     if isinstance(source, str) and source in BUNDLED:
         return BUNDLED[source]

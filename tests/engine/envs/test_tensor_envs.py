@@ -165,6 +165,9 @@ def nan_at_two(self, state):
     [
         (changed(Counting, observe=nan_at_two), r"environment 0 \(Mine\) gave nan in observation\[0\] at step 2"),
         (changed(Reach, step=lambda _, s, a: (s, s[:, 0] / 0, s[:, 0] > 9)), r"\(Mine\) gave a reward of -?inf"),
+        (changed(Counting, observe=nan_at_two), r"Fix the environment\. "),  # it takes no wrappers
+        (changed(Reach, step=lambda _, s, a: (s, s[:, 0], s[:, 0] / 0)), "Mine's terminated should be booleans"),
+        (changed(Counting, step=lambda _, s, a: ({"last": s["last"]}, a, a > 9)), "Mine.step should give a state"),
         (changed(Reach, step=lambda _, s, a: (s, s[:, :1], s[:, 0] > 9)), r"Mine's reward .* \[3\], but .* \[3, 1\]"),
         (changed(Reach, step=lambda _, s, a: (s, s[:, 0], False)), "Mine's terminated should be a tensor"),
         (changed(Reach, step=lambda _, s, a: (s, 0, 0, 0, {})), r"\(state, reward, terminated\), but it gave 5"),
@@ -180,6 +183,23 @@ def nan_at_two(self, state):
 def test_a_faulty_environment_is_refused_by_name(env, message, policy):
     with pytest.raises((ConfigError, NonFiniteError), match=message):
         collected(env, TENSOR, policy=policy)
+
+
+def test_a_step_in_place_leaves_a_constant_that_reset_gave():
+    def keep_start(self):
+        self.start = Counting.reset(self, 3)
+
+    (fragment,), _ = collected(changed(Counting, __init__=keep_start, reset=lambda self, n: self.start), TENSOR)
+    assert fragment.obs[:, 1, 0].tolist() == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.parametrize(("kwargs", "fits"), [("max_episode_steps=9", True), ("sutton_barto_reward=true", False)])
+def test_many_copies_are_pointed_to_a_version_that_takes_their_arguments(kwargs, fits, caplog):
+    caplog.set_level("INFO", "treadle")
+    with task.start(cfg := config("ppo", "env.num_envs=32", f"env.kwargs.{kwargs}"), out=None):
+        make_envs(cfg)
+    assert caplog.text.count("CartPoleVectorEnv steps them at once") == 1
+    assert (TENSOR in caplog.text) == fits
 
 
 def test_a_mask_that_allows_nothing_is_refused():

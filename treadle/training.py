@@ -11,7 +11,7 @@ from engine import Task, WiringError, task
 from engine.checkpoint import weights_sha256
 from engine.config.documents import for_pickling, to_easydict, unsaveable
 from engine.config.trust import TrustPolicy, current_trust_policy
-from engine.notices import log
+from engine.notices import log, notices_shown
 from engine.seeding import global_generators_put_back
 from middleware.monitor.diagnostics.stage import findings_of
 from treadle.assembly.pipeline import Sink, check_wiring, use_recipe
@@ -49,7 +49,8 @@ def train(
     With `resume` in place of a preset, go on with the run in that folder. `trust` lifts the limits on what its
     config may name. `on_metrics` is called with each row of `metrics.jsonl`.
     """
-    with config_to_train(preset, assignments, overrides, resume, trust) as cfg:
+    shown = notices_shown() if progress else nullcontext()
+    with config_to_train(preset, assignments, overrides, resume, trust) as cfg, shown:
         return run(cfg, out, resume, progress, [on_metrics] if on_metrics else [])[0]
 
 

@@ -1,5 +1,6 @@
 import collections
 import json
+import logging
 import random
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ import treadle
 from engine import TreadleError
 from engine.checkpoint import weights_sha256
 from engine.config.documents import to_yaml
+from engine.notices import log
 from engine.seeding import seed_globals
 from policies import DQNPolicy, OffPolicySettings, PGPolicy
 from tests.helpers import Counter, Spy
@@ -122,6 +124,20 @@ def test_a_policy_class_from_python_is_trained_and_named_when_it_is_missing():
     with pytest.raises(TreadleError, match=r"policy=Mine"):
         treadle.load(config.parent)
     assert type(treadle.load(config.parent, policy=mine).policy) is mine
+
+
+@pytest.mark.parametrize(("progress", "level", "shown"), [(True, 0, 1), (False, 0, 0), (True, logging.WARNING, 0)])
+def test_notices_come_with_progress_unless_the_caller_chose_a_level(progress, level, shown, monkeypatch, capsys):
+    for name, value in {"handlers": [], "propagate": False}.items():  # as in a script, which has no handler
+        monkeypatch.setattr(log, name, value)
+    before = log.level
+    log.setLevel(level)
+    try:
+        treadle.train("pg", "env.num_envs=32", "run.env_steps=32", "eval.episodes=1", progress=progress)
+        assert (log.level, log.handlers) == (level, [])
+    finally:
+        log.setLevel(before)
+    assert capsys.readouterr().err.count("step one by one") == shown
 
 
 def test_training_hands_the_callers_generators_back():

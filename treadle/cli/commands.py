@@ -12,7 +12,7 @@ import typer
 from engine.config.imports import loading_for_good
 from engine.data.memory import is_lack_of_memory
 from engine.errors import TreadleError, WorkerError
-from engine.terminal import if_anyone_reads
+from engine.notices import CurrentStderr
 from treadle.cli import importing, studies
 from treadle.cli.arguments import (
     PRESET_HELP,
@@ -262,17 +262,9 @@ def explain(
         console.print(line, soft_wrap=True)
 
 
-class _CurrentStderr(logging.Handler):
-    """The live progress bar replaces sys.stderr, so that messages appear above it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with if_anyone_reads():
-            print(self.format(record), file=sys.stderr)
-
-
 def main() -> None:
     log = logging.getLogger("treadle")
-    log.addHandler(_CurrentStderr())
+    log.addHandler(CurrentStderr())
     log.setLevel(logging.INFO)
     log.propagate = False
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -47,7 +47,6 @@ ENVIRONMENTS = {
     "tensor": ["env.type=tensor"],
     "vector": ["env.id=gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"],
 }
-CORES = {"ppo-pong": 2}
 COMPILING = ("Treadle", "SBX", "RLtools", "Rejax")
 SCRIPTS = {"RLlib": "rllib_ppo", "DI-engine": "di_engine_dqn", "RLtools": "rltools_pendulum", "Rejax": "rejax_ppo"}
 # These take minutes, so they run once. They count work in their own way, so theirs is shown and not checked.
@@ -70,7 +69,7 @@ def command_for(side, workload, seed, peers):
 def measure(workload, repeats, peers):
     """Each side's first run with empty caches, if it compiles, and then its runs with warm ones."""
     sides = ["Treadle", *(side for side in TARGETS[workload] if peers or side == "SB3")]
-    use_cores(cores := CORES.get(workload, 1))
+    use_cores(cores := floor.CORES.get(workload, 1))
 
     def run(side, seed):
         command = command_for(side, workload, seed, peers)

@@ -1,4 +1,4 @@
-"""The least time that each workload could take on one core: its wide matrix products, at the best rate measured.
+"""The least time that each workload could take on its cores: its wide matrix products, at the best rate measured.
 
 OMP_NUM_THREADS=1 python benchmarks/floor.py
 """
@@ -26,7 +26,10 @@ WORK = {
     "ppo-pendulum-small": (2_336, 256, [(64, 64, 7)]),
     "sac-pendulum-small": (9_900, 100, [(64, 64, 16)]),
     "ppo-batched": (4_000, 1_024, [(64, 64, 8)]),
+    # A convolution is a product from each patch, to its filters at every place.
+    "ppo-pong": (48, 256, [(256, 32 * 20**2, 2), (512, 64 * 9**2, 3), (576, 64 * 7**2, 3), (3136, 512, 3)]),
 }
+CORES = {"ppo-pong": 2}  # the others have one
 
 
 def best_rate():
@@ -39,10 +42,11 @@ def best_rate():
 
 
 def seconds(rate):
-    return {
-        name: 2 * updates * rows * sum(inputs * outputs * products for inputs, outputs, products in layers) / rate
+    operations = {
+        name: 2 * updates * rows * sum(inputs * outputs * products for inputs, outputs, products in layers)
         for name, (updates, rows, layers) in WORK.items()
     }
+    return {name: count / (rate * CORES.get(name, 1)) for name, count in operations.items()}
 
 
 def main():

@@ -26,8 +26,8 @@ class Row(NamedTuple):
 # Pendulum's starting angles alone move a mean of 100 episodes by 9.
 PENDULUM = {"mark": -170, "seeds": QUICK, "episodes": 1000}
 PLAIN_SAC = "simba-dmc policy.type=sac policy.learn.updates_per_step=2"  # the published settings
-PQN_FREEWAY = "pqn-minatar env.id=MinAtar/Freeway-v0 run.env_steps=1e6 'policy.explore.epsilon=[[0,1],[80%,0.05]]'"
-PONG = "pqn-atari run.env_steps=3e6 eval.every=1e5 eval.episodes=4 eval.stop_value=19"
+UNTIL_19 = "eval.every=1e5 eval.episodes=4 eval.stop_value=19"
+PPO_PONG = f"ppo-atari run.env_steps=2.4e6 policy.learn.learning_rate=5e-4 {UNTIL_19}"
 ROWS = {
     "ppo-cartpole": Row("ppo-cartpole", 475, 500, ZOO, QUICK),
     "dqn-cartpole": Row("dqn-cartpole", 475, 500, ZOO, QUICK),
@@ -54,7 +54,8 @@ ROWS = {
     "plain-sac-walker-walk": Row(PLAIN_SAC, 307, 341, SIMBA, seeds=1, episodes=20),
     "dqn-breakout": Row("dqn-minatar", 9, 9, MINATAR),
     "dqn-freeway": Row("dqn-minatar env.id=MinAtar/Freeway-v0", 48, 48, MINATAR, episodes=10),
-    "pqn-breakout": Row("pqn-minatar run.env_steps=1e6", 9, seeds=QUICK),
-    "pqn-freeway": Row(PQN_FREEWAY, 48, seeds=QUICK, episodes=10),
-    "pqn-pong": Row(PONG, 18, 18, CLEANRL, seeds=1, episodes=30),
+    "pqn-breakout": Row("pqn-minatar", 9, seeds=QUICK),
+    "pqn-freeway": Row("pqn-minatar env.id=MinAtar/Freeway-v0", 48, seeds=QUICK, episodes=10),
+    "pqn-pong": Row(f"pqn-atari run.env_steps=3e6 {UNTIL_19}", 18, 18, CLEANRL, seeds=1, episodes=30),
+    "ppo-pong": Row(PPO_PONG, 18, 18, CLEANRL, seeds=1, episodes=30),
 }

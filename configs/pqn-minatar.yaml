@@ -1,11 +1,11 @@
-# PQN on MinAtar, with its authors' settings (Gallici 2025)
+# PQN on MinAtar, tuned for a tenth of its authors' steps (Gallici 2025)
 env:
   id: MinAtar/Breakout-v0  # v0 has all six actions, and they are sticky
   num_envs: 128
 run:
-  env_steps: 10_000_000
+  env_steps: 1_000_000
 eval:
-  every: 250_000
+  every: 100_000
 policy:
   type: pqn
   model:
@@ -13,7 +13,7 @@ policy:
   collect:
     steps_per_env: 32
   explore:
-    epsilon: [[0, 1], [10%, 0.05]]
+    epsilon: [[0, 1], [80%, 0.05]]  # with a shorter fall, some seeds never cross Freeway's road
   learn:
     epochs: 2
-    learning_rate: [[0, 5e-4], [100%, 0]]
+    learning_rate: [[0, 2e-3], [100%, 0]]

@@ -1,10 +1,11 @@
 """Times what a user's choices cost, each against the same run without it. Run it on a quiet machine.
 
-    python benchmarks/choices.py [WORD ...]
+    python benchmarks/choices.py [WORD ...] [--repeats 3]
 
 With words, it runs the choices whose names hold one. It exits with 1 if one misses its target.
 """
 
+import argparse
 import sys
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
 
-REPEATS = 3
 ALLOWANCE = 1.3  # a reward model may take this many times as long as its extra products explain
 
 
@@ -64,22 +64,28 @@ def products(settings):
     return (most - least) / (many - few)
 
 
-def measure(name, plain, choice, scratch):
+def measure(name, plain, choice, scratch, repeats):
     """Each one's seconds. They take turns, after a turn that fills the cache."""
     sides = plain, (*plain, *choice.split())
-    turns = [[timed(name, [*TREADLE, *side], scratch)["train_seconds"] for side in sides] for _ in range(1 + REPEATS)]
+    turns = [[timed(name, [*TREADLE, *side], scratch)["train_seconds"] for side in sides] for _ in range(1 + repeats)]
     return [median(seconds) for seconds in zip(*turns[1:], strict=True)]
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.add_argument("--repeats", type=int, default=3, help="turns for each side; the median counts")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1 or not all(any(word in name for name in CHOICES) for word in arguments.words):
+        parser.error(f"give 1 or more repeats, and words from these names: {'; '.join(CHOICES)}")
     use_cores(1)
     table = Table("choice", "without s", "with s", "speed", "target", "multiply-adds an update", box=box.MARKDOWN)
     missed = []
     with TemporaryDirectory() as scratch:
         for name, (plain, choice, target) in CHOICES.items():
-            if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
+            if arguments.words and not any(word in name for word in arguments.words):
                 continue
-            (before, after), counted = measure(name, plain, choice, scratch), ""
+            (before, after), counted = measure(name, plain, choice, scratch, arguments.repeats), ""
             if target is None:
                 few, many = products(plain), products((*plain, *choice.split()))
                 target, counted = few / many / ALLOWANCE, f"{few / 1e6:.2f}M to {many / 1e6:.2f}M"

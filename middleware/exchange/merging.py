@@ -20,8 +20,9 @@ def merge_field(name: str, values: Sequence[Any]) -> Any:
     if len(values) == 1:
         return values[0]
     try:
-        joins: dict[str, Join] = {"trajectories": partial(np.concatenate, axis=1), "episodes": _padded}
-        return _merged(values, joins.get(name, np.concatenate))
+        if name == "episodes":
+            return make_batch(_merged([to_arrays(value) for value in values], _padded))
+        return _merged(values, partial(np.concatenate, axis=1 if name == "trajectories" else 0))
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise TreadleError(
             f"The collectors' values of ctx.{name} cannot be joined: {error}. Give them one form, or send a list."

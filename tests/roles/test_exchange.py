@@ -180,6 +180,11 @@ def test_a_column_that_only_some_collectors_have_is_refused(name, order):
         merge_field(name, [plain, Columns(plain, extra=plain.reward)][::order])
 
 
+def test_episodes_in_plain_dicts_are_padded_into_one_batch():
+    joined = merge_field("episodes", [{"reward": torch.ones(1, length)} for length in (1, 2)])
+    assert joined.reward.tolist() == [[1, 0], [1, 1]]
+
+
 class Numbered(Counter):
     """Counts from 0 in one long episode, paying the count plus 1000 for each of its collector's index and restarts."""
 

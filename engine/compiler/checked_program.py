@@ -18,6 +18,8 @@ _RELATIVE, _ABSOLUTE = 1e-3, 1e-6  # what rounding may do to a value
 _SHARE_OF_STEP = 0.05  # and to the step of all the weights, since Adam makes a whole step of a gradient near 0
 # Rounding can also tip a choice, such as an argmax. Shaking eager's inputs by this much then tips it too.
 _SHAKE, _SHAKES = 1e-5, 16
+_CALLS_A_RECORDING = 100  # on fewer, eager torch is faster than recording again
+_REBOUND = "a tensor's `.data` is assigned again and again; change the tensor in place, with `copy_`"
 _STEP = "the change of a weight"
 
 
@@ -49,8 +51,9 @@ class CheckedProgram:
         self._calls, self._next_check = 0, 1
         self._program: Program | None = None
         self._tries_again = False
+        self._may_record_from, self._is_rebound_often = 0, False
         try:
-            self._program = Program(self._recorded, example)
+            self._program = self._compiled(example)
         except PythonStateError:  # it may only be filling a cache, so it gets one eager call to do that in
             if not retries:
                 raise
@@ -84,13 +87,21 @@ class CheckedProgram:
     def _count_call(self, example: Callable[[], Columns]) -> None:
         if self._program is not None and (change := self._python.changed_since()):
             self._give_up(PythonStateError(change))
+        if self._program is not None and self._is_rebound_often:
+            self._give_up(PythonStateError(_REBOUND))
         self._calls += 1
         if self._tries_again and self._calls == 2:
             with self._guard():
-                self._program = Program(self._recorded, example())
+                self._program = self._compiled(example())
+
+    def _compiled(self, example: Columns) -> Program:
+        return Program(self._recorded, example, follows_all=self._python.has_users_code)
 
     def _recorded(self, columns: Columns) -> Any:
         """Recording changes no tensor, and what it changes in Python is put back."""
+        if self._program is not None:
+            self._is_rebound_often = self._calls < self._may_record_from
+            self._may_record_from = self._calls + _CALLS_A_RECORDING
         try:
             with self._python.watching():
                 outputs = self._function(columns)

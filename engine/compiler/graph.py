@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from engine.compiler.branches import Branches, can_branch
 from engine.compiler.compilers import FIRST_CHECKS, Function, Guard, MismatchError, PythonStateError, next_check
@@ -118,7 +118,9 @@ class Graph:
         ):
             self._outputs = self._run()
         self._accept(watch)
-        self._graph, self._weights = graph, list(watch.weights.values())
+        follows_all = self._python.has_users_code
+        self._weights = [each for each in watch.tensors.values() if follows_all or isinstance(each, nn.Parameter)]
+        self._graph = graph
         self._addresses = [*map(_start, self._weights)]
         self._inputs.keep_to({*watch.found, *(address_of(output) for _, output in leaves(self._outputs))})
 

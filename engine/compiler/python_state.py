@@ -7,14 +7,15 @@ import gc
 import sys
 from collections import UserDict, UserList
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Real
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from engine.compiler.module_parts import ModuleParts
 from engine.compiler.slots import (
     MISSING,
     NUMBERS,
@@ -59,13 +60,17 @@ def has_changed(name: str) -> str:
 
 
 class PythonState:
-    """Of the user's code that `function` runs within `watching()`. If it holds no such code, this costs nothing."""
+    """Of the user's code that `function` runs within `watching()`. It also watches the parts of any module."""
 
     def __init__(self, function: object) -> None:
         lasting = reachable_from(function)
         functions = [each for each in lasting.values() if type(each) is FunctionType]
         self._functions = [each for each in functions if is_users(each.__globals__.get("__name__"))]
         self._lasting = lasting if self._functions else {}
+        self.has_users_code = bool(self._functions)
+        self._modules = [each for each in lasting.values() if issubclass(type(each), nn.Module)]
+        self._parts = ModuleParts((), for_removals=False)
+        self._iterator: str | None = None  # the name of one whose position can neither be read nor put back
         self._slots: dict[tuple[int, str], Slot] = {}
         self._guarded: list[Slot] = []
         self._names = {"rng"}  # our own methods draw from it, for code that never names it
@@ -83,9 +88,13 @@ class PythonState:
             slot.value = slot.read()
         self._line, self._culprit, self._reads_left, self._in_operation = None, None, _MOST_READS, False
         self._follow_roots()
-        if not self._functions:
+        with self._tracing() if self._functions else nullcontext():
             yield
-            return
+        self._guarded = [slot for slot in self._slots.values() if slot.is_read]
+        self._parts = ModuleParts(self._modules, for_removals=self.has_users_code)
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
         tracer = sys.gettrace()
         with no_garbage_collection():  # whose callbacks and finalisers would be taken for the function's own code
             sys.settrace(self._on_call)
@@ -93,11 +102,10 @@ class PythonState:
                 yield
             finally:
                 sys.settrace(tracer)
-        self._guarded = [slot for slot in self._slots.values() if slot.is_read]
 
     def side_effect(self) -> str | None:
         if (slot := next(self._changed(), None)) is None:
-            return None
+            return self._iterator and f"it uses the iterator `{self._iterator}`, which compiled code would not advance"
         does = "draws from" if slot.is_generator else "changes"
         return with_line(
             f"it {does} `{slot.changed_name()}`, which compiled code would not", self._culprit or self._line
@@ -108,6 +116,8 @@ class PythonState:
         for slot in self._guarded:
             if slot.has_changed():
                 return has_changed(slot.name)
+        if (module := self._parts.changed()) is not None:
+            return f"the layers, weights or hooks of its {type(module).__name__} are no longer those that were compiled"
         return None
 
     def numbers_read(self) -> set[tuple[str, str]]:
@@ -184,6 +194,8 @@ class PythonState:
             self._follow_container(name, thing, seen)
         elif isinstance(thing, UserDict | UserList):
             self._follow(name, thing.data, seen)
+        elif isinstance(thing, Iterator) and not is_users(type(thing).__module__):
+            self._iterator = name
         elif thing is np:
             self._follow(f"{name}.random", np.random, seen)
         elif not isinstance(thing, ModuleType | type) or is_users(getattr(thing, "__module__", thing.__name__)):

@@ -109,4 +109,5 @@ def _named(space: Mapping[str, Any], names: set[str]) -> list[Any]:
 
 
 def _is_looked_into(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] not in _LIBRARIES
+    """A class that `type(...)` makes from an abstract one takes `abc` for its module."""
+    return kind.__module__ == "abc" or str(kind.__module__).partition(".")[0] not in _LIBRARIES

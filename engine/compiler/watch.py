@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.compiler.compilers import PythonStateError
@@ -26,7 +26,7 @@ class Watch(TorchDispatchMode):
         self.is_built_in = True  # no operation came from a user's code
         self.bytes_made = 0
         self.found: dict[int, UntypedStorage] = {}  # the memory that was there before the call, by its address
-        self.weights: dict[int, Tensor] = {}
+        self.tensors: dict[int, Tensor] = {}  # those in that memory, by their id
         self._expected = expected
         self._makers: dict[int, int] = {}  # which step made the memory at each address
 
@@ -80,8 +80,7 @@ class Watch(TorchDispatchMode):
         address = address_of(argument)
         if address and address not in self._makers:
             self.found[address] = argument.untyped_storage()
-            if isinstance(argument, nn.Parameter):
-                self.weights[id(argument)] = argument
+            self.tensors[id(argument)] = argument
         place = argument.shape, argument.stride(), argument.storage_offset(), argument.dtype
         return address and self._makers.get(address, address), place
 

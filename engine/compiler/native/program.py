@@ -51,11 +51,14 @@ def fill(places: Iterable[tuple[Path, np.ndarray]], columns: Columns) -> None:
 class Program:
     """`function` compiled for columns with the shapes and dtypes of `example`. It takes and gives NumPy arrays.
 
-    It works on the very memory of the weights that `function` uses, so it sees each change to them.
+    It works on the very memory of the weights that `function` uses, so it sees each change to them. If a weight gets
+    other memory, it compiles again. With `follows_all`, that holds for every tensor that `function` finds for itself.
     """
 
-    def __init__(self, function: Callable[[Columns], Mapping[str, Any]], example: Columns) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[[Columns], Mapping[str, Any]], example: Columns, follows_all: bool = False
+    ) -> None:
+        self._function, self._follows_all = function, follows_all
         self._compile(example)
 
     def __call__(self, columns: Columns) -> Columns:
@@ -68,8 +71,8 @@ class Program:
 
     @property
     def has_lost_weights(self) -> bool:
-        """Whether a weight's `.data` has been rebound."""
-        return [*map(Tensor.data_ptr, self.weights)] != self._addresses
+        """Whether the `.data` of a tensor that it follows has been rebound."""
+        return [*map(Tensor.data_ptr, self._followed)] != self._addresses
 
     def follow_weights(self, example: Columns) -> None:
         if self.has_lost_weights:
@@ -105,7 +108,8 @@ class Program:
         self._library, self._names = _built(steps)
         self.steps, self._parts = steps, self.parts(steps)
         self.weights = [tensor for tensor in recording.found if isinstance(tensor, nn.Parameter)]
-        self._addresses = [weight.data_ptr() for weight in self.weights]
+        self._followed = recording.found if self._follows_all else self.weights
+        self._addresses = [*map(Tensor.data_ptr, self._followed)]
         # All the lasting memory that a call may change, and which of those are weights.
         written = {view.buffer: view.dtype for step in recording.steps for view in step.writes if view.buffer.lasting}
         self.written = [_as_array(buffer.storage, dtype) for buffer, dtype in written.items()]

@@ -49,8 +49,10 @@ def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -
     recorder = _Recorder()
     columns = map_columns(_dense_copy, example)
     inputs = {path: recorder.made(column) for path, column in leaves(columns)}
-    with NoPeeking(), recorder:
+    with NoPeeking() as no_peeking, recorder:
         results = {path: _dense_copy(result) for path, result in leaves(function(columns))}
+    if no_peeking.refusal is not None:  # the function caught it, and so took a path that it otherwise would not
+        raise no_peeking.refusal.with_traceback(None)
     outputs = {path: recorder.view(result) for path, result in results.items()}
     return Recording(_needed(recorder.steps, outputs), inputs, outputs, recorder.found)
 
@@ -72,8 +74,16 @@ def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
 class NoPeeking(TorchFunctionMode):
     """Refuses the ways to read a value, or to rebind one, that never reach the dispatcher."""
 
+    refusal: Exception | None = None  # the first, from here or from the dispatcher
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._call(function, types, args, kwargs or {})
+        except (UntraceableError, PythonStateError) as error:
+            self.refusal = self.refusal or error
+            raise
+
+    def _call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in _READS_VALUES:
             raise untraceable("it takes a tensor's values out of torch, as an array, a list or text")
         if function == _SETS_DATA:

@@ -155,6 +155,16 @@ def with_its_own_generator():
     return scaled(lambda policy, batch: torch.rand((), generator=generator))  # here
 
 
+def catching_the_refusal():
+    def factor(policy, batch):
+        try:
+            return max(1.0, float(batch.reward.max()) - 9)  # here
+        except Exception:
+            return 1.0
+
+    return scaled(factor)
+
+
 UNREPEATABLE = {
     counting_in_a_closure: "changes `calls`",
     keeping_a_history: "changes `history`",
@@ -164,6 +174,7 @@ UNREPEATABLE = {
     rebinding_a_buffer: "changes `policy.model.mean`",
     rebinding_data: "assigns to a tensor's `.data`",
     counting_in_a_gradients_hook: "changes `calls`",
+    catching_the_refusal: "into a Python number",
     with_its_own_generator: "a torch.Generator of its own",
     lambda: scaled(lambda policy, batch: policy.rng.random()): "draws from `policy.rng`",  # here
     lambda: scaled(lambda policy, batch: np.random.rand()): "draws from `np.random`",  # here
@@ -370,10 +381,10 @@ def test_a_change_that_no_name_leads_to_is_caught_by_a_later_check(monkeypatch, 
     assert ([each["loss"] for each in stats[255:]], said("in call 256, `loss`")) == ([0, 0, 0], [True])
 
 
-def test_an_iterator_is_caught_by_the_first_check(said):
+def test_an_iterator_is_named(said):
     numbers = itertools.count(1)
-    assert not trained(lambda: scaled(lambda policy, batch: next(numbers)), "auto")[0].compile_plan.compiles
-    assert said("in call 1, `loss`") == [True]
+    assert not trained(lambda: scaled(lambda policy, batch: next(numbers) // 99), "auto")[0].compile_plan.compiles
+    assert said("the iterator `numbers`") == [True]
 
 
 def test_when_the_checks_fall_changes_nothing(monkeypatch):

@@ -133,7 +133,7 @@ class LearnedRewardModel:
     @cached_property
     def _updater(self) -> Updater:
         self._get_ready()
-        phase = Phase("loss", LearnedRewardModel._mean_loss, self._optimizer.parameters)
+        phase = Phase("loss", LearnedRewardModel._mean_loss, self.networks.parameters())
         advice, patience = "Lower its learning_rate.", self._patience("compute_loss")
         return Updater(self, [phase], lambda _: self._optimizer, self._plan, advice=advice, patience=patience)
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.data.batch import as_array
-from engine.data.columns import Columns
+from engine.data.columns import Columns, form_of
 from engine.data.transfers import to_device, to_host
 from engine.errors import NonFiniteError, TreadleError
 from policies.core.hooks import Hook, Hooks, Loss, Phase
@@ -18,6 +20,7 @@ from policies.execution.data_parallel import Share
 from policies.execution.optimizers import Optimizer, TorchOptimizer
 
 STEADY_UPDATES = 100  # in a row on one row count, after which it is compiled too
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Updater:
@@ -48,8 +51,11 @@ class Updater:
             plan.name,
             advice,
         )
-        self._phases = {phase.name: phase for phase in phases}
-        self.optimizers = {phase.name: optimizer_of(phase) for phase in phases}
+        self._phases = {phase.name: replace(phase, parameters=list(phase.parameters)) for phase in phases}
+        self.optimizers = {name: optimizer_of(phase) for name, phase in self._phases.items()}
+        self._parameters = [parameter for phase in self._phases.values() for parameter in phase.parameters]
+        trained = {id(parameter) for optimizer in self.optimizers.values() for parameter in optimizer.parameters}
+        self._left_out = [parameter for parameter in self._parameters if id(parameter) not in trained]
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
         names, patience = self._stat_names.__getitem__, patience or STEADY_UPDATES
         self._compiled = compiled(self._update, plan, UPDATE, rows=rows, patience=patience, stat_names=names)
@@ -92,7 +98,12 @@ class Updater:
 
     def _started(self, due: tuple[str, ...], batch: Columns) -> Mapping[str, Tensor]:
         """The outputs of an update, which on a device may still be under way."""
-        function = self._compiled.find(batch, due) if due else None
+        if self._left_out and any(map(_REQUIRES_GRAD, self._left_out)):
+            self._plan.warn(
+                "cannot train weights that were frozen when its optimiser was made. Freeze them only after that"
+            )
+        form = form_of(batch), *map(_REQUIRES_GRAD, self._parameters)  # freezing a layer makes it another update
+        function = self._compiled.find(batch, due, form=form) if due else None
         # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
         torch.set_flush_denormal(True)
         try:
@@ -146,11 +157,13 @@ class Updater:
 
     def _gradients(self, phase: str, loss: Tensor) -> Sequence[Tensor | None]:
         parameters = self.optimizers[phase].parameters
-        gradients = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
+        thawed = list(filter(_REQUIRES_GRAD, parameters)) if loss.requires_grad else []
+        found = iter(torch.autograd.grad(loss, thawed, allow_unused=True) if thawed else ())
+        gradients = [next(found, None) if parameter.requires_grad else None for parameter in parameters]
         if all(gradient is None for gradient in gradients):
             raise TreadleError(
                 f"{self._name}'s loss does not depend on the parameters of phase '{phase}', so it would train "
-                "nothing. Compute it from the model's output, without detach() or NumPy."
+                "nothing. Compute it from the model's output, without detach() or NumPy, and leave some unfrozen."
             )
         return gradients
 

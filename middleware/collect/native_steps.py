@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
+from inspect import isfunction
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from engine.compiler.compilers import Function, Guard, native_scan
+from engine.compiler.slots import Slot, attribute_slot, attributes_among
+from engine.compiler.user_code import is_users, names_in
 from engine.data.columns import Columns
 from engine.devices import seeded_draws
+from engine.envs.tensor.contract import TensorEnv
 from engine.envs.tensor.copies import TensorCopies
 from engine.seeding import derive_seed
 from policies.execution.compile_plan import ROLLOUT, CompilePlan
@@ -28,6 +32,7 @@ class NativeSteps:
     def __init__(self, turn: Function, times: int, copies: TensorCopies, plan: CompilePlan) -> None:
         self._turn, self._times, self._copies, self._plan = turn, times, copies, plan
         self._scan: Scan | None = None
+        self._settings = _read_by_treadle(copies.env)
         self._calls, self._compilations = copies.calls, 0
         self._fragments_at_once = max(1, _ROWS_DRAWN_AT_ONCE // (times * copies.num_envs))
         self._draws: list[np.ndarray] = []
@@ -57,6 +62,8 @@ class NativeSteps:
         if self._calls != self._copies.calls:  # a method may have changed a number that is in the compiled code
             self._calls = self._copies.calls
             self._scan = None if self._scan is None or self._scan.is_outdated else self._scan
+        if any(map(Slot.has_changed, self._settings)):
+            self._scan, self._settings = None, _read_by_treadle(self._copies.env)
         if self._scan is None:
             with guard():
                 self._scan = self._compiled(given, guard)
@@ -74,3 +81,13 @@ class NativeSteps:
                 "which is slow. Keep the value in a tensor, and change that in place, with `fill_` or `copy_`"
             )
         return scan
+
+
+def _read_by_treadle(env: TensorEnv) -> list[Slot]:
+    """The time limit, and the attributes that a bundled environment names. The compiler watches only a user's code."""
+    members = (each for kind in type(env).__mro__ if not is_users(kind.__module__) for each in vars(kind).values())
+    names = {"max_episode_steps"}.union(*(names_in(each.__code__) for each in members if isfunction(each)))
+    slots = [attribute_slot(name, env, name) for name in attributes_among(names, env)]
+    for slot in slots:
+        slot.value = slot.read()
+    return slots

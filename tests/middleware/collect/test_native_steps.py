@@ -156,6 +156,23 @@ def test_a_method_that_changes_a_number_takes_effect(loops, monkeypatch, caplog)
     assert caplog.text.count("compiles its rollout again") == 1
 
 
+@pytest.mark.parametrize(("name", "value"), [("max_episode_steps", 3), ("gravity", 0.0)])
+def test_a_number_that_only_treadles_code_reads_takes_effect(name, value, loops):
+    cfg, seen = config("ppo", *COMPILED, "env.id=Pendulum-v1", "env.num_envs=1", "policy.collect.steps_per_env=6"), []
+    with task.start(cfg, out=None):
+        envs = make_envs(cfg)
+        task.use(StepCollector(cfg, PPOPolicy(envs.observation_space, envs.action_space, cfg.policy), envs))
+        task.use(lambda ctx: seen.append(to_host(ctx.trajectories)) or envs.call("__setattr__", name, value))
+        task.run(max_step=2)
+
+    def has_effect(rows):
+        if name == "max_episode_steps":
+            return rows.truncated[:, 0].tolist() == [True, False, False] * 2
+        return np.allclose(rows.next_obs[..., 2] - rows.obs[..., 2], 0.15 * rows.action[..., 0].clip(-2, 2), atol=1e-5)
+
+    assert ([*map(has_effect, seen)], len(loops)) == ([False, True], 2)
+
+
 def test_faults_are_refused_by_name_with_nothing_said_of_compiling(caplog):
     with pytest.raises(NonFiniteError, match=r"environment 0 \(Mine\) gave nan in observation\[0\] at step 2"):
         collected(changed(Counting, observe=nan_at_two), *COMPILED)

@@ -21,6 +21,7 @@ from engine.runner.roles import Role
 from engine.runner.stage import stage
 from engine.runner.task import task
 from middleware.collect.agent_rollout import rollout_of
+from middleware.collect.native_evaluation import compiling_steps
 from middleware.collect.rollout import Episode, Transition
 from middleware.collect.tasks import adapted_to_fresh_tasks, exploring_by
 from policies.core.built import BuiltPolicy
@@ -120,7 +121,8 @@ def evaluate(
         learner, own_envs = cast(BuiltPolicy, policy), cast(Envs, envs)
         before, episodes = _before_and_after_adapting(learner, own_envs, settings.episodes, longest, acting)
     else:
-        episodes = _episodes(policy, envs, settings.episodes, longest, **acting)
+        with compiling_steps(policy, envs):
+            episodes = _episodes(policy, envs, settings.episodes, longest, **acting)
     if any(episode.length >= longest for episode in episodes):
         (notices or Notices()).warn(f"Evaluation cuts episodes off at {longest} steps (eval.max_episode_steps).")
     returns = [episode.reward for episode in episodes]

@@ -1,7 +1,7 @@
 """A group of environments that step in tensors, and the `VectorBackend` through which the host can step them too."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -23,6 +23,7 @@ class TensorBackend(ABC):
         self.name, self.device = name, device
         self.state = Columns()  # what `advance` carries from one step to the next. Compiled code leaves arrays
         self.calls = 0  # of its methods by `call`, any of which may have changed what `advance` does
+        self.quicker_step: Callable[[Columns], Columns] | None = None  # which takes the place of `eager_step`
 
     @abstractmethod
     def start(self, seed: int) -> Any:
@@ -46,15 +47,22 @@ class TensorBackend(ABC):
         return copied_to_host(self.start(seed))
 
     def step(self, actions: np.ndarray) -> Step:
-        with self.stepping(), torch.no_grad():
-            self.state, outcome = self.advance(*(to_device(each, self.device) for each in (self.state, actions)))
-        rows = copied_to_host(outcome)
-        ends, success = np.flatnonzero(rows.terminated | rows.truncated).tolist(), rows.get("success")
+        with self.stepping():
+            made = (self.quicker_step or self.eager_step)(Columns(state=self.state, actions=actions))
+        self.state, rows = made["state"], copied_to_host(made["outcome"])
+        flags, success = (rows["terminated"], rows["truncated"]), rows.get("success")
+        ends = np.logical_or(*flags).nonzero()[0].tolist()
         if ends:
             self.episodes_ended()
         ended = {index: None if success is None else bool(success[index]) for index in ends}
-        valid = rows.get("valid", np.ones(len(rows.reward), bool))
-        return Step(rows.next_obs, rows.reward, rows.terminated, rows.truncated, valid, rows.obs, ended)
+        valid = rows.get("valid", np.ones(len(actions), bool))
+        return Step(rows["next_obs"], rows["reward"], *flags, valid, rows["obs"], ended)
+
+    @torch.no_grad()
+    def eager_step(self, given: Columns) -> Columns:
+        """`advance`, from the columns `state` and `actions` to `state` and `outcome`."""
+        state, outcome = self.advance(*(to_device(given[name], self.device) for name in ("state", "actions")))
+        return Columns(state=state, outcome=outcome)
 
     def episodes(self) -> dict[str, Any] | None:
         return None

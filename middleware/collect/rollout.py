@@ -1,6 +1,7 @@
 """A policy acting in a group of environments, for collectors and the evaluator alike."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -143,7 +144,8 @@ class Rollout:
         for env, own_return in self._envs.take_own_returns().items():
             self.returns[env] = own_return
         envs = np.fromiter(ended, np.int64)
-        self.finished += map(Episode, ended, self.returns[envs].tolist(), self.lengths[envs].tolist(), ended.values())
+        fields = zip(ended, self.returns[envs].tolist(), self.lengths[envs].tolist(), ended.values(), repeat(None))
+        self.finished += map(tuple.__new__, repeat(Episode), fields)  # `Episode(...)` would run Python for each
         self.returns[envs], self.lengths[envs] = 0, 0
 
     def _remember(self, memory: Columns) -> None:

@@ -1,10 +1,13 @@
+import sys
+
 import numpy as np
 import pytest
 
-from engine import ConfigError, make_envs
+from engine import ConfigError, make_envs, task
 from engine.data.batch import to_arrays
 from middleware import EpisodeCollector, StepCollector, exploration_schedule
-from policies import DQNPolicy
+from middleware.collect.agent_rollout import rollout_of
+from policies import DQNPolicy, PPOPolicy
 from tests.helpers import Spy, config, counters, listed, run
 
 
@@ -61,3 +64,23 @@ def test_recurrent_state_is_recorded_and_resets_only_where_an_episode_ended():
     batch = to_arrays(run(StepCollector(cfg, Summing(), counters(cfg, 2, 9))).trajectories)
     assert batch.state_in.h[..., 0].T.tolist() == [[0, 1, 0, 1], [0, 1, 3, 6]]
     assert batch.was.T.tolist() == [[0, 11, 0, 11], [0, 11, 12, 13]]
+
+
+def test_a_vector_environment_runs_no_python_for_a_copy_or_an_episode():
+    def calls_and_episodes(copies):
+        settings = "env.id=gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv", f"env.num_envs={copies}"
+        cfg, events = config("ppo", *settings, "run.compile=false"), []
+        with task.start(cfg, out=None):
+            envs = make_envs(cfg)
+            rollout = rollout_of(PPOPolicy(envs.observation_space, envs.action_space, cfg.policy), envs)
+            rollout.collect(30, {})  # by now some episode ends in every step
+            sys.setprofile(lambda frame, event, argument: events.append(event))
+            try:
+                episodes = len(rollout.collect(20, {}).figures["return"])
+            finally:
+                sys.setprofile(None)
+        return events.count("call"), episodes
+
+    (few_calls, few), (many_calls, many) = calls_and_episodes(400), calls_and_episodes(2000)
+    assert many - few > 1000
+    assert many_calls - few_calls < 100  # the garbage collector may run some

@@ -20,6 +20,7 @@ from engine import (
     stage,
     to_arrays,
 )
+from middleware import flow
 from policies import BuiltPolicy
 
 
@@ -76,7 +77,7 @@ class _Joiner:
         if ctx.trajectories is None:
             return
         team = team_rows(to_arrays(ctx.trajectories), self._agents, self._gamma)
-        first = int(team.stream[0, 0]) if "stream" in team else 0
+        first = flow.first_stream(team)
         waiting = self._waiting.pop(first, None)
         if waiting is not None and not np.any(team.get("restarted", False)):
             team = concatenate([Columns({name: waiting[name] for name in team}), team])

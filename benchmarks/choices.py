@@ -1,8 +1,9 @@
 """Times what a user's choices cost, each against the same run without it. Run it on a quiet machine.
 
-    python benchmarks/choices.py [WORD ...] [--repeats 3]
+    python benchmarks/choices.py [WORD ...] [--repeats 40]
 
-With words, it runs the choices whose names hold one. It exits with 1 if one misses its target.
+With words, it runs the choices whose names hold one. Two runs of one thing can differ by more than a target allows,
+so each choice takes turns until its speed is clearly on one side of the target. It exits with 1 if one misses.
 """
 
 import argparse
@@ -13,11 +14,13 @@ from tempfile import TemporaryDirectory
 from rich import box
 from rich.table import Table
 from runs import TREADLE, show, timed, use_cores, workload_file
+from scipy.stats import quantile_test
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
 
 ALLOWANCE = 1.3  # a reward model may take this many times as long as its extra products explain
+FEWEST_TURNS = 6  # fewer give a median no 95% interval
 
 
 def shortened(workload, steps, *settings):
@@ -64,33 +67,44 @@ def products(settings):
     return (most - least) / (many - few)
 
 
-def measure(name, plain, choice, scratch, repeats):
-    """Each one's seconds. They take turns, after a turn that fills the cache."""
-    sides = plain, (*plain, *choice.split())
-    turns = [[timed(name, [*TREADLE, *side], scratch)["train_seconds"] for side in sides] for _ in range(1 + repeats)]
-    return [median(seconds) for seconds in zip(*turns[1:], strict=True)]
+def measure(name, plain, chosen, target, scratch, most_turns):
+    """The speed with the choice in each turn, and the 95% interval of their median. The sides go first in turn."""
+
+    def turn(*sides):
+        seconds = {side: timed(name, [*TREADLE, *side], scratch)["train_seconds"] for side in sides}
+        return seconds[plain] / seconds[chosen]
+
+    turn(plain, chosen)  # fills the cache
+    speeds = []
+    while True:
+        speeds += turn(plain, chosen), turn(chosen, plain)
+        low, high = quantile_test(speeds).confidence_interval(0.95)
+        if len(speeds) >= most_turns or (len(speeds) >= FEWEST_TURNS and not low < target <= high):
+            return speeds, low, high
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORD")
-    parser.add_argument("--repeats", type=int, default=3, help="turns for each side; the median counts")
+    parser.add_argument("--repeats", type=int, default=40, help="the most turns for a choice; the median counts")
     arguments = parser.parse_args()
     if arguments.repeats < 1 or not all(any(word in name for name in CHOICES) for word in arguments.words):
         parser.error(f"give 1 or more repeats, and words from these names: {'; '.join(CHOICES)}")
     use_cores(1)
-    table = Table("choice", "without s", "with s", "speed", "target", "multiply-adds an update", box=box.MARKDOWN)
+    table = Table("choice", "turns", "speed", "interval", "target", "multiply-adds an update", box=box.MARKDOWN)
     missed = []
     with TemporaryDirectory() as scratch:
         for name, (plain, choice, target) in CHOICES.items():
             if arguments.words and not any(word in name for word in arguments.words):
                 continue
-            (before, after), counted = measure(name, plain, choice, scratch, arguments.repeats), ""
+            chosen, counted = (*plain, *choice.split()), ""
             if target is None:
-                few, many = products(plain), products((*plain, *choice.split()))
+                few, many = products(plain), products(chosen)
                 target, counted = few / many / ALLOWANCE, f"{few / 1e6:.2f}M to {many / 1e6:.2f}M"
-            table.add_row(name, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}", f"{target:.2f}", counted)
-            missed += [name] * (before / after < target)
+            speeds, low, high = measure(name, plain, chosen, target, scratch, arguments.repeats)
+            figures = f"{median(speeds):.2f}", f"{low:.2f} to {high:.2f}", f"{target:.2f}"
+            table.add_row(name, str(len(speeds)), *figures, counted)
+            missed += [name] * (median(speeds) < target)
     show(table)
     sys.exit(f"Below target: {', '.join(missed)}." if missed else 0)
 

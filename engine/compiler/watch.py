@@ -80,7 +80,8 @@ class Watch(TorchDispatchMode):
         address = address_of(argument)
         if address and address not in self._makers:
             self.found[address] = argument.untyped_storage()
-            self.tensors[id(argument)] = argument
+            if argument._base is None:  # a view would hold on to its weight, which torch then refuses to swap
+                self.tensors[id(argument)] = argument
         place = argument.shape, argument.stride(), argument.storage_offset(), argument.dtype
         return address and self._makers.get(address, address), place
 

@@ -118,7 +118,6 @@ UNREPEATABLE = {
     "a literal": (lambda policy, batch: torch.tensor([2.0], device=policy.device)[0], "from Python values"),
     "a mask": (lambda policy, batch: batch.weight[batch.weight > 0.5].mean(), "depends on values"),
     "a counter": (lambda policy, batch: 1 + policy.updates, "differs between calls"),
-    "an iterator": (lambda policy, batch: next(vars(policy).setdefault("n", itertools.count())), "differs between"),
     "NumPy's draws": (lambda policy, batch: policy.rng.random(), "draws from `policy.rng`"),
     "a rebound tensor": (rebinding, "changes `policy.running`"),
 }
@@ -135,6 +134,25 @@ def test_what_a_graph_cannot_repeat_runs_eagerly_and_the_line_is_named(case, gra
     keeps_state = case in ("NumPy's draws", "a rebound tensor")
     with nullcontext() if keeps_state else pytest.raises(ConfigError, match=reason):
         assert_learn_alike(policy, twin(policy, device=graph_device, compile=True), tolerance=np.inf)
+
+
+def test_an_iterator_is_named(graph_device, replays, said):
+    kind = scaled_by(lambda policy, batch: next(vars(policy).setdefault("n", itertools.count())))
+    with task.start({"seed": 0}):
+        policy = kind(VECTOR, THREE, seed=0, device=graph_device)
+    assert_learn_alike(twin(policy, device=graph_device, compile=False), policy, tolerance=1e-6)
+    assert (replays, said("the iterator `policy.n`")) == ([], [True])
+
+
+def test_a_frozen_layer_rests(graph_device, replays):
+    with task.start({"seed": 0}):
+        policy = scaled_by(lambda policy, batch: 1)(VECTOR, THREE, device=graph_device)
+    batch, first, moved = random_batch(twin(policy, device="cpu", compile=False)), next(policy.model.parameters()), []
+    for update in range(12):
+        before = first.requires_grad_(update < 6).tolist()
+        policy.learn_on_batch(batch)
+        moved.append(first.tolist() != before)
+    assert (moved, len(replays)) == ([True] * 6 + [False] * 6, 6)
 
 
 @pytest.mark.parametrize(("is_seen", "reason", "right_from"), [(True, "reads `factors`", 20), (False, "differs", 255)])

@@ -31,13 +31,14 @@ def timed(owner, method, seconds, running, counts=lambda: True):
     function = getattr(owner, method)
 
     def wrapper(*arguments):
-        start = perf_counter()
         running.append(method)
+        start = perf_counter()
         try:
             return function(*arguments)
         finally:
+            taken = perf_counter() - start  # before the bookkeeping, which takes longer than the shortest method
             running.pop()
-            seconds[method] += (perf_counter() - start) * counts()
+            seconds[method] += taken * counts()
 
     return patch.object(owner, method, wrapper)
 

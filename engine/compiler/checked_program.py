@@ -13,13 +13,17 @@ from engine.compiler.native.program import Program
 from engine.compiler.python_state import PythonState
 from engine.data.batch import as_array, to_tensors
 from engine.data.columns import Columns, leaves, map_columns
+from engine.notices import log
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-6  # what rounding may do to a value
 _SHARE_OF_STEP = 0.05  # and to the step of all the weights, since Adam makes a whole step of a gradient near 0
 # Rounding can also tip a choice, such as an argmax. Shaking eager's inputs by this much then tips it too.
 _SHAKE, _SHAKES = 1e-5, 16
-_CALLS_A_RECORDING = 100  # on fewer, eager torch is faster than recording again
-_REBOUND = "a tensor's `.data` is assigned again and again; change the tensor in place, with `copy_`"
+_MANY_RECORDINGS = 8
+_REBOUND = (
+    "Compiled code is recorded again each time that one of its tensors gets other memory, as by `x.data = y`. "
+    "That is slow, so change the tensor in place, with `copy_`."
+)
 _STEP = "the change of a weight"
 
 
@@ -51,7 +55,7 @@ class CheckedProgram:
         self._calls, self._next_check = 0, 1
         self._program: Program | None = None
         self._tries_again = False
-        self._may_record_from, self._is_rebound_often = 0, False
+        self._recordings = 0
         try:
             self._program = self._compiled(example)
         except PythonStateError:  # it may only be filling a cache, so it gets one eager call to do that in
@@ -87,8 +91,6 @@ class CheckedProgram:
     def _count_call(self, example: Callable[[], Columns]) -> None:
         if self._program is not None and (change := self._python.changed_since()):
             self._give_up(PythonStateError(change))
-        if self._program is not None and self._is_rebound_often:
-            self._give_up(PythonStateError(_REBOUND))
         self._calls += 1
         if self._tries_again and self._calls == 2:
             with self._guard():
@@ -99,9 +101,9 @@ class CheckedProgram:
 
     def _recorded(self, columns: Columns) -> Any:
         """Recording changes no tensor, and what it changes in Python is put back."""
-        if self._program is not None:
-            self._is_rebound_often = self._calls < self._may_record_from
-            self._may_record_from = self._calls + _CALLS_A_RECORDING
+        self._recordings += 1
+        if self._recordings == _MANY_RECORDINGS:  # it stays compiled, since a resumed run would count anew
+            log.warning(_REBOUND)
         try:
             with self._python.watching():
                 outputs = self._function(columns)

@@ -34,10 +34,10 @@ class ModuleParts:
     def __init__(self, modules: Iterable[nn.Module], for_removals: bool) -> None:
         self._parts = [(module, _parts(_tables(module))) for module in modules]
         self._filled = [table for module, _ in self._parts if for_removals for table in _tables(module) if table]
-        self._present, self._registrations = _parts(self._filled), _registrations()
+        self._present, self._registrations = _parts(self._filled), -1
 
     def changed(self) -> nn.Module | None:
-        registrations = _registrations()
+        registrations = _registered + RemovableHandle.next_id
         if registrations == self._registrations and (not self._filled or _still_hold(self._filled, self._present)):
             return None
         for module, parts in self._parts:
@@ -45,10 +45,6 @@ class ModuleParts:
                 return module
         self._registrations = registrations
         return None
-
-
-def _registrations() -> int:
-    return _registered + RemovableHandle.next_id
 
 
 def _tables(module: nn.Module) -> list[ValuesView[object]]:

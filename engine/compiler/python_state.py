@@ -8,6 +8,7 @@ import sys
 from collections import UserDict, UserList
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from io import IOBase
 from numbers import Real
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -117,7 +118,7 @@ class PythonState:
             if slot.has_changed():
                 return has_changed(slot.name)
         if (module := self._parts.changed()) is not None:
-            return f"the layers, weights or hooks of its {type(module).__name__} are no longer those that were compiled"
+            return f"its {type(module).__name__} has gained, lost or replaced a layer, a weight, a buffer or a hook"
         return None
 
     def numbers_read(self) -> set[tuple[str, str]]:
@@ -195,7 +196,8 @@ class PythonState:
         elif isinstance(thing, UserDict | UserList):
             self._follow(name, thing.data, seen)
         elif isinstance(thing, Iterator) and not is_users(type(thing).__module__):
-            self._iterator = name
+            if "next" in self._names and not isinstance(thing, IOBase):
+                self._iterator = name
         elif thing is np:
             self._follow(f"{name}.random", np.random, seen)
         elif not isinstance(thing, ModuleType | type) or is_users(getattr(thing, "__module__", thing.__name__)):

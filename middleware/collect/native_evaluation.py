@@ -42,7 +42,7 @@ class _CompiledStep:
         self._may_compile = copies.device.type == plan.device.type == "cpu" and plan.allows(ROLLOUT)
 
     def __call__(self, given: Columns) -> Columns:
-        if self._calls == _EAGER_STEPS and self._may_compile and self._plan.allows(_NAME):
+        if self._calls == _EAGER_STEPS and self._may_compile and _NAME not in self._plan.mismatches:
             guard = partial(self._plan.compiling, _NAME)
             with guard():
                 self._function = native_program(self._function, given, guard, retries=False)

@@ -25,7 +25,7 @@ from policies.core.hooks import Phase
 from policies.core.runtime import Runtime
 from policies.execution.compile_plan import CompilePlan, plan_beside_policy, work_of
 from policies.execution.compiled import Compiled, compiled
-from policies.execution.optimizers import Adam
+from policies.execution.optimizers import Adam, gradients_of
 from policies.execution.updater import Updater
 
 _COUNTED = "is_not_padding"  # a column
@@ -94,7 +94,7 @@ class LearnedRewardModel:
 
     def optimize(self, loss: Tensor) -> Tensor:
         """Take one eager step of Adam down any loss. Returns the loss unread, since to read it is to wait."""
-        self._optimizer.step(torch.autograd.grad(loss, self._optimizer.parameters, materialize_grads=True))
+        self._optimizer.step(gradients_of(loss, self._optimizer.parameters, zeros_if_unused=True))
         return loss.detach()
 
     def on_device(self, batch: Any) -> Any:

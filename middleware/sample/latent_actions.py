@@ -22,7 +22,7 @@ from engine.runner.task import task
 from policies.continuous.td3_vae import TD3VAEPolicy
 from policies.core.built import BuiltPolicy
 from policies.core.contract import Policy
-from policies.execution.optimizers import Adam
+from policies.execution.optimizers import Adam, gradients_of
 
 _UPDATES_PER_BOUND = 25
 _ROWS_PER_BOUND = 4096
@@ -69,7 +69,7 @@ class _LatentActions:
         stats = to_host({"loss": loss.value, **loss.stats})
         if not math.isfinite(value := stats["loss"].item()):
             raise NonFiniteError(f"The VAE's loss is {value}. Lower policy.vae.learning_rate, or set policy.normalize.")
-        self._optimizer.step(torch.autograd.grad(loss.value, self._optimizer.parameters))
+        self._optimizer.step(gradients_of(loss.value, self._optimizer.parameters))
         for name, stat in stats.items():
             ctx.log(f"vae/{name}", stat.item())
 

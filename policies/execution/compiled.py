@@ -46,16 +46,19 @@ class Compiled:
         program = self.find(columns, *static)
         return self.eager(columns, *static) if program is None else program(columns)
 
-    def find(self, columns: Columns, *static: Hashable, form: Hashable = None) -> Function | None:
+    def find(
+        self, columns: Columns, *static: Hashable, form: Hashable = None, variant: tuple[Hashable, ...] = ()
+    ) -> Function | None:
         """The compiled program for such columns, or None if this call should run eagerly.
 
-        A caller may give a `form` that is quicker to make than `form_of(columns)`, and tells as much.
+        A caller may give a `form` that is quicker to make than `form_of(columns)`, and tells as much. A `variant` is
+        whatever else would change what the function does.
         """
         if not self._plan.allows(self._name):
             return None
-        key = static, form_of(columns) if form is None else form
+        key = static + variant, form_of(columns) if form is None else form
         if key not in self._programs:
-            if not self._is_worth_compiling(columns, static):
+            if not self._is_worth_compiling(columns, static + variant):
                 return None
             with self._plan.compiling(self._name):
                 self._programs[key] = self._compile(columns, static)

@@ -14,6 +14,13 @@ from engine.errors import ConfigError
 from policies.execution.settings import OptimizerSettings
 
 
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor], zeros_if_unused: bool = False) -> list[Tensor | None]:
+    """One for each parameter, as `step` takes them. A frozen one has None."""
+    thawed = [parameter for parameter in parameters if parameter.requires_grad]
+    found = iter(torch.autograd.grad(loss, thawed, allow_unused=True, materialize_grads=zeros_if_unused))
+    return [next(found) if parameter.requires_grad else None for parameter in parameters]
+
+
 class Optimizer(ABC):
     """One of `torch.optim`'s rules, with all its state in tensors, since torch's own cannot be traced on a CPU.
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from engine.data.batch import as_array
-from engine.data.columns import Columns, form_of
+from engine.data.columns import Columns
 from engine.data.transfers import to_device, to_host
 from engine.errors import NonFiniteError, TreadleError
 from policies.core.hooks import Hook, Hooks, Loss, Phase
 from policies.execution.compile_plan import UPDATE, CompilePlan
 from policies.execution.compiled import compiled
 from policies.execution.data_parallel import Share
-from policies.execution.optimizers import Optimizer, TorchOptimizer
+from policies.execution.optimizers import Optimizer, TorchOptimizer, gradients_of
 
 STEADY_UPDATES = 100  # in a row on one row count, after which it is compiled too
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -54,6 +54,7 @@ class Updater:
         self._phases = {phase.name: replace(phase, parameters=list(phase.parameters)) for phase in phases}
         self.optimizers = {name: optimizer_of(phase) for name, phase in self._phases.items()}
         self._parameters = [parameter for phase in self._phases.values() for parameter in phase.parameters]
+        self._thawed_at_first = [*map(_REQUIRES_GRAD, self._parameters)]
         trained = {id(parameter) for optimizer in self.optimizers.values() for parameter in optimizer.parameters}
         self._left_out = [parameter for parameter in self._parameters if id(parameter) not in trained]
         self._stat_names: dict[tuple[str, ...], list[str]] = {}
@@ -102,8 +103,9 @@ class Updater:
             self._plan.warn(
                 "cannot train weights that were frozen when its optimiser was made. Freeze them only after that"
             )
-        form = form_of(batch), *map(_REQUIRES_GRAD, self._parameters)  # freezing a layer makes it another update
-        function = self._compiled.find(batch, due, form=form) if due else None
+        thawed = [*map(_REQUIRES_GRAD, self._parameters)]
+        variant = () if thawed == self._thawed_at_first else tuple(thawed)
+        function = self._compiled.find(batch, due, variant=variant) if due else None
         # Adam's moments decay into denormal numbers, on which a CPU is many times slower.
         torch.set_flush_denormal(True)
         try:
@@ -157,9 +159,8 @@ class Updater:
 
     def _gradients(self, phase: str, loss: Tensor) -> Sequence[Tensor | None]:
         parameters = self.optimizers[phase].parameters
-        thawed = list(filter(_REQUIRES_GRAD, parameters)) if loss.requires_grad else []
-        found = iter(torch.autograd.grad(loss, thawed, allow_unused=True) if thawed else ())
-        gradients = [next(found, None) if parameter.requires_grad else None for parameter in parameters]
+        can_train = loss.requires_grad and any(map(_REQUIRES_GRAD, parameters))
+        gradients = gradients_of(loss, parameters) if can_train else []
         if all(gradient is None for gradient in gradients):
             raise TreadleError(
                 f"{self._name}'s loss does not depend on the parameters of phase '{phase}', so it would train "

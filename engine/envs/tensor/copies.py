@@ -34,8 +34,10 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), Space):
                 raise ConfigError(f"{self.name} needs `{name}`, the Gymnasium space of one copy. Add it.")
+        limit = env.max_episode_steps
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ConfigError(f"{self.name}'s max_episode_steps should be 1 or more, or None (got {limit!r}).")
         self.env, self.num_envs = env, count
-        self._time_limit()
         self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
         self._actions = EnvActions(env.action_space, device)
         self._seed = 0  # of the next draws. A number can be saved on one kind of device and loaded on another
@@ -61,7 +63,7 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
             fresh = self._checked(self.env.reset(self.num_envs), "reset")
             first_obs = self._observed(fresh)
         self._check_form(stepped, fresh)
-        steps, limit = state["steps"] + 1, self._time_limit()
+        steps, limit = state["steps"] + 1, self.env.max_episode_steps
         outcome["truncated"] = torch.zeros_like(terminated) if limit is None else steps >= limit
         if_ended = partial(where_rows, ended := terminated | outcome["truncated"])
         outcome["obs"] = map_columns(if_ended, first_obs, outcome["next_obs"])
@@ -89,12 +91,6 @@ class TensorCopies(TensorBackend, VectorEnv):  # type: ignore[misc]
         self.calls += 1
         with making_tensors_on(self.device):
             getattr(self.env, name)(*arguments)
-
-    def _time_limit(self) -> int | None:
-        limit = self.env.max_episode_steps
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise ConfigError(f"{self.name}'s max_episode_steps should be 1 or more, or None (got {limit!r}).")
-        return limit
 
     def _stepped(self, state: Any, actions: Any) -> tuple[Any, Tensor, Tensor]:
         result = self.env.step(map_columns(Tensor.detach, state), actions)

@@ -100,6 +100,9 @@ def test_a_learned_model_steps_by_its_learning_rate():
     before = model.estimate(batch).item()
     model.optimize(model.compute_reward(batch).sum())  # Adam's first step moves the weight and the bias by the rate
     assert (model.name, model.estimate(batch).item()) == ("Line", pytest.approx(before - 0.5, abs=1e-5))
+    next(model.networks.parameters()).requires_grad_(False)
+    model.optimize(model.compute_reward(batch).sum())
+    assert model.estimate(batch).item() == pytest.approx(before - 0.75, abs=1e-5)
 
 
 def test_only_a_subclass_of_rnd_has_to_ask_for_the_device():

@@ -1,11 +1,14 @@
 """A network that is changed between two compiled calls."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 
 from engine import TreadleError, task
 from engine.compiler.native.building import missing_compiler
+from engine.compiler.native.program import Program
 from policies import DQNPolicy
 from tests.policies.batches import THREE, VECTOR, observations
 from tests.policies.execution.test_checks import assert_same_as_eager, scaled, trained
@@ -42,7 +45,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_other_parts_are_never_stale(change, said):
     assert_same_as_eager(layers, between=at({4: CHANGES[change]}))
-    assert said("are no longer those that were compiled") == [True]
+    assert said("has gained, lost or replaced") == [True]
 
 
 def test_a_hook_that_comes_and_goes_and_another_network_change_nothing(said):
@@ -59,14 +62,23 @@ def test_a_hook_on_a_built_in_network_takes_effect(said):
             policy.model.register_forward_hook(lambda model, given, made, row=wanted: 0 * made + torch.eye(3)[row])
         actions = policy.compute_actions(observations(VECTOR, 9), explore=False)[0]
         assert wanted is None or set(actions) == {wanted}
-    assert said("are no longer those that were compiled") == [True]
+    assert said("has gained, lost or replaced") == [True]
 
 
-@pytest.mark.parametrize(("updates", "stays_compiled"), [([4], True), ([3, 4, 5], False)])
-def test_a_buffers_data_is_followed_unless_that_is_slower_than_eager_torch(updates, stays_compiled, said):
-    changes = dict.fromkeys(updates, lambda model: setattr(model.scale, "data", model.scale * 3))
-    assert assert_same_as_eager(layers, between=at(changes)).compile_plan.compiles is stays_compiled
-    assert said("is assigned again and again") == [True] * (not stays_compiled)
+@pytest.mark.parametrize(("updates", "warnings"), [([4], []), (range(1, 10), [True])])
+def test_a_buffers_data_is_followed_with_a_warning_if_that_is_slow(updates, warnings, said):
+    changes = dict.fromkeys(updates, lambda model: setattr(model.scale, "data", model.scale + 1))
+    assert assert_same_as_eager(layers, between=at(changes), updates=10).compile_plan.compiles
+    assert said("is recorded again each time") == warnings
+
+
+def test_only_so_many_ways_to_freeze_are_compiled(monkeypatch):
+    monkeypatch.setattr(sys.modules["policies.execution.compiled"], "_MOST_FORMS", 2)
+    made, make = [], Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda *given, **how: made.append(1) or make(*given, **how))
+    changes = {2: lambda model: model[0].requires_grad_(False), 4: lambda model: model[2].bias.requires_grad_(False)}
+    assert_same_as_eager(layers, between=at(changes))
+    assert len(made) == 2
 
 
 def test_a_frozen_layer_rests_until_it_is_unfrozen(said):

@@ -1,6 +1,7 @@
 """Compiled code never differs from eager torch in silence."""
 
 import gc
+import io
 import itertools
 import os
 import random
@@ -284,6 +285,11 @@ def beside_a_counter():
     return {**scaled(lambda policy, batch: shared["scale"]), **count}
 
 
+def beside_iterators():
+    notes, rest = io.StringIO(), iter([])
+    return scaled(lambda policy, batch: 1 if batch else print(rest, file=notes))
+
+
 def making_garbage():
     def factor(policy, batch):
         garbage = [[] for _ in range(5000)]
@@ -333,12 +339,10 @@ def after_an_unused_draw(x, batch, _):
 
 
 LOSSES = [complex_product, distributions, common_calls, at_the_limits, after_an_unused_draw]
+WITH_STATE = [with_a_cache, with_an_average_that_is_made_late, with_its_own_lists, beside_a_counter, beside_iterators]
 
 
-@pytest.mark.parametrize(
-    "make_hooks",
-    [with_a_cache, with_an_average_that_is_made_late, with_its_own_lists, beside_a_counter, *map(on_outputs, LOSSES)],
-)
+@pytest.mark.parametrize("make_hooks", [*WITH_STATE, *map(on_outputs, LOSSES)])
 def test_what_a_record_can_hold_stays_compiled(make_hooks, said):
     assert assert_same_as_eager(make_hooks).compile_plan.compiles
     assert said("") == []

@@ -97,7 +97,7 @@ class CheckedProgram:
                 self._program = self._compiled(example())
 
     def _compiled(self, example: Columns) -> Program:
-        return Program(self._recorded, example, follows_all=self._python.has_users_code)
+        return Program(self._recorded, example, follows_all=self._python.ran_users_code)
 
     def _recorded(self, columns: Columns) -> Any:
         """Recording changes no tensor, and what it changes in Python is put back."""

@@ -118,7 +118,7 @@ class Graph:
         ):
             self._outputs = self._run()
         self._accept(watch)
-        follows_all = self._python.has_users_code
+        follows_all = self._python.ran_users_code()
         self._weights = [each for each in watch.tensors.values() if follows_all or isinstance(each, nn.Parameter)]
         self._graph = graph
         self._addresses = [*map(_start, self._weights)]

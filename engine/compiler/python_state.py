@@ -68,7 +68,6 @@ class PythonState:
         functions = [each for each in lasting.values() if type(each) is FunctionType]
         self._functions = [each for each in functions if is_users(each.__globals__.get("__name__"))]
         self._lasting = lasting if self._functions else {}
-        self.has_users_code = bool(self._functions)
         self._modules = [each for each in lasting.values() if issubclass(type(each), nn.Module)]
         self._parts = ModuleParts((), for_removals=False)
         self._iterator: str | None = None  # the name of one whose position can neither be read nor put back
@@ -92,7 +91,10 @@ class PythonState:
         with self._tracing() if self._functions else nullcontext():
             yield
         self._guarded = [slot for slot in self._slots.values() if slot.is_read]
-        self._parts = ModuleParts(self._modules, for_removals=self.has_users_code)
+        self._parts = ModuleParts(self._modules, for_removals=self.ran_users_code())
+
+    def ran_users_code(self) -> bool:
+        return bool(self._entered)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -52,11 +52,12 @@ class Program:
     """`function` compiled for columns with the shapes and dtypes of `example`. It takes and gives NumPy arrays.
 
     It works on the very memory of the weights that `function` uses, so it sees each change to them. If a weight gets
-    other memory, it compiles again. With `follows_all`, that holds for every tensor that `function` finds for itself.
+    other memory, it compiles again. That holds for every tensor that `function` finds for itself if `follows_all`,
+    which is asked after recording, says so.
     """
 
     def __init__(
-        self, function: Callable[[Columns], Mapping[str, Any]], example: Columns, follows_all: bool = False
+        self, function: Callable[[Columns], Mapping[str, Any]], example: Columns, follows_all: Callable[[], bool] = bool
     ) -> None:
         self._function, self._follows_all = function, follows_all
         self._compile(example)
@@ -108,7 +109,7 @@ class Program:
         self._library, self._names = _built(steps)
         self.steps, self._parts = steps, self.parts(steps)
         self.weights = [tensor for tensor in recording.found if isinstance(tensor, nn.Parameter)]
-        self._followed = recording.found if self._follows_all else self.weights
+        self._followed = recording.found if self._follows_all() else self.weights
         self._addresses = [*map(Tensor.data_ptr, self._followed)]
         # All the lasting memory that a call may change, and which of those are weights.
         written = {view.buffer: view.dtype for step in recording.steps for view in step.writes if view.buffer.lasting}

@@ -6,6 +6,7 @@ from functools import partial
 
 from engine.compiler.compilers import Function, native_program
 from engine.data.columns import Columns
+from engine.data.transfers import opened
 from engine.envs.agents import AgentEnvs
 from engine.envs.make import Envs
 from engine.envs.tensor.copies import TensorCopies
@@ -45,6 +46,7 @@ class _CompiledStep:
         if self._calls == _EAGER_STEPS and self._may_compile and _NAME not in self._plan.mismatches:
             guard = partial(self._plan.compiling, _NAME)
             with guard():
+                given = opened(given)  # compiled code takes arrays
                 self._function = native_program(self._function, given, guard, retries=False)
         self._calls += 1
         return self._function(given)

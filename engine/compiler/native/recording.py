@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from engine.compiler.compilers import PythonStateError
 from engine.compiler.native.draws import FROM_PLAIN_DRAWS
 from engine.compiler.native.operations import Writer, lower
+from engine.compiler.native.pruning import pruned
 from engine.compiler.native.rewrites import REWRITES, is_validator
 from engine.compiler.native.shorthands import simpler
 from engine.compiler.native.steps import C_TYPES, Buffer, Step, TorchCall, View
@@ -54,21 +55,12 @@ def record(function: Callable[[Columns], Mapping[str, Any]], example: Columns) -
     if no_peeking.refusal is not None:  # the function caught it, and so took a path that it otherwise would not
         raise no_peeking.refusal.with_traceback(None)
     outputs = {path: recorder.view(result) for path, result in results.items()}
-    return Recording(_needed(recorder.steps, outputs), inputs, outputs, recorder.found)
+    given, wanted = ({view.buffer for view in views.values()} for views in (inputs, outputs))
+    return Recording(pruned(recorder.steps, given, wanted), inputs, outputs, recorder.found)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _needed(steps: list[Step], outputs: Mapping[Path, View]) -> list[Step]:
-    live, kept = {view.buffer for view in outputs.values()}, []
-    for step in reversed(steps):
-        is_needed = step.is_needed if isinstance(step, TorchCall) else not step.writes  # a check writes nothing
-        if is_needed or any(view.buffer.lasting or view.buffer in live for view in step.writes):
-            live.update(view.buffer for view in step.reads)
-            kept.append(step)
-    return kept[::-1]
 
 
 class NoPeeking(TorchFunctionMode):

@@ -54,7 +54,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> An
         if (folded := _folded(x, weight, *how)) is None:
             return NotImplemented
         return torch.ops.aten.convolution(*folded[:2], bias, *folded[2:])
-    out = (weight.flatten(1) @ windows.patches(x)).view(len(weight), len(x), *windows.sides(x)).transpose(0, 1)
+    out = weight.flatten(1).mm(windows.patches(x)).view(len(weight), len(x), *windows.sides(x)).transpose(0, 1)
     out = out if bias is None else out + bias.view(-1, *[1] * len(windows.kernel))
     return out.contiguous(memory_format=_layout(x, weight))
 
@@ -77,8 +77,8 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_shape: An
         )
     rows = grad.transpose(0, 1).contiguous().flatten(1)
     return (
-        _scattered(weight.flatten(1).t() @ rows, x, windows) if for_x else None,
-        (windows.patches(x) @ rows.t()).t().contiguous().view(weight.shape) if for_weight else None,
+        _scattered(weight.flatten(1).t().mm(rows), x, windows) if for_x else None,
+        windows.patches(x).mm(rows.t()).t().contiguous().view(weight.shape) if for_weight else None,
         rows.sum(1) if for_bias else None,
     )
 

@@ -1,5 +1,7 @@
 """Convolutions and norms in compiled code, with their gradients and running statistics, against torch's."""
 
+import subprocess
+import sys
 from copy import deepcopy
 
 import pytest
@@ -75,6 +77,31 @@ def test_a_large_convolution_takes_its_stride_as_channels(monkeypatch):
     layer = nn.Conv2d(3, 5, (3, 4), stride=(3, 2), padding=(1, 0))
     assert left_to_torch(layer, (2, 9, 10, 3), lambda x: x.permute(0, 3, 1, 2))
     assert set(shapes) == {3, 6}
+
+
+RECORDS_EVERYTHING = """
+import sys
+from torch import autograd, nn
+from engine.compiler.native.recording import record
+from engine.data.columns import Columns
+from tests.engine.compiler.test_native import DIFFERENTIATED, FORWARD, normal, table
+
+def convolved(columns):
+    x = columns.x.requires_grad_()
+    return dict(zip("abc", autograd.grad(layers(x).sum(), [x, *layers.parameters()])))
+
+layers = nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.Flatten(), nn.LayerNorm(48), nn.BatchNorm1d(48))
+record(convolved, Columns(x=normal(2, 2, 4, 4)))
+record(lambda c: {name: each(c) for name, each in FORWARD.items()}, table(0))
+record(lambda c: {name: each(c.x, c) for name, each in DIFFERENTIATED.items()}, table(0))
+print("sympy" in sys.modules)
+"""
+
+
+def test_recording_does_not_import_sympy(pytestconfig):
+    """Torch's Python form of an operation such as `@` would, and that takes longer than all the rest."""
+    command = [sys.executable, "-c", RECORDS_EVERYTHING]
+    assert subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True) == "False\n"
 
 
 def test_norms_are_compiled_in_each_mode():

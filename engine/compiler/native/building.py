@@ -21,6 +21,7 @@ _HEADER = Path(__file__).with_name("kernels.h").read_text(encoding="utf-8")
 _PROCESSOR_FLAGS = {"x86_64": ["-march=native", "-mprefer-vector-width=512"], "aarch64": ["-mcpu=native"]}
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-w"]
 _COMMON_FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fopenmp-simd"]
+_COMMON_FLAGS += ["-fno-builtin"]  # or a loop over a short row becomes a memcpy, which GCC does in narrow pieces
 _FLAGS = [*_COMMON_FLAGS, *_PROCESSOR_FLAGS.get(platform.machine(), [])]
 
 

@@ -143,6 +143,13 @@ static __attribute__((noinline)) void transpose(const float* from, long stride, 
   UNROLLED for (int row = 0; row < LANES; row++) *(Vec*)(to + row * to_stride) = rows[row];
 }
 
+// A matrix whose sides are multiples of LANES, into a row-major [COLS, ROWS] one.
+template <int ROWS, int COLS> static void transpose_squares(const float* from, long stride, float* to) {
+  ROLLED for (int row = 0; row < ROWS; row += LANES)
+    ROLLED for (int col = 0; col < COLS; col += LANES)
+      transpose(from + row * stride + col, stride, LANES, to + col * ROWS + row, ROWS);
+}
+
 // out = start + left * right. `left` is [M, K] and `right` is [K, N], with any strides, and `out` is row-major.
 // START_M is the stride between the rows of `start`, which may be `out`; it is -1 where there is nothing to add.
 // At these sizes a BLAS spends much of its time choosing and packing, and torch's leaves AVX-512 unused on AMD.
@@ -157,6 +164,12 @@ struct Product {
       Product<N, K, M, RIGHT_N, RIGHT_K, LEFT_K, LEFT_M, -1>::run(turned, right, left, turned);
       ROLLED for (int row = 0; row < M; row++)
         for (int col = 0; col < N; col++) out[row * N + col] = turned[col * M + row];
+    } else if constexpr (RIGHT_K == 1 && M % (2 * LANES) == 0 && N % LANES == 0 && 4 * M <= K && 4 * M <= N && M * N <= 16384) {
+      // A wide layer on few rows. Packing would transpose its weights, where the transposed product packs the rows.
+      alignas(64) float turned[N * M];
+      if constexpr (START_M >= 0) transpose_squares<M, N>(start, START_M, turned);
+      Product<N, K, M, RIGHT_N, RIGHT_K, LEFT_K, LEFT_M, START_M < 0 ? -1 : M>::run(turned, right, left, turned);
+      transpose_squares<N, M>(turned, M, out);
     } else {
       constexpr int WHOLE = N / STRIP * STRIP;
       if constexpr (WHOLE > 0)

@@ -193,7 +193,9 @@ def products(columns):
 
 
 @pytest.mark.parametrize("lanes", ["native", pytest.param("avx2", marks=pytest.mark.learning), "sse"])
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 17), (13, 35, 150), (2, 1025, 3), (70, 5, 3)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 1, 1), (7, 3, 17), (13, 35, 150), (2, 1025, 3), (70, 5, 3), (32, 643, 144)]
+)
 def test_products_of_awkward_sizes_and_strides(m, k, n, lanes, monkeypatch):
     if lanes != "native":
         if platform.machine() != "x86_64":

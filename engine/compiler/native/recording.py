@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -25,9 +25,13 @@ from engine.data.columns import Columns, leaves, map_columns
 
 Path = tuple[str, ...]
 _READS_VALUES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.apply_}
-_READS_VALUES |= {Tensor.data_ptr, Tensor.__reduce_ex__}
+_READS_VALUES |= {Tensor.data_ptr, Tensor.__reduce_ex__, Tensor.map_, Tensor.map2_}
+_TO_PYTHON = {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # `torch.Tensor([x])` hides these from the dispatcher
 _SETS_DATA = vars(Tensor.__base__)["data"].__set__
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
+_LONGEST_INDEX = 31  # torch takes an index that is a list of up to so many as a tuple
+_BECOMES_A_NUMBER = "it turns a tensor into a Python number"
 
 
 class UntraceableError(ValueError):
@@ -80,8 +84,9 @@ class NoPeeking(TorchFunctionMode):
             raise untraceable("it takes a tensor's values out of torch, as an array, a list or text")
         if function == _SETS_DATA:
             raise untraceable("it assigns to a tensor's `.data`; change the tensor in place, with `copy_`")
-        listed = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-        if function in _FROM_LISTS and _tensors(listed):
+        if function in _TO_PYTHON:
+            raise untraceable(_BECOMES_A_NUMBER)
+        if any(isinstance(each, Sequence) and _tensors([*each]) for each in _made_tensors(function, args, kwargs)):
             raise untraceable("it makes a tensor from a list of tensors, through Python; use torch.stack")
         if function in REWRITES and "out" not in kwargs:
             result = REWRITES[function](*args, **kwargs)
@@ -91,6 +96,15 @@ class NoPeeking(TorchFunctionMode):
             with self:
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
         return function(*args, **kwargs)
+
+
+def _made_tensors(function: Any, args: Any, kwargs: Any) -> Iterable[Any]:
+    """The arguments that torch makes tensors of."""
+    if function in _INDEXING:
+        index = args[1]
+        has_parts = isinstance(index, tuple) or (isinstance(index, list) and len(index) <= _LONGEST_INDEX)
+        return index if has_parts else [index]
+    return (*args, *kwargs.values()) if function in _FROM_LISTS else ()
 
 
 class _Recorder(TorchDispatchMode):
@@ -181,7 +195,7 @@ def check_traceable(operation: Any, given: list[Tensor], kwargs: Mapping[str, An
     if kwargs.get("generator") is not None:
         raise PythonStateError(with_line("it draws from a torch.Generator of its own", users_line()))
     if torch.Tag.data_dependent_output in operation.tags:
-        raise untraceable("it turns a tensor into a Python number")
+        raise untraceable(_BECOMES_A_NUMBER)
     if operation is torch.ops.aten.index.Tensor:
         if any(each.dtype in (torch.bool, torch.uint8) for each in given[1:]):
             raise untraceable("it reads `x[mask]`, whose shape depends on values; use torch.where(mask, a, b)")

@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -279,6 +280,25 @@ def test_recording_changes_no_tensor():
 def test_reading_a_value_is_refused(peek):
     with pytest.raises(UntraceableError):
         Program(lambda columns: {"out": columns.x * torch.as_tensor(peek(columns.x))}, Columns(x=torch.ones(1)))
+
+
+THROUGH_PYTHON = {
+    "Tensor": lambda c: torch.Tensor([c.x[0, 0]]),
+    "FloatTensor": lambda c: torch.FloatTensor([[c.flag[0, 0]]]),
+    "LongTensor": lambda c: torch.LongTensor([c.index[0, 0]]),
+    "BoolTensor": lambda c: torch.BoolTensor([c.flag[0, 0]]),
+    "deque": lambda c: torch.tensor(deque(c.x[0])),
+    "index": lambda c: c.x[:, [*c.index[0]]],
+    "long index": lambda c: c.x[[*c.index.flatten()[:32]]],
+    "assignment": lambda c: c.x.__setitem__((0, [*c.index[0]]), 1.0),
+    "map_": lambda c: c.x.map_(c.y, max),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_PYTHON)
+def test_a_tensor_that_torch_fills_through_python_is_refused(name):
+    with pytest.raises(UntraceableError, match=r"line \d+ of test_native.py"):
+        Program(lambda c: {"out": THROUGH_PYTHON[name](c)}, table(0))
 
 
 @pytest.mark.parametrize("index", [-1, 5, 2**40])

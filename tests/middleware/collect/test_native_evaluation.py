@@ -60,6 +60,16 @@ def test_what_cannot_be_repeated_stays_eager_and_is_named_once(caplog):
     assert caplog.text.count("runs its evaluation eagerly: it changes `Mine.steps`") == 1
 
 
+def test_a_late_reward_that_is_built_through_python_is_counted(caplog):
+    def step(self, state, action):
+        return state + 1, torch.FloatTensor([row[0] >= 80 for row in state]), state[:, 0] < 0
+
+    assert returns(changed(Paid, step=step)) == [20]
+    (message,) = caplog.messages
+    assert "runs its evaluation eagerly" in message
+    assert "it turns a tensor into a Python number" in message
+
+
 def test_a_wrong_kernel_is_caught(monkeypatch):
     monkeypatch.setitem(operations._POINTWISE, "neg", "{0}")
     with pytest.raises(ConfigError, match=r"compiled evaluation is not the eager one.*`outcome.reward`"):

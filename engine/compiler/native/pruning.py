@@ -2,12 +2,20 @@
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from engine.compiler.native.steps import Assignment, Buffer, Kernel, Step, TorchCall, View
 
 
 def pruned(steps: Sequence[Step], inputs: Collection[Buffer], outputs: Collection[Buffer]) -> list[Step]:
-    return _needed([*_reading_the_first(steps, inputs)], outputs)
+    return _needed(steps if _share_memory(steps) else [*_reading_the_first(steps, inputs)], outputs)
+
+
+def _share_memory(steps: Sequence[Step]) -> bool:
+    """Two tensors from one NumPy array do, and then a write to one changes the other unseen."""
+    storages = [buffer.storage for buffer in {view.buffer for step in steps for view in step.views} if buffer.lasting]
+    spans = sorted((each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages)
+    return any(start < end for (_, end), (start, _) in pairwise(spans))
 
 
 def _reading_the_first(steps: Sequence[Step], inputs: Collection[Buffer]) -> Iterator[Step]:

@@ -1,5 +1,6 @@
 """A value that a function works out twice is compiled once, and nothing that only looks the same is."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -111,6 +112,19 @@ def test_a_weight_is_read_again_after_its_update_and_each_copy_of_it_is_written(
     given = Columns(x=torch.tensor([1.0, 2, 3]))
     assert Program(function, given)(given)["gain"].tolist() == [1, 2, 3]
     assert [copy.tolist() for copy in copies] == [[1, 2, 3]] * 2
+
+
+def test_memory_is_read_again_after_a_write_through_another_tensor():
+    array = np.zeros(4, np.float32)
+    whole, tail = torch.from_numpy(array), torch.from_numpy(array[1:])
+
+    def function(c):
+        tail.add_(c.x + whole.sum())
+        return {"total": whole.sum()}
+
+    given = Columns(x=torch.ones(3))
+    program = Program(function, given)
+    assert [program(given)["total"] for _ in range(2)] == [3, 15]
 
 
 def test_two_draws_stay_two():
